@@ -1,0 +1,1 @@
+"""MFMA matrix kernels for TileLang on AMD Instinct GPUs."""

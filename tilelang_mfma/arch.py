@@ -1,0 +1,161 @@
+"""The chips, as frozen records. Every other module takes its hardware facts from here."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from types import MappingProxyType
+from typing import Literal
+
+WAVE = 64
+"""Lanes in a wave."""
+
+MAX_THREADS = 1024
+"""Threads in the largest workgroup."""
+
+SIMDS_PER_CU = 4
+MAX_WAVES_PER_SIMD = 8
+REGISTERS_PER_LANE = 512
+"""VGPRs and AGPRs together, shared by the waves on one SIMD."""
+
+MAX_VGPRS = 256
+BANK_BYTES = 4
+
+
+@dataclass(frozen=True)
+class LdsPhases:
+    """How the LDS serves one kind of access: a group of lanes at a time.
+
+    A group costs as many cycles as the most distinct dwords that it wants from one bank.
+    """
+
+    groups: tuple[tuple[int, ...], ...]
+    banks: int
+
+    def __post_init__(self) -> None:
+        if sorted(lane for group in self.groups for lane in group) != list(range(WAVE)):
+            raise ValueError(f"LDS lane groups must hold each lane once, got {self.groups}")
+
+
+def _runs(length: int, banks: int) -> LdsPhases:
+    starts = range(0, WAVE, length)
+    return LdsPhases(tuple(tuple(range(start, start + length)) for start in starts), banks)
+
+
+def _quads(*groups: tuple[int, ...], banks: int) -> LdsPhases:
+    """Groups given by the first lane of each of their quads; the upper half-wave repeats them."""
+    return LdsPhases(
+        tuple(
+            tuple(half + quad + lane for quad in group for lane in range(4))
+            for half in (0, WAVE // 2)
+            for group in groups
+        ),
+        banks,
+    )
+
+
+@dataclass(frozen=True)
+class Arch:
+    """One CDNA chip."""
+
+    name: str
+    product: str
+    compute_units: int
+    xcds: int
+    peak_ghz: float
+    lds_bytes: int
+    lds_granule: int
+    """LDS is allocated in multiples of this many bytes."""
+    lds_reads: Mapping[int, LdsPhases] = field(compare=False, repr=False)
+    """By bytes per lane. Narrower accesses behave as 4 bytes, and transposed reads as 8."""
+    lds_writes: Mapping[int, LdsPhases] = field(compare=False, repr=False)
+    fp8: Literal["fnuz", "ocp"] | None
+    """The fp8 encoding that the matrix cores and the conversion instructions use."""
+    direct_to_lds_bytes: tuple[int, ...]
+    """Bytes per lane that a load can move from global memory straight into LDS, with no gaps."""
+    transposed_reads: bool
+
+    def waves_per_simd(self, vgprs: int, agprs: int = 0) -> int:
+        """How many waves with this many registers fit on one SIMD."""
+        total = _round_up(_round_up(vgprs, 4) + agprs, 8)
+        return min(MAX_WAVES_PER_SIMD, REGISTERS_PER_LANE // max(total, 1))
+
+    def workgroups_per_cu(self, threads: int, lds_bytes: int, vgprs: int, agprs: int = 0) -> int:
+        """How many workgroups of this size one compute unit holds at a time."""
+        waves = -(-threads // WAVE)
+        fit = self.waves_per_simd(vgprs, agprs) * SIMDS_PER_CU // waves
+        if lds_bytes:
+            fit = min(fit, self.lds_bytes // _round_up(lds_bytes, self.lds_granule))
+        return fit
+
+
+def _round_up(value: int, unit: int) -> int:
+    return -(-value // unit) * unit
+
+
+_WRITES = MappingProxyType({4: _runs(32, 32), 8: _runs(16, 32), 16: _runs(8, 32)})
+_READS_32_BANKS = MappingProxyType(
+    {4: _runs(32, 32), 8: _runs(16, 32), 16: _quads((0, 20), (4, 16), (8, 28), (12, 24), banks=32)}
+)
+# Sources disagree on gfx950's 4-byte reads: one group on 64 banks, or two on 32.
+_READS_64_BANKS = MappingProxyType(
+    {4: _runs(64, 64), 8: _runs(32, 64), 16: _quads((0, 12, 20, 24), (4, 8, 16, 28), banks=64)}
+)
+
+GFX90A = Arch(
+    name="gfx90a",
+    product="MI250X",
+    compute_units=110,
+    xcds=1,
+    peak_ghz=1.7,
+    lds_bytes=64 * 1024,
+    lds_granule=512,
+    lds_reads=_READS_32_BANKS,  # No measurement is published: assumed to be gfx942's.
+    lds_writes=_WRITES,
+    fp8=None,
+    direct_to_lds_bytes=(4,),
+    transposed_reads=False,
+)
+GFX942 = Arch(
+    name="gfx942",
+    product="MI300X",
+    compute_units=304,
+    xcds=8,
+    peak_ghz=2.1,
+    lds_bytes=64 * 1024,
+    lds_granule=512,
+    lds_reads=_READS_32_BANKS,
+    lds_writes=_WRITES,
+    fp8="fnuz",
+    direct_to_lds_bytes=(4,),
+    transposed_reads=False,
+)
+GFX950 = Arch(
+    name="gfx950",
+    product="MI355X",
+    compute_units=256,
+    xcds=8,
+    peak_ghz=2.4,
+    lds_bytes=160 * 1024,
+    lds_granule=1280,
+    lds_reads=_READS_64_BANKS,
+    lds_writes=_WRITES,
+    fp8="ocp",
+    direct_to_lds_bytes=(4, 16),
+    transposed_reads=True,
+)
+
+ARCHS: Mapping[str, Arch] = MappingProxyType({a.name: a for a in (GFX90A, GFX942, GFX950)})
+
+
+def find_arch(mcpu: str) -> Arch | None:
+    """The chip that a name such as `gfx942:sramecc+:xnack-` means, or None if it is not ours."""
+    return ARCHS.get(mcpu.partition(":")[0].strip().lower())
+
+
+def get_arch(mcpu: str | Arch) -> Arch:
+    """Like `find_arch`, but an unknown chip is an error."""
+    arch = mcpu if isinstance(mcpu, Arch) else find_arch(str(mcpu))
+    if arch is None:
+        raise ValueError(f"{mcpu!r} is not a chip with MFMA support here: use {', '.join(ARCHS)}")
+    return arch
