@@ -1,0 +1,82 @@
+"""What a simulation can raise."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+
+from tilelang_mfma.sim.program import Instruction
+
+
+class SimulationError(RuntimeError):
+    """The kernel could not be run to its end."""
+
+
+class UnsupportedInstruction(SimulationError):
+    """The kernel reached an instruction, or a form of one, that the simulator lacks."""
+
+    def __init__(self, instruction: Instruction, reason: str = "") -> None:
+        super().__init__(instruction, reason)
+        self.instruction = instruction
+        self.reason = reason
+
+    def __str__(self) -> str:
+        what = self.reason or self.instruction.mnemonic
+        return f"the simulator does not implement {what}, in {self.instruction}: run it on a GPU"
+
+
+class InstructionLimitExceeded(SimulationError):
+    """A wave ran past the instruction limit."""
+
+
+class LaunchTooLarge(SimulationError):
+    """The launch would take too long to simulate."""
+
+
+class KernelTrap(SimulationError):
+    """The kernel ran `s_trap`, as a failed device assertion does."""
+
+
+class Fault(StrEnum):
+    GLOBAL_OUT_OF_BOUNDS = "global-out-of-bounds"
+    LDS_OUT_OF_BOUNDS = "lds-out-of-bounds"
+    SCRATCH_OUT_OF_BOUNDS = "scratch-out-of-bounds"
+    UNINITIALIZED_LDS = "uninitialized-lds"
+    RACE = "race"
+    MISSING_WAIT = "missing-wait"
+    DIVERGENT_BARRIER = "divergent-barrier"
+    MFMA_HAZARD = "mfma-hazard"
+    SOFFSET_RANGE = "soffset-range"
+    MISALIGNED_LDS = "misaligned-lds"
+    PARTIAL_WAVE = "partial-wave"
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One fault. `buffer` is a tensor, an LDS buffer or, for a register fault, the register."""
+
+    kind: Fault
+    buffer: str
+    workgroup: tuple[int, int, int]
+    wave: int
+    instruction: Instruction
+    detail: str
+
+    def __str__(self) -> str:
+        return (
+            f"{self.kind} in {self.buffer}: wave {self.wave} of workgroup {self.workgroup}, "
+            f"at {self.instruction}: {self.detail}"
+        )
+
+
+class SanitizerError(SimulationError):
+    """The kernel has faults that a GPU might hide."""
+
+    def __init__(self, kernel: str, findings: Sequence[Finding]) -> None:
+        super().__init__(kernel, findings)
+        self.kernel = kernel
+        self.findings = tuple(findings)
+
+    def __str__(self) -> str:
+        return "\n  ".join([f"the sanitizer stopped {self.kernel}:", *map(str, self.findings)])

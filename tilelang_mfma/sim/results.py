@@ -1,0 +1,55 @@
+"""What a launch returns."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from tilelang_mfma.sim.program import Kernel
+
+
+class Step(NamedTuple):
+    """One instruction that a wave executed."""
+
+    instruction: int
+    """Its index in `Kernel.instructions`."""
+    lds_cycles: int = 0
+    """For a `ds_*` access: one cycle for each lane group, plus its bank conflicts."""
+    global_bytes: int = 0
+    """For a vector memory access: the bytes moved by active, in-range lanes."""
+    global_lines: int = 0
+    """The distinct 128-byte lines that those bytes lie in."""
+
+
+@dataclass(frozen=True)
+class Run:
+    """Counts from one launch, summed over every wave that ran."""
+
+    kernel: Kernel
+    workgroups: int
+    waves: int
+    executed: tuple[int, ...] = field(repr=False)
+    """How many times each of `kernel.instructions` was executed."""
+    conflicts: Mapping[int, int] = field(repr=False)
+    """LDS cycles lost to bank conflicts, by index of the instruction. Zeros are left out."""
+    trace: tuple[tuple[Step, ...], ...] | None = field(repr=False)
+    """With `trace=True`, the steps of each wave of the first workgroup."""
+
+    @property
+    def instructions(self) -> int:
+        return sum(self.executed)
+
+    @property
+    def counts(self) -> Counter[str]:
+        """Executions by mnemonic."""
+        counts: Counter[str] = Counter()
+        for instruction, times in zip(self.kernel.instructions, self.executed, strict=True):
+            if times:
+                counts[instruction.mnemonic] += times
+        return counts
+
+    @property
+    def bank_conflict_cycles(self) -> int:
+        return sum(self.conflicts.values())
