@@ -1,0 +1,15 @@
+"""HIP source to AMD machine code, with hipcc or, where there is no ROCm, the ziglang wheel."""
+
+from .builds import Build, Resources, SpillWarning, build
+from .compilers import CompileError, Compiler, MissingCompilerError, find_compiler
+
+__all__ = [
+    "Build",
+    "CompileError",
+    "Compiler",
+    "MissingCompilerError",
+    "Resources",
+    "SpillWarning",
+    "build",
+    "find_compiler",
+]

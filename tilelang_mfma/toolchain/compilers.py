@@ -1,0 +1,191 @@
+"""The two compilers, and the choice between them."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from tilelang.env import TILELANG_TEMPLATE_PATH
+
+from .store import digest, digest_files
+
+_PRELUDE = Path(__file__).with_name("include")
+_CHOICE = "TILELANG_MFMA_COMPILER"
+_SOURCE = "kernel.hip"
+_SHOWN_LINES = 30
+
+
+class MissingCompilerError(RuntimeError):
+    """No compiler for AMD GPUs is installed."""
+
+
+class CompileError(RuntimeError):
+    """The compiler refused a kernel. `source` and `log` hold all of each."""
+
+    def __init__(self, message: str, source: str = "", log: str = "") -> None:
+        super().__init__(message)
+        self.source, self.log = source, log
+
+
+@dataclass(frozen=True)
+class Compiler(ABC):
+    path: Path
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__.lower()
+
+    @functools.cached_property
+    def version(self) -> str:
+        return self._run(*self._driver, "--version").strip()
+
+    @functools.cached_property
+    def identity(self) -> str:
+        """Changes whenever the same source and flags could give other code."""
+        templates = Path(TILELANG_TEMPLATE_PATH, "tl_templates", "hip")
+        files = [Path(__file__), *templates.iterdir(), *_PRELUDE.glob("prelude/*")]
+        return digest(self.name, self.version, digest_files(files))
+
+    def assembly(self, source: str, arch: str, flags: Sequence[str]) -> str:
+        text = self._compile(source, arch, [*self._flags, "--cuda-device-only", "-S", *flags])
+        return text.decode()
+
+    @abstractmethod
+    def code_object(self, source: str, assembly: str, arch: str, flags: Sequence[str]) -> bytes:
+        """What `hipModuleLoadData` takes."""
+
+    @property
+    def _driver(self) -> tuple[str, ...]:
+        return ()
+
+    @property
+    def _flags(self) -> tuple[str, ...]:
+        return ()
+
+    def _compile(self, source: str, arch: str, flags: Sequence[str]) -> bytes:
+        common = ["-O3", "-std=c++17", f"--offload-arch={arch}", f"-I{TILELANG_TEMPLATE_PATH}"]
+        with tempfile.TemporaryDirectory(prefix="tilelang-mfma-") as folder:
+            file, output = Path(folder, _SOURCE), Path(folder, "output")
+            file.write_text(f'#line 1 "{_SOURCE}"\n{source}', encoding="utf-8")
+            self._run(*self._driver, *common, *flags, "-o", output, file, source=source)
+            return output.read_bytes()
+
+    def _run(self, *arguments: str | Path, source: str = "") -> str:
+        try:
+            done = subprocess.run(
+                [self.path, *arguments],
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                errors="replace",
+            )
+        except OSError as error:
+            raise MissingCompilerError(
+                f"cannot run {self.path} ({error.strerror}): install it again"
+            ) from None
+        if done.returncode:
+            log = done.stderr or done.stdout
+            summary = f"{self.name} failed with status {done.returncode}:\n{_abridge(log)}"
+            raise CompileError(summary, source, log)
+        return done.stdout
+
+
+class Hipcc(Compiler):
+    """ROCm's compiler, with ROCm's headers and device library."""
+
+    @property
+    def _flags(self) -> tuple[str, ...]:
+        return ("-Wno-unused-command-line-argument",)
+
+    def code_object(self, source: str, assembly: str, arch: str, flags: Sequence[str]) -> bytes:
+        return self._compile(source, arch, ["-c", "--genco", "-gline-tables-only", *flags])
+
+
+class Zig(Compiler):
+    """The clang and lld inside the ziglang wheel, with our prelude in place of every header."""
+
+    @property
+    def _driver(self) -> tuple[str, ...]:
+        return ("clang",)
+
+    @property
+    def _flags(self) -> tuple[str, ...]:
+        return (
+            *("-nostdinc", "-nogpuinc", "-nogpulib", "-isystem", str(_PRELUDE)),
+            *("-include", "prelude/prelude.h"),
+            *("-mllvm", "-amdgpu-function-calls=false"),
+            "-fuse-cuid=none",  # Otherwise a hash of the temporary path ends up in the output.
+        )
+
+    def assembly(self, source: str, arch: str, flags: Sequence[str]) -> str:
+        text = super().assembly(source, arch, flags)
+        if "__ockl_printf" in text:
+            raise CompileError(
+                "T.print and printf need ROCm's device library and a GPU: install ROCm, or copy "
+                "the values to an output tensor",
+                source,
+            )
+        return text
+
+    def code_object(self, source: str, assembly: str, arch: str, flags: Sequence[str]) -> bytes:
+        with tempfile.TemporaryDirectory(prefix="tilelang-mfma-") as folder:
+            text, unlinked, linked = (Path(folder, f"kernel.{end}") for end in ("s", "o", "hsaco"))
+            text.write_text(assembly, encoding="utf-8")
+            target = ("-target", "amdgcn-amd-amdhsa", f"-mcpu={arch}")
+            self._run("clang", *target, "-c", text, "-o", unlinked, source=source)
+            self._run("ld.lld", "-shared", "--no-undefined", unlinked, "-o", linked, source=source)
+            return linked.read_bytes()
+
+
+def find_compiler() -> Compiler:
+    """hipcc if ROCm is installed, otherwise zig; `TILELANG_MFMA_COMPILER` insists on one."""
+    choice = os.environ.get(_CHOICE, "")
+    if choice not in ("", "hipcc", "zig"):
+        raise ValueError(f"{_CHOICE} is {choice!r}: set it to hipcc or zig, or unset it")
+    if choice != "zig" and (path := _find_hipcc()):
+        return _shared(Hipcc, path)
+    if choice != "hipcc" and (path := _find_zig()):
+        return _shared(Zig, path)
+    if choice == "hipcc":
+        raise MissingCompilerError("hipcc was not found: install ROCm, or set ROCM_PATH to it")
+    raise MissingCompilerError("no compiler for AMD GPUs: run `pip install ziglang==0.17.1`")
+
+
+@functools.cache
+def _shared(kind: type[Compiler], path: Path) -> Compiler:
+    return kind(path)
+
+
+def _find_hipcc() -> Path | None:
+    chosen = [Path(root, "bin") for name in ("ROCM_PATH", "ROCM_HOME") if (root := os.getenv(name))]
+    folders = [*map(str, chosen), *os.get_exec_path(), "/opt/rocm/bin"]
+    found = shutil.which("hipcc", path=os.pathsep.join(folders))
+    return Path(found) if found else None
+
+
+def _find_zig() -> Path | None:
+    """The wheel's binary itself: `python -m ziglang` would start an interpreter each time."""
+    spec = importlib.util.find_spec("ziglang")
+    found = spec and spec.origin and shutil.which("zig", path=Path(spec.origin).parent)
+    return Path(found) if found else None
+
+
+def _abridge(log: str) -> str:
+    """The log from its first error on, without the candidates that overload resolution tried."""
+    messages = re.split(r"^(?=\S.*\b(?:error|warning|note): )", log, flags=re.MULTILINE)
+    kept = [
+        message
+        for message in messages
+        if re.match(r".*\b(error: |note: (?!candidate))", message.partition("\n")[0])
+    ]
+    lines = [line[:200] for line in ("".join(kept) or log).splitlines()]
+    more = ["... (the error's `log` has the rest)"] if len(lines) > _SHOWN_LINES else []
+    return "\n".join(lines[:_SHOWN_LINES] + more)

@@ -1,0 +1,1 @@
+#include <prelude/prelude.h>
