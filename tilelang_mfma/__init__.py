@@ -1,1 +1,45 @@
 """MFMA matrix kernels for TileLang on AMD Instinct GPUs."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .backend import disable, enable
+
+__all__ = ["disable", "enable"]
+
+# Each name is imported on first use: TileLang takes seconds to load, and the simulator needs none
+# of it.
+_HOMES = {
+    "disable": "backend",
+    "enable": "backend",
+}
+_TILELANG = "0.1.16"
+
+
+def _require_tilelang() -> None:
+    try:
+        found = importlib.import_module("tilelang").__version__
+    except ModuleNotFoundError as error:
+        if error.name != "tilelang":
+            raise
+        found = "none"
+    if found.partition("+")[0] != _TILELANG:
+        raise ImportError(
+            f"tilelang-mfma needs TileLang {_TILELANG}, and found {found}: "
+            f"run `pip install tilelang=={_TILELANG}`"
+        )
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    _require_tilelang()
+    globals()[name] = value = getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,6 +1,6 @@
 """HIP source to AMD machine code, with hipcc or, where there is no ROCm, the ziglang wheel."""
 
-from .builds import Build, Resources, SpillWarning, build
+from .builds import Build, Resources, SpillWarning, build, warn_of_spill
 from .compilers import CompileError, Compiler, MissingCompilerError, find_compiler
 
 __all__ = [
@@ -12,4 +12,5 @@ __all__ = [
     "SpillWarning",
     "build",
     "find_compiler",
+    "warn_of_spill",
 ]

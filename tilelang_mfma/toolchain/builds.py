@@ -68,23 +68,6 @@ class Build:
                 kernels[values["name"].strip("'")] = Resources(*numbers)
         return kernels
 
-    def warn_of_spills(self) -> None:
-        for symbol, used in self.resources.items():
-            if not (used.private_segment_fixed_size or used.vgpr_spill_count):
-                continue
-            if used.vgpr_spill_count:
-                cause = f"spills {used.vgpr_spill_count} vector registers"
-                cure = "use a smaller tile or more threads"
-            else:
-                cause = "keeps a local array in memory"
-                cure = "index local buffers and fragments with constants, or unroll their loops"
-            warnings.warn(
-                f"{symbol} {cause} on {self.arch} ({used.private_segment_fixed_size} bytes of "
-                f"scratch per lane, {used.vgpr_count} registers in use), which is slow: {cure}",
-                SpillWarning,
-                stacklevel=3,
-            )
-
     def _cached(self, suffix: str, make: Callable[[], bytes]) -> bytes:
         if self._reads_own_headers():
             return make()
@@ -106,5 +89,22 @@ def build(source: str, arch: str, flags: Iterable[str] = ()) -> Build:
     if isinstance(flags, str):
         raise TypeError(f"flags is the string {flags!r}: give a list of arguments")
     result = Build(source, arch, tuple(flags), find_compiler())
-    result.warn_of_spills()
+    for symbol, used in result.resources.items():
+        warn_of_spill(symbol, arch, used.vgpr_spill_count, used.private_segment_fixed_size)
     return result
+
+
+def warn_of_spill(symbol: str, arch: str, registers: int, scratch_bytes: int) -> None:
+    """Registers that spill only as far as the AGPRs use no scratch, and pass in silence."""
+    if not scratch_bytes:
+        return
+    if registers:
+        cause, cure = f"spills {registers} vector registers", "use a smaller tile or more threads"
+    else:
+        cause, cure = "keeps a local array in memory", "index it with constants, or unroll its loop"
+    warnings.warn(
+        f"{symbol} {cause} on {arch}, using {scratch_bytes} bytes of scratch per lane, which is "
+        f"slow: {cure}",
+        SpillWarning,
+        stacklevel=3,
+    )

@@ -11,6 +11,7 @@ import contextlib
 import functools
 import hashlib
 import os
+import shutil
 import time
 import uuid
 import warnings
@@ -75,6 +76,9 @@ class Store:
                 draft.unlink()
             message = f"cannot write to {path.parent} ({error.strerror}): set TILELANG_CACHE_DIR"
             warnings.warn(message, CacheWarning, stacklevel=2)
+
+    def clear(self) -> None:
+        shutil.rmtree(self._folder(env.get_cache_write_dir()), ignore_errors=True)
 
     def _folder(self, root: str) -> Path:
         return Path(root, "mfma", f"v{_VERSION}", self.kind)

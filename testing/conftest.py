@@ -1,0 +1,89 @@
+"""Every test runs under `enable()`, with a cache of its own, on the device given by `--device`.
+
+Nothing here imports torch or TileLang before `pytest_configure`: both read the environment once.
+"""
+
+import os
+import shutil
+import tempfile
+
+import pytest
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--device",
+        choices=("sim", "gpu"),
+        default="sim",
+        help="gpu: compile with hipcc, and run kernels for the local AMD GPU's chip on it",
+    )
+
+
+def pytest_configure(config):
+    cache = tempfile.mkdtemp(prefix="tilelang-mfma tests ")
+    config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
+    os.environ["TILELANG_CACHE_DIR"] = cache
+    os.environ["TILELANG_PRINT_ON_COMPILATION"] = "0"
+    for library in ("OMP", "OPENBLAS", "MKL"):
+        os.environ[f"{library}_NUM_THREADS"] = "1"
+
+    on_gpu = config.getoption("--device") == "gpu"
+    if on_gpu:
+        os.environ["TILELANG_MFMA_COMPILER"] = "hipcc"
+    else:
+        os.environ.setdefault("TILELANG_MFMA_COMPILER", "zig")
+        os.environ["CUDA_VISIBLE_DEVICES"] = os.environ["HIP_VISIBLE_DEVICES"] = "-1"
+
+    import torch
+
+    import tilelang_mfma
+
+    torch.set_num_threads(1)
+    tilelang_mfma.enable()
+    if on_gpu:
+        _use_gpu()
+
+
+def _use_gpu():
+    import tilelang
+    import torch
+
+    from tilelang_mfma import toolchain
+    from tilelang_mfma.runtime import devices
+
+    if not devices.local_chips():
+        raise pytest.UsageError("--device=gpu needs an AMD GPU and a ROCm build of torch")
+    try:
+        toolchain.find_compiler()
+    except toolchain.MissingCompilerError as error:
+        raise pytest.UsageError(f"--device=gpu: {error}") from None
+
+    call = tilelang.JITKernel.__call__
+
+    def call_with_cpu_tensors(kernel, *inputs):
+        """Lets a test that keeps its tensors on the CPU run its kernel on the GPU."""
+        places = {value.device.type for value in inputs if isinstance(value, torch.Tensor)}
+        if kernel.execution_backend == "simulator" or places - {"cpu"}:
+            return call(kernel, *inputs)
+        with devices.staged(inputs, "cuda") as moved:
+            result = call(kernel, *moved)
+        return result.cpu() if isinstance(result, torch.Tensor) else [t.cpu() for t in result]
+
+    tilelang.JITKernel.__call__ = call_with_cpu_tensors
+
+
+@pytest.fixture(scope="session")
+def device(request):
+    """Where tensors go."""
+    return "cuda" if request.config.getoption("--device") == "gpu" else "cpu"
+
+
+@pytest.fixture(autouse=True)
+def _enabled_and_seeded():
+    """Whatever state the previous test left, and the same random tensors in any order of tests."""
+    import torch
+
+    import tilelang_mfma
+
+    tilelang_mfma.enable()
+    torch.manual_seed(0)

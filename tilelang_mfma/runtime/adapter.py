@@ -1,0 +1,156 @@
+"""The simulator as one of TileLang's execution backends, and the cache of what it lowers."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import weakref
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import tilelang
+from tilelang.backend.execution_backend import ExecutionBackendSpec
+from tilelang.engine.lower import extrac_params
+from tilelang.engine.param import CompiledArtifact, KernelParam
+from tilelang.env import env
+from tilelang.jit.adapter.base import BaseKernelAdapter
+from tilelang.rocm.backend import hip_compile_flags
+from tilelang.rocm.target import target_get_mcpu
+from tilelang.transform.pass_config import PassConfigKey, normalize_pass_configs
+
+from tilelang_mfma import toolchain
+from tilelang_mfma.toolchain.store import Store, digest, digest_files
+
+from .executable import Executable
+from .expressions import tvm
+from .lowered import Lowered
+from .signature import Signature
+
+SIMULATOR = ExecutionBackendSpec("simulator")
+_STORE = Store("kernels")
+
+
+@functools.cache
+def package_stamp() -> str:
+    """Changes with any of our source that can change a lowered kernel."""
+    root = Path(__file__).parents[1]
+    return digest_files(
+        path
+        for path in root.rglob("*")
+        if path.suffix in (".py", ".h") and path.relative_to(root).parts[0] not in ("sim", "tools")
+    )
+
+
+def device_flags(pass_configs: Mapping[str, Any] | None, extra: Any = None) -> list[str]:
+    configured = (pass_configs or {}).get(PassConfigKey.TL_DEVICE_COMPILE_FLAGS)
+    return [*hip_compile_flags(configured), *hip_compile_flags(extra)]
+
+
+class SimulatorAdapter(BaseKernelAdapter):
+    def __init__(self, kernel: Any, lowered: Lowered, out_idx: Any) -> None:
+        super().__init__(None, extrac_params(kernel.prim_func), out_idx)
+        chip = target_get_mcpu(kernel.target)
+        signature = Signature(kernel.prim_func, self.result_idx, chip)
+        flags = device_flags(kernel.pass_configs, kernel.compile_flags)
+        self.executable = Executable(lowered, signature, chip, flags)
+        # The profiler makes its tensors from these, so they name the chip's own fp8.
+        self.params = kernel.artifact.params = [
+            KernelParam(tvm.DataType(ours.dtype), theirs.shape)
+            for ours, theirs in zip(signature.parameters, self.params, strict=True)
+        ]
+
+    def _convert_torch_func(self) -> Callable[..., Any]:
+        return lambda *inputs: self.executable(*inputs)
+
+    def get_kernel_source(self, kernel_only: bool = True) -> str:
+        return self.executable.lowered.source
+
+
+class SimulatorCache:
+    """What `tilelang.compile` and `par_compile` expect of an execution backend's cache."""
+
+    supports_disk_cache = True
+
+    def __init__(self) -> None:
+        self._alive: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+
+    def cached(self, func: Any, out_idx: Any = None, **options: Any) -> Any:
+        key, kernel = self.lookup(func=func, out_idx=out_idx, **options)
+        if kernel is None:
+            kernel = self._alive[key] = self._compile(key, func, out_idx=out_idx, **options)
+        return kernel
+
+    def lookup(self, *, func: Any, **options: Any) -> tuple[str, Any]:
+        context = options["backend_context"]
+        pass_configs = normalize_pass_configs(options["pass_configs"])
+        key = digest(
+            func.script(show_meta=True),
+            str(context.target),
+            sorted((str(name), str(value)) for name, value in pass_configs.items()),
+            str(options["out_idx"]),
+            str(options["compile_flags"]),
+            context.toolchain_stamp(pass_configs),
+            package_stamp(),
+            tilelang.__version__,
+            toolchain.find_compiler().identity,
+        )
+        if _post_processed() or not env.is_cache_enabled():
+            return key + "-uncached", None
+        return key, self._alive.get(key) or self._load(key, func, options)
+
+    def compile_to_disk(self, func: Any, *, key: str, **options: Any) -> str:
+        self._compile(key, func, **options)
+        return str(_STORE.path(key))
+
+    def load_published_entry(self, key: str, path: str, *, func: Any, **options: Any) -> Any:
+        return self.cached(func, **options)
+
+    def clear_cache(self) -> None:
+        self._alive.clear()
+        _STORE.clear()
+
+    def _compile(self, key: str, func: Any, **options: Any) -> Any:
+        kernel = tilelang.JITKernel(func, **options)
+        if not _post_processed():
+            _STORE.put(key, kernel.adapter.executable.lowered.dumps())
+        return kernel
+
+    def _load(self, key: str, func: Any, options: Mapping[str, Any]) -> Any:
+        if (content := _STORE.get(key)) is None:
+            return None
+        lowered = Lowered.loads(content)
+        kernel = tilelang.JITKernel(func, from_database=True, **options)
+        host = tvm.IRModule({"main": lowered.host})
+        kernel.artifact = CompiledArtifact(host, None, [], lowered.source, target=kernel.target)
+        kernel.adapter = SimulatorAdapter(kernel, lowered, options["out_idx"])
+        kernel.torch_function = kernel.adapter.func
+        self._alive[key] = kernel
+        return kernel
+
+
+def _post_processed() -> bool:
+    """Whether the user rewrites each kernel's source, with a function that no key can cover."""
+    return tvm.get_global_func("tilelang_callback_hip_postproc", allow_missing=True) is not None
+
+
+CACHE = SimulatorCache()
+
+
+def executable_of(kernel: Any) -> Executable:
+    """The simulator's view of a compiled kernel. One built for a GPU is lowered again."""
+    if not isinstance(kernel.adapter, SimulatorAdapter):
+        context = kernel.backend_context
+        if SIMULATOR not in context.module.execution_backends:
+            raise ValueError(
+                f"this kernel for {context.target.kind.name} was not compiled by tilelang-mfma: "
+                "call tilelang_mfma.enable() first, and give an AMD target"
+            )
+        kernel = CACHE.cached(
+            kernel.prim_func,
+            kernel.out_idx,
+            backend_context=dataclasses.replace(context, execution_backend=SIMULATOR),
+            pass_configs=kernel.pass_configs,
+            compile_flags=kernel.compile_flags,
+        )
+    return kernel.adapter.executable

@@ -1,0 +1,139 @@
+"""A compiled function that runs on the simulator."""
+
+from __future__ import annotations
+
+import functools
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import torch
+
+from tilelang_mfma import sim, toolchain
+from tilelang_mfma.arch import ARCHS, find_arch
+
+from .devices import staged
+from .host import Call, run_host
+from .lowered import Lowered
+from .signature import Signature
+
+_DYNAMIC_LDS = "tirx.use_dyn_shared_memory"
+_DYNAMIC_LDS_ALIGNMENT = 1024
+_log = logging.getLogger("tilelang_mfma")
+
+
+@dataclass(frozen=True, eq=False)
+class Launch:
+    """One kernel launch, with its arguments in place."""
+
+    symbol: str
+    grid: tuple[int, ...]
+    block: tuple[int, ...]
+    dynamic_lds: int
+    kernel: sim.Kernel = field(repr=False)
+    assembly: str = field(repr=False)
+    """The whole file, which holds every kernel of the function."""
+    plan: str | None = field(repr=False)
+    """JSON, or None for a kernel with none of our GEMMs."""
+    lds_names: Mapping[str, tuple[int, int]] = field(repr=False)
+    """Each buffer's offset and size in bytes."""
+    args: tuple[Any, ...] = field(repr=False)
+
+    def run(self, **options: Any) -> sim.Run:
+        """Takes the keywords of `sim.launch`."""
+        lds: dict[str, Any] = {"dynamic_lds": self.dynamic_lds, "lds_names": self.lds_names}
+        return sim.launch(self.kernel, self.grid, self.block, self.args, **lds, **options)
+
+    def sample(self, workgroups: Iterable[int | Sequence[int]] = (0,), **options: Any) -> sim.Run:
+        """Runs only these workgroups, and traces the first."""
+        return self.run(**{"workgroups": workgroups, "trace": True, "progress": False, **options})
+
+
+class Executable:
+    def __init__(
+        self, lowered: Lowered, signature: Signature, chip: str, flags: Sequence[str]
+    ) -> None:
+        self.lowered = lowered
+        self.signature = signature
+        self.build = toolchain.build(lowered.source, chip, flags)
+        self.last_runs: tuple[sim.Run, ...] = ()
+        """One for each launch of the latest call."""
+
+    @functools.cached_property
+    def program(self) -> sim.Program:
+        if find_arch(self.build.arch) is None:
+            raise RuntimeError(
+                f"{self.signature.name} is compiled for {self.build.arch}, and no such GPU is here:"
+                f" the simulator runs only {', '.join(ARCHS)}"
+            )
+        return sim.parse(self.build.assembly)
+
+    def launches(self, inputs: Sequence[Any] | None = None, /, **sizes: float) -> list[Launch]:
+        """What a call would launch, with nothing run yet.
+
+        With no inputs the tensors hold zeros, and `sizes` names the dynamic sizes and scalars.
+        """
+        values = self.signature.made_up_inputs(sizes) if inputs is None else inputs
+        scope = self.signature.check(values, ("cpu",))
+        return self._launches(self.signature.with_outputs(values, scope, poison=False))
+
+    def __call__(self, *inputs: Any) -> Any:
+        scope = self.signature.check(inputs, ("cpu", "cuda"))
+        with staged(inputs, "cpu") as local:
+            values = self.signature.with_outputs(local, scope)
+            launches = self._launches(values)
+            announce_simulator(self.build.arch)
+            self.last_runs = tuple(launch.run() for launch in launches)
+        device = next((value.device for value in inputs if isinstance(value, torch.Tensor)), "cpu")
+        outputs = [values[index].to(device) for index in self.signature.outputs]
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    def _launches(self, values: Sequence[Any]) -> list[Launch]:
+        calls = run_host(self.lowered.host, self.signature.parameters, values, self.lowered.kernels)
+        return [launch for call in calls if min((launch := self._launch(call)).grid) > 0]
+
+    def _launch(self, call: Call) -> Launch:
+        function = self.lowered.kernels[call.symbol]
+        count = len(function.dtypes)
+        sizes = dict(zip(function.launch_tags, call.values[count:], strict=True))
+        dynamic_lds = sizes.get(_DYNAMIC_LDS, 0)
+        static_lds = self.build.resources[call.symbol].group_segment_fixed_size
+        base = -(-static_lds // _DYNAMIC_LDS_ALIGNMENT) * _DYNAMIC_LDS_ALIGNMENT
+        ends = [*function.lds_offsets.values(), dynamic_lds]
+        return Launch(
+            symbol=call.symbol,
+            grid=tuple(sizes.get(f"blockIdx.{axis}", 1) for axis in "xyz"),
+            block=tuple(sizes.get(f"threadIdx.{axis}", 1) for axis in "xyz"),
+            dynamic_lds=dynamic_lds,
+            kernel=self.program.kernels[call.symbol],
+            assembly=self.build.assembly,
+            plan=function.plan,
+            lds_names={
+                name: (
+                    base + start,
+                    min((end for end in ends if end > start), default=start) - start,
+                )
+                for name, start in function.lds_offsets.items()
+            },
+            args=tuple(map(_argument, function.dtypes, call.values)),
+        )
+
+
+def _argument(dtype: str, value: Any) -> Any:
+    if dtype == "handle":
+        return np.uint64(0) if value is None else value
+    return np.dtype(getattr(ml_dtypes, dtype, dtype)).type(value)
+
+
+_announced = False
+
+
+def announce_simulator(chip: str) -> None:
+    """Says, once in a process, that kernels are not running on a GPU."""
+    global _announced
+    if not _announced:
+        _announced = True
+        _log.warning("tilelang-mfma: no %s GPU is in use, so kernels run on the simulator", chip)

@@ -1,0 +1,195 @@
+"""The host half of a lowered function, interpreted.
+
+On a GPU, TileLang compiles this TIR to C: it unpacks the arguments, checks them, allocates
+workspaces and launches kernels. Here it is run over Python stand-ins for the C structures, and
+the launches are collected, so that both ways accept the same calls and pass the same values.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+from tilelang import tvm
+
+from tilelang_mfma import sim
+
+from .devices import byte_view
+from .expressions import Scope, convert, operation, tirx, unsupported
+from .signature import POISON, Parameter
+
+_ROCM_DEVICE = 10
+
+
+class _Field(IntEnum):
+    """What `tvm_struct_get` reads from a DLTensor or from an argument slot."""
+
+    DATA, SHAPE, STRIDES, NDIM, CODE, BITS, LANES, BYTE_OFFSET, DEVICE_ID, DEVICE_TYPE = range(
+        1, 11
+    )
+    TYPE_INDEX, VALUE = 13, 15
+
+
+class _TypeIndex(IntEnum):
+    NONE, INT, BOOL, FLOAT, POINTER = range(5)
+    TENSOR = 7
+
+
+@dataclass(frozen=True)
+class Call:
+    """A kernel's own arguments, followed by its launch parameters."""
+
+    symbol: str
+    values: tuple[Any, ...]
+
+
+def run_host(
+    host: Any, parameters: Sequence[Parameter], values: Sequence[Any], symbols: Collection[str]
+) -> list[Call]:
+    interpreter = _Interpreter(symbols)
+    slots = [_slot(parameter, value) for parameter, value in zip(parameters, values, strict=True)]
+    interpreter.values = dict(zip(host.params, (None, slots, len(slots), None), strict=True))
+    interpreter.run(host.body)
+    return interpreter.calls
+
+
+def _slot(parameter: Parameter, value: Any) -> dict[_Field, Any]:
+    if value is None:
+        kind = _TypeIndex.NONE
+    elif parameter.shape is not None:
+        kind, value = _TypeIndex.TENSOR, [_dl_tensor(parameter, value)]
+    elif parameter.dtype == "handle":
+        kind, value = _TypeIndex.POINTER, sim.Tensor(parameter.name, byte_view(value))
+    else:
+        value = convert(value, parameter.dtype)
+        kind = {bool: _TypeIndex.BOOL, int: _TypeIndex.INT}.get(type(value), _TypeIndex.FLOAT)
+    return {_Field.TYPE_INDEX: kind, _Field.VALUE: value}
+
+
+def _dl_tensor(parameter: Parameter, tensor: Any) -> dict[_Field, Any]:
+    dtype = tvm.DataType(parameter.dtype)
+    return {
+        _Field.DATA: sim.Tensor(parameter.name, byte_view(tensor)),
+        _Field.SHAPE: tuple(tensor.shape),
+        _Field.STRIDES: _strides(parameter, tensor),
+        _Field.NDIM: tensor.ndim,
+        _Field.CODE: dtype.type_code,
+        _Field.BITS: dtype.bits,
+        _Field.LANES: dtype.lanes * parameter.packing,
+        _Field.BYTE_OFFSET: 0,
+        _Field.DEVICE_ID: 0,
+        _Field.DEVICE_TYPE: _ROCM_DEVICE,
+    }
+
+
+def _strides(parameter: Parameter, tensor: Any) -> tuple[int, ...]:
+    """A stride that addresses nothing is whatever the kernel wants it to be."""
+    strides = list(tensor.stride())
+    for axis, declared in enumerate(parameter.strides):
+        if isinstance(declared, tirx.IntImm) and (tensor.shape[axis] == 1 or not tensor.numel()):
+            strides[axis] = declared.value // (1 if axis + 1 == tensor.ndim else parameter.packing)
+    return tuple(strides)
+
+
+class _Interpreter(Scope):
+    def __init__(self, symbols: Collection[str]) -> None:
+        super().__init__()
+        self.symbols = symbols
+        self.calls: list[Call] = []
+
+    def run(self, node: Any) -> None:
+        match node:
+            case tirx.SeqStmt():
+                for statement in node.seq:
+                    self.run(statement)
+            case tirx.Bind():
+                self.values[node.var] = self.evaluate(node.value)
+            case tirx.AssertStmt():
+                if not self.evaluate(node.condition):
+                    raise ValueError("".join(map(self.evaluate, node.message_parts)))
+            case tirx.AttrStmt():
+                self.run(node.body)
+            case tirx.Evaluate():
+                self.evaluate(node.value)
+            case tirx.IfThenElse():
+                self.run(node.then_case if self.evaluate(node.condition) else node.else_case)
+            case tirx.For():
+                start = self.evaluate(node.min)
+                step = 1 if node.step is None else self.evaluate(node.step)
+                for index in range(start, start + self.evaluate(node.extent), step):
+                    self.values[node.loop_var] = index
+                    self.run(node.body)
+            case tirx.While():
+                while self.evaluate(node.condition):
+                    self.run(node.body)
+            case tirx.AllocBuffer():
+                self.values[node.buffer.data] = self._allocate(node)
+            case tirx.BufferStore():
+                self._memory(node)[self.evaluate(node.indices[0])] = self.evaluate(node.value)
+            case tirx.DeclBuffer() | None:
+                pass
+            case _:
+                raise unsupported(node)
+
+    def load(self, node: Any) -> Any:
+        return self._memory(node)[self.evaluate(node.indices[0])]
+
+    def call(self, name: str, node: Any) -> Any:
+        if name not in ("tvm_struct_get", "isnullptr", "tvm_call_packed", "ret"):
+            return super().call(name, node)
+        match name, *map(self.evaluate, node.args):
+            case "tvm_struct_get", structures, index, field:
+                return structures[index][field]
+            case "isnullptr", pointer:
+                return pointer is None
+            case "tvm_call_packed", symbol, *values if symbol in self.symbols:
+                self.calls.append(Call(symbol, tuple(values)))
+            case "tvm_call_packed", symbol, *_ if symbol != "__tvm_set_device":
+                raise unsupported(node)
+        return 0
+
+    def _memory(self, access: Any) -> Any:
+        memory = self.values[access.buffer.data]
+        if isinstance(memory, sim.Tensor):  # Device memory, which the host cannot reach.
+            raise unsupported(access)
+        return memory
+
+    def _allocate(self, node: Any) -> Any:
+        buffer = node.buffer
+        count = math.prod(map(self.evaluate, buffer.shape))
+        if buffer.scope() != "global":
+            initial = node.annotations.get("tl.local_var_init")
+            return [0 if initial is None else self.evaluate(initial)] * count
+        size = -(-count * max(buffer.dtype.bits * buffer.dtype.lanes, 1) // 8)
+        return sim.Tensor(buffer.name, np.full(size, POISON, np.uint8))
+
+
+def skip_empty_launches(mod: Any) -> Any:
+    """Guards each launch whose grid may be empty: TileLang's GPU runtime would make a 0 a 1."""
+    tags = {
+        var.name_hint: list(func.attrs["tirx.kernel_launch_params"])
+        for var, func in mod.functions.items()
+        if "tirx.kernel_launch_params" in func.attrs
+    }
+
+    def guard(statement: Any) -> Any:
+        call = statement.value
+        if not isinstance(call, tirx.Call) or operation(call) != "tvm_call_packed":
+            return None
+        sizes = zip(reversed(tags.get(call.args[0].value, [])), reversed(call.args), strict=False)
+        conditions = [
+            size > 0
+            for tag, size in sizes
+            if tag.startswith("blockIdx") and not (isinstance(size, tirx.IntImm) and size.value > 0)
+        ]
+        return tirx.IfThenElse(tirx.all(*conditions), statement, None) if conditions else None
+
+    for var, func in list(mod.functions.items()):
+        if var.name_hint not in tags:
+            body = tirx.stmt_functor.ir_transform(func.body, None, guard, ["tirx.Evaluate"])
+            mod.update_func(var, func.with_body(body))
+    return mod

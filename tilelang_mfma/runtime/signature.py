@@ -1,0 +1,228 @@
+"""A function's parameters: checking arguments against them, and making the outputs."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from tilelang.language import dtype as tile_dtype
+
+from tilelang_mfma.arch import find_arch
+
+from .devices import byte_view
+from .expressions import Scope, convert, tirx, variables
+
+_PACKED = {torch.uint8, torch.int8, getattr(torch, "float4_e2m1fn_x2", torch.uint8)}
+"""What may hold a type narrower than a byte."""
+
+POISON = 0xFF
+"""Fills new simulated memory, so that a float which nothing wrote reads as NaN."""
+
+
+@dataclass(frozen=True, eq=False)
+class Parameter:
+    name: str
+    var: Any
+    dtype: str
+    shape: tuple[Any, ...] | None
+    """None for a scalar or a bare pointer."""
+    strides: tuple[Any, ...]
+    """Empty where the tensor is to be contiguous."""
+
+    @property
+    def packing(self) -> int:
+        """Elements in each one of torch's, along the last axis."""
+        dtype = tile_dtype(self.dtype)
+        return max(1, 8 // (dtype.bits * dtype.lanes)) if self.dtype != "bool" else 1
+
+    @property
+    def torch_dtype(self) -> torch.dtype:
+        return tile_dtype(self.dtype).as_torch()
+
+    def sizes_of(self, tensor: torch.Tensor) -> tuple[list[int], list[int]]:
+        """The tensor's shape and strides, counted in this parameter's elements."""
+        shape, strides = list(tensor.shape), [step * self.packing for step in tensor.stride()]
+        if shape:
+            shape[-1] *= self.packing
+            strides[-1] //= self.packing
+        return shape, strides
+
+
+class Signature:
+    def __init__(self, func: Any, outputs: Sequence[int], chip: str) -> None:
+        self.name = str(func.attrs["global_symbol"])
+        self.parameters = tuple(_describe(func, var, chip) for var in func.params)
+        self.outputs = tuple(outputs)
+        self.inputs = tuple(p for i, p in enumerate(self.parameters) if i not in self.outputs)
+
+    def check(self, values: Sequence[Any], devices: Sequence[str]) -> Scope:
+        """Raises for an argument that does not fit; returns the sizes that the arguments imply."""
+        if len(values) != len(self.inputs):
+            names = ", ".join(parameter.name for parameter in self.inputs)
+            raise ValueError(
+                f"{self.name} takes {len(self.inputs)} arguments ({names}) but got {len(values)}"
+                + (": those in out_idx are returned, not passed" if self.outputs else "")
+            )
+        scope, tensors = Scope(), []
+        for parameter, value in zip(self.inputs, values, strict=True):
+            if parameter.shape is None and parameter.dtype != "handle":
+                scope.values[parameter.var] = self._scalar(parameter, value)
+            elif value is not None:
+                self._check_tensor(parameter, value, devices)
+                tensors.append((parameter, value))
+        if len({tensor.device for _, tensor in tensors}) > 1:
+            places = ", ".join(f"{p.name} on {tensor.device}" for p, tensor in tensors)
+            raise ValueError(f"{self.name} needs its tensors on one device, but got {places}")
+        shaped = [(p, tensor) for p, tensor in tensors if p.shape is not None]
+        self._solve(scope, shaped)
+        for parameter, tensor in shaped:
+            self._check_sizes(scope, parameter, tensor)
+        return scope
+
+    def with_outputs(self, values: Sequence[Any], scope: Scope, poison: bool = True) -> list[Any]:
+        """A value for every parameter: the inputs, with new CPU tensors among them."""
+        given = iter(values)
+        result = []
+        for index, parameter in enumerate(self.parameters):
+            result.append(self._zeros(parameter, scope) if index in self.outputs else next(given))
+            if poison and index in self.outputs and parameter.dtype != "bool":
+                byte_view(result[-1]).fill(POISON)
+        return result
+
+    def made_up_inputs(self, sizes: Mapping[str, float]) -> list[Any]:
+        """Zeros for each tensor. `sizes` gives dynamic sizes and integer scalars, by name."""
+        needed = {p.name: p.var for p in self.inputs if p.shape is None and p.dtype != "handle"}
+        scope = Scope()
+        scope.values = {var: 1 for var in needed.values() if "int" not in str(var.dtype)}
+        for parameter in self.parameters:
+            for size in parameter.shape or ():
+                for var in variables(size):
+                    needed[var.name] = var
+                    if var.name in sizes:
+                        scope.values[var] = sizes[var.name]
+        scope.values.update({var: sizes[name] for name, var in needed.items() if name in sizes})
+        missing = [name for name, var in needed.items() if var not in scope.values]
+        if missing or sizes.keys() - needed.keys():
+            raise ValueError(
+                f"{self.name} takes values for {sorted(needed)}, but got {sorted(sizes)}"
+                + (f": give {', '.join(f'{name}=...' for name in missing)}" if missing else "")
+            )
+        return [
+            scope.values.get(p.var) if p.shape is None else self._zeros(p, scope)
+            for p in self.inputs
+        ]
+
+    def _scalar(self, parameter: Parameter, value: Any) -> Any:
+        whole = "float" not in parameter.dtype
+        if not isinstance(value, (numbers.Integral if whole else numbers.Real, np.bool_)):
+            wanted = f"a Python {'int' if whole else 'number'} ({parameter.dtype})"
+            raise TypeError(self._says(parameter, f"must be {wanted}, not {type(value).__name__}"))
+        if whole and convert(value, parameter.dtype) != value:
+            raise ValueError(self._says(parameter, f"is {value}, beyond {parameter.dtype}"))
+        return convert(value, parameter.dtype)
+
+    def _check_tensor(self, parameter: Parameter, tensor: Any, devices: Sequence[str]) -> None:
+        if not isinstance(tensor, torch.Tensor):
+            problem = f"must be a torch.Tensor, not {type(tensor).__name__}"
+            raise TypeError(self._says(parameter, problem))
+        if tensor.device.type not in devices:
+            problem = f"is on {tensor.device}, but must be on {devices[0]}: use .to({devices[0]!r})"
+        elif tensor.layout != torch.strided or tensor.is_neg() or tensor.is_conj():
+            problem = "is sparse or lazily negated: pass a plain dense tensor"
+        elif parameter.shape is None:
+            return
+        elif tensor.dtype not in (_PACKED if parameter.packing > 1 else [parameter.torch_dtype]):
+            problem = f"has dtype {tensor.dtype}, but the kernel takes {parameter.torch_dtype}"
+        elif tensor.ndim != len(parameter.shape):
+            declared = ", ".join(map(str, parameter.shape))
+            problem = f"has shape {tuple(tensor.shape)}, but the kernel takes ({declared})"
+        else:
+            return
+        raise ValueError(self._says(parameter, problem))
+
+    def _solve(self, scope: Scope, tensors: Sequence[tuple[Parameter, torch.Tensor]]) -> None:
+        """Reads each dynamic size from the first tensor that has it, alone or as `a * n + b`."""
+        equations = []
+        for parameter, tensor in tensors:
+            shape, strides = parameter.sizes_of(tensor)
+            for declared, actual in ((parameter.shape or (), shape), (parameter.strides, strides)):
+                for size, value in zip(declared, actual, strict=False):
+                    if convert(value, str(size.dtype)) != value and isinstance(size, tirx.Var):
+                        problem = f"has {size} = {value}: declare it as an int64 with T.dynamic"
+                        raise ValueError(self._says(parameter, problem))
+                    if not isinstance(size, tirx.IntImm):
+                        equations.append((size, value))
+        for size, value in sorted(equations, key=lambda pair: not isinstance(pair[0], tirx.Var)):
+            match [var for var in variables(size) if var not in scope.values]:
+                case [var]:
+                    ends = []
+                    for scope.values[var] in (1, 2):
+                        ends.append(scope.evaluate(size))
+                    scope.values[var] = 1 + (value - ends[0]) // (ends[1] - ends[0] or 1)
+
+    def _check_sizes(self, scope: Scope, parameter: Parameter, tensor: torch.Tensor) -> None:
+        shape, strides = parameter.sizes_of(tensor)
+        wanted_shape, wanted_strides = self._sizes(parameter, scope)
+        unit = f" ({parameter.packing} elements to a byte)" if parameter.packing > 1 else ""
+        if shape != wanted_shape:
+            wanted = ", ".join(
+                str(value) if isinstance(size, tirx.IntImm) else f"{size} = {value}"
+                for size, value in zip(parameter.shape or (), wanted_shape, strict=True)
+            )
+            problem = f"has shape {tuple(shape)}{unit}, but the kernel takes ({wanted})"
+            raise ValueError(self._says(parameter, problem))
+        axes = zip(shape, strides, wanted_strides, strict=True)
+        if tensor.numel() and any(size > 1 and step != wanted for size, step, wanted in axes):
+            problem = (
+                f"has strides {tuple(strides)}{unit}, but the kernel takes {tuple(wanted_strides)}"
+                ": pass .contiguous(), or declare a T.StridedTensor with dynamic strides"
+            )
+            raise ValueError(self._says(parameter, problem))
+
+    def _sizes(self, parameter: Parameter, scope: Scope) -> tuple[list[int], list[int]]:
+        """The shape and strides; a stride that nothing fixes is the contiguous one."""
+        try:
+            shape = [scope.evaluate(size) for size in parameter.shape or ()]
+        except KeyError as error:
+            problem = f"has the size {error.args[0]}, which no argument gives: pass it as a scalar"
+            raise ValueError(self._says(parameter, problem)) from None
+        if min(shape, default=0) < 0:
+            raise ValueError(self._says(parameter, f"would have the shape {tuple(shape)}"))
+        strides, step = [0] * len(shape), 1
+        for axis in reversed(range(len(shape))):
+            declared = parameter.strides[axis : axis + 1]
+            if declared and all(var in scope.values for var in variables(declared[0])):
+                step = scope.evaluate(declared[0])
+            strides[axis], step = step, step * shape[axis]
+        return shape, strides
+
+    def _zeros(self, parameter: Parameter, scope: Scope) -> torch.Tensor:
+        shape, strides = self._sizes(parameter, scope)
+        if shape:
+            shape[-1] //= parameter.packing
+            strides[:-1] = [step // parameter.packing for step in strides[:-1]]
+        dtype = parameter.torch_dtype
+        if 0 in shape:
+            return torch.empty(shape, dtype=dtype, device="cpu")
+        span = 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
+        # NumPy's zeros take no memory until they are touched.
+        memory = torch.from_numpy(np.zeros(span * dtype.itemsize, np.uint8)).untyped_storage()
+        return torch.empty(0, dtype=dtype, device="cpu").set_(memory, 0, shape, strides)
+
+    def _says(self, parameter: Parameter, problem: str) -> str:
+        return f"{self.name}: {parameter.name} {problem}"
+
+
+def _describe(func: Any, var: Any, chip: str) -> Parameter:
+    if var not in func.buffer_map:
+        return Parameter(var.name, var, str(var.dtype), None, ())
+    buffer = func.buffer_map[var]
+    dtype = str(buffer.dtype)
+    if dtype == "float8_e4m3":  # TileLang's name for whichever encoding the chip has.
+        arch = find_arch(chip)
+        dtype += "fnuz" if arch and arch.fp8 == "fnuz" else "fn"
+    return Parameter(buffer.name, var, dtype, tuple(buffer.shape), tuple(buffer.strides))
