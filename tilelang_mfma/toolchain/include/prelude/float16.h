@@ -9,6 +9,16 @@ struct __half {
   constexpr __half(T value) : data(value) {}
   constexpr operator _Float16() const { return data; }
 };
+
+#define PRELUDE_HALF_OPERATOR(Result, op)                                                          \
+  PRELUDE_FN Result operator op(__half a, __half b) { return a.data op b.data; }
+PRELUDE_HALF_OPERATOR(__half, +) PRELUDE_HALF_OPERATOR(__half, -) PRELUDE_HALF_OPERATOR(__half, *)
+PRELUDE_HALF_OPERATOR(__half, /) PRELUDE_HALF_OPERATOR(bool, ==) PRELUDE_HALF_OPERATOR(bool, !=)
+PRELUDE_HALF_OPERATOR(bool, <) PRELUDE_HALF_OPERATOR(bool, <=) PRELUDE_HALF_OPERATOR(bool, >)
+PRELUDE_HALF_OPERATOR(bool, >=)
+#undef PRELUDE_HALF_OPERATOR
+PRELUDE_FN __half operator-(__half a) { return -a.data; }
+
 struct alignas(4) __half2 {
   __half x, y;
 };
