@@ -4,7 +4,7 @@ kernel = parse(assembly).kernels["matmul"]
 run = launch(kernel, grid=(8, 8), block=256, args=[Tensor("A", a), Tensor("B", b), 1024])
 """
 
-from tilelang_mfma.sim.dispatch import Tensor, launch
+from tilelang_mfma.sim.dispatch import launch
 from tilelang_mfma.sim.errors import (
     Fault,
     Finding,
@@ -15,6 +15,7 @@ from tilelang_mfma.sim.errors import (
     SimulationError,
     UnsupportedInstruction,
 )
+from tilelang_mfma.sim.memory import Tensor
 from tilelang_mfma.sim.parser import parse
 from tilelang_mfma.sim.program import Argument, Instruction, Kernel, Program, Resources
 from tilelang_mfma.sim.results import Run, Step

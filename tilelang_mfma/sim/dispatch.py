@@ -1,30 +1,39 @@
-"""Launches a kernel."""
+"""Launches a kernel: checks the request, then runs its workgroups in batches."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+import math
+import operator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from types import MappingProxyType
 
 import numpy as np
+from tqdm import tqdm
 
-from tilelang_mfma.sim.errors import SimulationError
+from tilelang_mfma.sim import abi
+from tilelang_mfma.sim.errors import LaunchTooLarge
+from tilelang_mfma.sim.isa import code_for
+from tilelang_mfma.sim.machine import Launch, Machine
 from tilelang_mfma.sim.program import Kernel
 from tilelang_mfma.sim.results import Run
+from tilelang_mfma.sim.scheduler import Scheduler
 
+INSTRUCTION_LIMIT = 2_000_000
+"""Instructions after which one wave counts as a runaway."""
+WORK_LIMIT = 200_000_000
+"""Instructions, summed over all waves, beyond which a launch is refused."""
 
-@dataclass(frozen=True, eq=False)
-class Tensor:
-    """A pointer argument: `data` is a flat uint8 view of the memory, used in place."""
-
-    name: str
-    data: np.ndarray
+_BATCH_WAVES = 128
+_QUIET_SECONDS = 5
+_LEAST_WAVE_WORK = 20
+"""Starting a wave costs about as much as this many instructions."""
 
 
 def launch(
     kernel: Kernel,
     grid: int | Sequence[int],
     block: int | Sequence[int],
-    args: Sequence[Tensor | np.generic | int | float],
+    args: Sequence[abi.Value],
     *,
     dynamic_lds: int = 0,
     lds_names: Mapping[str, tuple[int, int]] | None = None,
@@ -35,5 +44,135 @@ def launch(
     instruction_limit: int | None = None,
     work_limit: int | None = None,
 ) -> Run:
-    """Runs `grid` workgroups of `block` threads."""
-    raise SimulationError("the execution engine is not written yet")
+    """Runs `grid` workgroups of `block` threads, changing the tensors in place.
+
+    Args:
+        args: For each explicit argument, a `Tensor` or a number. 0 is a null pointer.
+        dynamic_lds: Bytes of LDS beyond the kernel's static allocation.
+        lds_names: The offset and size in bytes of each LDS buffer, for findings to name.
+        workgroups: Run only these, each given as (x, y, z) or as a flat index with x fastest.
+        trace: Record what each wave of the first workgroup executes.
+        sanitize: Look for faults. Out-of-bounds accesses are errors even without it.
+        progress: Show a bar on stderr once the run has taken a few seconds.
+        instruction_limit: Stop a wave after this many instructions.
+        work_limit: Refuse a launch whose waves would execute more than this many in all.
+    """
+    shape = _triple("grid", grid, fill=1)
+    state = Launch(
+        kernel,
+        _triple("block", block, fill=1),
+        kernel.resources.lds_bytes + dynamic_lds,
+        lds_names or {},
+        sanitize,
+        INSTRUCTION_LIMIT if instruction_limit is None else instruction_limit,
+    )
+    _check_fit(state, dynamic_lds)
+    chosen = range(math.prod(shape)) if workgroups is None else _flat_ids(workgroups, shape)
+    count = math.prod(shape) if workgroups is None else len(chosen)
+    meter = _Meter(state, count, WORK_LIMIT if work_limit is None else work_limit)
+    user = abi.user_sgprs(state, shape, args, dynamic_lds)
+    code = code_for(kernel, sanitize)
+    steps = None
+    with meter.showing(progress), np.errstate(all="ignore"):
+        for n, batch in enumerate(_batches(chosen, state.waves_per_group, trace)):
+            ids = np.stack(np.unravel_index(batch, shape[::-1])[::-1], axis=1)
+            machine = Machine(state, ids, tracing=trace and n == 0)
+            abi.start_waves(machine, user)
+            scheduler = Scheduler(machine, code, meter.update)
+            meter.begin(len(batch))
+            scheduler.run()
+            if machine.tracing:
+                steps = tuple(tuple(wave) for wave in scheduler.trace)
+            machine.close()
+        meter.begin(0)
+    waves = count * state.waves_per_group
+    executed, conflicts = tuple(state.executed), MappingProxyType(state.conflicts)
+    return Run(kernel, shape, state.lds_bytes, count, waves, executed, conflicts, steps)
+
+
+def _triple(name: str, value: int | Sequence[int], fill: int) -> tuple[int, int, int]:
+    sizes = [operator.index(n) for n in (value if isinstance(value, Iterable) else [value])]
+    if not 1 <= len(sizes) <= 3 or not all(0 <= n < 2**32 for n in sizes):
+        raise ValueError(f"{name} is {value}: give one to three integers from 0 to 2**32 - 1")
+    x, y, z = sizes + [fill] * (3 - len(sizes))
+    return x, y, z
+
+
+def _check_fit(state: Launch, dynamic_lds: int) -> None:
+    kernel = state.kernel
+    if not 1 <= state.threads <= kernel.max_threads:
+        raise ValueError(
+            f"a block of {state.block} has {state.threads} threads, "
+            f"but {kernel.name} was compiled for 1 to {kernel.max_threads}"
+        )
+    if dynamic_lds < 0 or state.lds_bytes > kernel.arch.lds_bytes:
+        raise ValueError(
+            f"{kernel.name} asks for {kernel.resources.lds_bytes} static and {dynamic_lds} dynamic "
+            f"bytes of LDS, but {kernel.arch.name} has {kernel.arch.lds_bytes}: use smaller tiles"
+        )
+
+
+def _flat_ids(workgroups: Iterable[int | Sequence[int]], grid: tuple[int, int, int]) -> list[int]:
+    ids = []
+    for given in workgroups:
+        x, y, z = place = _triple("a workgroup", given, fill=0)
+        bounds = grid if isinstance(given, Iterable) else (math.prod(grid), 1, 1)
+        if any(n >= bound for n, bound in zip(place, bounds, strict=True)):
+            raise ValueError(f"workgroup {given} is outside the grid {grid}")
+        ids.append(x + grid[0] * (y + grid[1] * z))
+    return ids
+
+
+def _batches(ids: Sequence[int], waves_per_group: int, trace: bool) -> Iterator[Sequence[int]]:
+    """The first workgroup runs alone if it is traced, or if it is to size up a long launch."""
+    size = _BATCH_WAVES // waves_per_group
+    alone = int(bool(ids) and (trace or len(ids) > 2 * size))
+    if alone:
+        yield ids[:1]
+    for start in range(alone, len(ids), size):
+        yield ids[start : start + size]
+
+
+class _Meter:
+    """Shows progress, and refuses a launch as soon as its first batch shows it to be too large."""
+
+    def __init__(self, state: Launch, workgroups: int, limit: int) -> None:
+        self._state, self._total, self._limit = state, workgroups, limit
+        self._done = self._running = 0
+        self._refuse_above_limit(workgroups * state.waves_per_group * _LEAST_WAVE_WORK)
+
+    def showing(self, show: bool) -> tqdm:
+        name = f"simulating {self._state.kernel.name}"
+        self._bar = tqdm(
+            desc=name,
+            total=self._total,
+            unit=" workgroups",
+            delay=_QUIET_SECONDS,
+            mininterval=1,
+            miniters=0,
+            leave=False,
+            disable=not show,
+        )
+        return self._bar
+
+    def begin(self, workgroups: int) -> None:
+        self._bar.update(self._running)
+        self._done += self._running
+        self._running = workgroups
+        self._state.memory.journal = [] if not self._done and workgroups < self._total else None
+
+    def update(self, instructions: int) -> None:
+        if self._state.memory.journal is not None:
+            self._refuse_above_limit(instructions * self._total // self._running)
+        self._bar.set_postfix_str(f"{instructions:,} instructions into this batch", refresh=False)
+        self._bar.update(0)
+
+    def _refuse_above_limit(self, work: int) -> None:
+        if work > self._limit:
+            self._state.memory.roll_back()
+            raise LaunchTooLarge(
+                f"{self._state.kernel.name} is too large to simulate: its {self._total:,} "
+                f"workgroups would execute over {self._limit:,} instructions. No tensor was "
+                "changed. Use a smaller problem or a GPU, sample the launch with "
+                "workgroups=[...], or raise work_limit"
+            )

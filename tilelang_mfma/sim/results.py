@@ -28,7 +28,11 @@ class Run:
     """Counts from one launch, summed over every wave that ran."""
 
     kernel: Kernel
+    grid: tuple[int, int, int]
+    lds_bytes: int
+    """Static and dynamic LDS, for each workgroup."""
     workgroups: int
+    """How many ran: fewer than the grid has if the launch was sampled."""
     waves: int
     executed: tuple[int, ...] = field(repr=False)
     """How many times each of `kernel.instructions` was executed."""

@@ -1,0 +1,94 @@
+"""The instruction set. Each module has a `TABLE` from mnemonics to decoders.
+
+A decoder turns an instruction into a closure that executes it for a cohort of waves. That happens
+when the instruction is first reached, and kernels with the same line share the result.
+"""
+
+from __future__ import annotations
+
+import re
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING
+from weakref import WeakKeyDictionary
+
+from tilelang_mfma.arch import Arch
+from tilelang_mfma.sim.errors import Fault, UnsupportedInstruction
+from tilelang_mfma.sim.isa import control, convert, ds, lanes, mfma, packed, scalar, vector, vmem
+from tilelang_mfma.sim.isa.alu import Table
+from tilelang_mfma.sim.isa.operands import Decoder, Op
+from tilelang_mfma.sim.program import Instruction, Kernel
+from tilelang_mfma.sim.sanitizer.hazards import HazardCheck
+
+if TYPE_CHECKING:
+    from tilelang_mfma.sim.machine import Cohort
+
+TABLE: Table = {
+    mnemonic: decoder
+    for module in (control, convert, ds, lanes, mfma, packed, scalar, vector, vmem)
+    for mnemonic, decoder in module.TABLE.items()
+}
+
+_ENCODING = re.compile(r"_(e32|e64|sdwa|dpp)$")
+_SHARED_OPS = 1 << 15
+_shared: dict[tuple[str, str], Op] = {}
+
+
+def decode(instruction: Instruction, arch: Arch) -> Op:
+    key = instruction.text, arch.name
+    if key not in _shared:
+        build = TABLE.get(_ENCODING.sub("", instruction.mnemonic))
+        if build is None:
+            raise UnsupportedInstruction(instruction)
+        if len(_shared) >= _SHARED_OPS:
+            _shared.clear()
+        d = Decoder(instruction, arch)
+        _shared[key] = d.finish(build(d))
+    return _shared[key]
+
+
+class Code:
+    """A kernel's instructions, decoded as they are reached."""
+
+    def __init__(self, kernel: Kernel, sanitize: bool) -> None:
+        self._instructions, self._arch = kernel.instructions, kernel.arch
+        self._hazards = HazardCheck(kernel, decode) if sanitize else None
+        self.ops: list[Op | None] = [None] * len(kernel.instructions)
+
+    @cached_property
+    def _indexed(self) -> dict[int, str]:
+        """The indexing mode of each vector instruction that runs with one."""
+        modes, mode = {}, ""
+        for index, instruction in enumerate(self._instructions):
+            if instruction.mnemonic in ("s_set_gpr_idx_on", "s_set_gpr_idx_off"):
+                mode = "".join(instruction.operands[1:])
+            elif mode and instruction.mnemonic.startswith("v_"):
+                modes[index] = mode
+        return modes
+
+    def decode(self, index: int) -> Op:
+        instruction = self._instructions[index]
+        if index in self._indexed:
+            d = Decoder(instruction, self._arch)
+            op = d.finish(lanes.indexed_move(d, self._indexed[index]))
+        else:
+            op = decode(instruction, self._arch)
+        if hazard := self._hazards and self._hazards.at(index):
+            name, detail = hazard
+
+            def report(c: Cohort) -> None:
+                raise c.fault(Fault.MFMA_HAZARD, name, 0, detail)
+
+            op = replace(op, run=report)
+        self.ops[index] = op
+        return op
+
+
+_codes: WeakKeyDictionary[Kernel, dict[bool, Code]] = WeakKeyDictionary()
+
+
+def code_for(kernel: Kernel, sanitize: bool) -> Code:
+    codes = _codes.setdefault(kernel, {})
+    if sanitize not in codes:
+        codes[sanitize] = Code(kernel, sanitize)
+    return codes[sanitize]

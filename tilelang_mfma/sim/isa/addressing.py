@@ -1,0 +1,122 @@
+"""Where a vector memory instruction's lanes point."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from enum import Enum, auto
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from tilelang_mfma.arch import WAVE
+from tilelang_mfma.sim.errors import Fault
+from tilelang_mfma.sim.isa.operands import Decoder, Reader
+from tilelang_mfma.sim.memory import PRIVATE_BASE, SCRATCH_FLAG, SHARED_BASE, first_lane
+
+if TYPE_CHECKING:
+    from tilelang_mfma.sim.machine import Cohort
+
+Array = np.ndarray
+
+
+class Space(Enum):
+    GLOBAL = auto()
+    LDS = auto()
+    SCRATCH = auto()
+
+
+class Piece(NamedTuple):
+    """Bytes `start` to `start + width` of the access, for the lanes in `active` (None: all)."""
+
+    space: Space
+    addresses: Array
+    active: Array | None
+    start: int
+    width: int
+
+
+Locate = Callable[["Cohort"], list[Piece]]
+
+
+def _signed(d: Decoder, operand: str, kind: str) -> Reader:
+    """An address operand as int64, where `off` is zero."""
+    read = d.bits("0" if operand == "off" else operand, kind, steer=True)
+    if kind == "u64":
+        return lambda c: read(c).view(np.int64)
+    return lambda c: read(c).view(np.int32 if kind == "i32" else np.uint32).astype(np.int64)
+
+
+def _global(d: Decoder, operands: Sequence[str], width: int) -> Locate:
+    vector, scalar = operands
+    lanes, base = _signed(d, vector, "u64" if scalar == "off" else "u32"), _signed(d, scalar, "u64")
+    offset = d.modifiers.get("offset", 0)
+    return lambda c: [Piece(Space.GLOBAL, lanes(c) + (base(c) + offset), c.mask, 0, width)]
+
+
+def _scratch(d: Decoder, operands: Sequence[str], width: int) -> Locate:
+    lanes, base = (_signed(d, operand, "i32") for operand in operands)
+    offset = d.modifiers.get("offset", 0)
+    return lambda c: [Piece(Space.SCRATCH, c.spread(lanes(c) + base(c) + offset), c.mask, 0, width)]
+
+
+def _flat(d: Decoder, operands: Sequence[str], width: int) -> Locate:
+    pointers, offset = _signed(d, operands[0], "u64"), d.modifiers.get("offset", 0)
+
+    def locate(c: Cohort) -> list[Piece]:
+        addresses = pointers(c) + offset
+        shared, private = (addresses >> 32 == base >> 32 for base in (SHARED_BASE, PRIVATE_BASE))
+        spaces = [
+            (Space.GLOBAL, addresses, ~shared & ~private),
+            (Space.LDS, addresses - SHARED_BASE, shared),
+            (Space.SCRATCH, addresses - PRIVATE_BASE, private),
+        ]
+        pieces = [Piece(space, at, lanes & c.active, 0, width) for space, at, lanes in spaces]
+        return [piece for piece in pieces if np.any(piece.active)]
+
+    return locate
+
+
+def _buffer(d: Decoder, operands: Sequence[str], width: int) -> Locate:
+    """Raw buffers: dwords that do not end within `num_records` are left out."""
+    vector, descriptor, scalar = operands
+    if "idxen" in d.modifiers:
+        raise d.unsupported("idxen")
+    first = d.use(descriptor, steer=True).first
+    lanes = d.bits("0" if vector == "off" else vector, steer=True)
+    read_soffset, constant = _signed(d, scalar, "u32"), d.modifiers.get("offset", 0)
+    unit = min(width, 4)
+
+    def locate(c: Cohort) -> list[Piece]:
+        words = c.s[c.sel, first : first + 4].astype(np.int64)
+        offsets, soffset = c.spread((lanes(c) + constant).astype(np.int64)), read_soffset(c)
+        base = words[:, :1] | (words[:, 1:2] & 0xFFFF) << 32
+        if words[0, 3] & SCRATCH_FLAG:  # Here the base and soffset count a whole wave's bytes.
+            return [Piece(Space.SCRATCH, offsets + (base + soffset) // WAVE, c.mask, 0, width)]
+        if words[0, 1] >> 31:
+            raise d.unsupported("a swizzled buffer")
+        addresses, room = offsets + (base + soffset), words[:, 2:3] - offsets
+        fits = room - soffset >= width
+        if fits.all():
+            return [Piece(Space.GLOBAL, addresses, c.mask, 0, width)]
+        active = c.active
+        counted, ignored = (np.clip(n, 0, width) // unit for n in (room - soffset, room))
+        if c.machine.launch.sanitize and ((counted != ignored) & active).any():
+            row, lane = first_lane(counted != ignored, active)
+            detail = (
+                f"lane {lane} is out of range only if soffset counts, and chips may differ on "
+                "that: put the whole offset in the VGPR"
+            )
+            raise c.fault(
+                Fault.SOFFSET_RANGE, c.machine.memory.name(int(base[row, 0])), row, detail
+            )
+        if not (active & ~fits & (counted > 0)).any():
+            return [Piece(Space.GLOBAL, addresses, active & fits, 0, width)]
+        return [
+            Piece(Space.GLOBAL, addresses + n * unit, active & (counted > n), n * unit, unit)
+            for n in range(width // unit)
+        ]
+
+    return locate
+
+
+MODES = {"global": _global, "flat": _flat, "scratch": _scratch, "buffer": _buffer}

@@ -1,0 +1,291 @@
+"""Loads, stores and atomics: global, flat, buffer, scratch and scalar."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from tilelang_mfma.arch import WAVE
+from tilelang_mfma.sim.counters import ALL, Rows
+from tilelang_mfma.sim.errors import Fault, UnsupportedInstruction
+from tilelang_mfma.sim.isa import atomics, ds
+from tilelang_mfma.sim.isa.addressing import MODES, Locate, Piece, Space
+from tilelang_mfma.sim.isa.alu import Table
+from tilelang_mfma.sim.isa.operands import LANES, Decoder, Execute
+from tilelang_mfma.sim.isa.transfer import Shape, Source, Tainted, Target, with_halves
+from tilelang_mfma.sim.memory import first_lane
+from tilelang_mfma.sim.registers import EXEC_BITS, FIRST_SCALAR, bit_set
+from tilelang_mfma.sim.sanitizer.races import Access, Kind
+
+if TYPE_CHECKING:
+    from tilelang_mfma.sim.machine import Cohort
+
+Array = np.ndarray
+_LINE_BYTES = 128
+
+
+def _locator(d: Decoder, mode: str, operands: tuple[str, ...], width: int) -> Locate:
+    d.moves_data = True
+    d.counters = ("vmcnt", "lgkmcnt") if mode == "flat" else ("vmcnt",)
+    locate = MODES[mode](d, operands, width)
+
+    def locate_and_trace(c: Cohort) -> list[Piece]:
+        pieces = locate(c)
+        if c.machine.tracing:
+            _trace(c, [piece for piece in pieces if piece.space is not Space.LDS])
+        return pieces
+
+    return locate_and_trace
+
+
+def _trace(c: Cohort, pieces: list[Piece]) -> None:
+    for row, wave in enumerate(c.waves):
+        lines: set[int] = set()
+        for space, addresses, active, _, width in pieces:
+            starts = addresses[row]
+            if space is Space.SCRATCH:  # Lanes are interleaved, a dword at a time.
+                starts = starts // 4 * 4 * WAVE + LANES * width
+            if active is not None:
+                starts = starts[active[row]]
+            c.machine.traffic[wave, 1] += starts.size * width
+            lines.update(
+                (starts // _LINE_BYTES).tolist(), ((starts + width - 1) // _LINE_BYTES).tolist()
+            )
+        c.machine.traffic[wave, 2] = len(lines)
+
+
+def _scratch_offsets(c: Cohort, piece: Piece) -> tuple[Array, Array]:
+    """The active lanes, and their places in the batch's scratch memory."""
+    size, addresses = c.machine.scratch_bytes, piece.addresses
+    active = c.active if piece.active is None else piece.active
+    if (outside := ((addresses < 0) | (addresses + piece.width > size)) & active).any():
+        row, lane = first_lane(outside)
+        detail = f"lane {lane} accesses {piece.width} bytes at offset {addresses[row, lane]} of its {size}"
+        raise c.fault(Fault.SCRATCH_OUT_OF_BOUNDS, "scratch", row, detail)
+    return active, ((c.waves[:, None] * WAVE + LANES) * size + addresses)[active]
+
+
+def _read_scratch(c: Cohort, piece: Piece) -> tuple[Array, Tainted]:
+    machine, (active, offsets) = c.machine, _scratch_offsets(c, piece)
+    data = np.zeros((c.size, WAVE, piece.width), np.uint8)
+    data[active] = machine.scratch.read(offsets, piece.width)
+    if machine.taint.spilled is None:
+        return data, None
+    bits = np.zeros_like(data)
+    bits[active] = machine.scratch_taint.read(offsets, piece.width)
+    return data, (bits, machine.taint.spilled) if bits.any() else None
+
+
+def _write_scratch(c: Cohort, piece: Piece, source: Source) -> None:
+    machine, (active, offsets) = c.machine, _scratch_offsets(c, piece)
+    machine.scratch.write(offsets, source.read(c)[active])
+    if tainted := source.taint(c):
+        machine.scratch_taint.write(offsets, tainted[0][active])
+        machine.taint.spilled = tainted[1]
+    elif machine.taint.spilled:
+        machine.scratch_taint.write(offsets, np.zeros(piece.width, np.uint8))
+
+
+def _read_global(c: Cohort, pieces: list[Piece]) -> Array:
+    parts = [
+        c.machine.memory.read(c, piece.addresses, piece.active, piece.width) for piece in pieces
+    ]
+    return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=-1)
+
+
+def _lds_access(c: Cohort, piece: Piece, kind: Kind) -> Access:
+    pattern = c.machine.launch.patterns.get(c, piece.addresses, piece.active)
+    return c.machine.lds.begin(c, pattern, 0, piece.width, kind)
+
+
+def _load(mode: str, shape: Shape, d: Decoder) -> Execute:
+    if "lds" in d.modifiers:
+        return _load_to_lds(mode, shape, d)
+    target, locate = Target(d, d.operands[0], shape), _locator(d, mode, d.operands[1:], shape.width)
+
+    def run(c: Cohort) -> None:
+        pieces, vm = locate(c), c.machine.vm
+        if mode != "flat" and pieces[0].space is Space.GLOBAL:
+            vm.issue(c, target.registers, target.delivery(c, _read_global(c, pieces)))
+            return
+        for piece in pieces:
+            if piece.space is Space.LDS:
+                accesses = [_lds_access(c, piece, Kind.READ)]
+                ds.issue(
+                    c, accesses, target, target.delivery(c, *ds.read(c, accesses), piece.active)
+                )
+            else:
+                private = piece.space is Space.SCRATCH
+                data, tainted = (
+                    _read_scratch(c, piece) if private else (_read_global(c, [piece]), None)
+                )
+                vm.issue(c, target.registers, target.delivery(c, data, tainted, piece.active))
+        if all(piece.space is Space.LDS for piece in pieces):
+            vm.issue(c)
+
+    return run
+
+
+def _load_to_lds(mode: str, shape: Shape, d: Decoder) -> Execute:
+    """Lane i's data lands at M0 + offset + i × stride, when the load retires."""
+    if mode not in ("global", "buffer"):
+        raise d.unsupported("lds")
+    locate, base = _locator(d, mode, d.operands, shape.width), d.bits("m0", steer=True)
+    offset, width = d.modifiers.get("offset", 0), max(shape.width, 4)
+    places = (LANES * (4 if width == 4 else 16)).astype(np.uint32)
+
+    def run(c: Cohort) -> None:
+        machine, data = c.machine, _read_global(c, locate(c))
+        if shape.width < 4:
+            data = data.view(f"{'ui'[shape.signed]}{shape.width}").astype(np.int32).view(np.uint8)
+        pattern = machine.launch.patterns.get(c, base(c) + places, c.mask)
+        access = machine.lds.begin(c, pattern, offset, width, Kind.DIRECT)
+        access.values = data
+
+        def retire(rows: Rows) -> None:
+            machine.lds.write(access, rows=rows)
+            access.retire(rows)
+
+        machine.vm.issue(c, retire=retire)
+
+    return run
+
+
+def _split_operands(mode: str, operands: tuple[str, ...]) -> tuple[str, tuple[str, ...]]:
+    """A store's data operand, and its address operands."""
+    at = 0 if mode == "buffer" else 1
+    return operands[at], operands[:at] + operands[at + 1 :]
+
+
+def _refuse_taint(c: Cohort, source: Source, piece: Piece) -> None:
+    if tainted := source.taint(c):
+        bad = tainted[0][..., piece.start : piece.start + piece.width].any(axis=-1)
+        if piece.active is not None:
+            bad &= piece.active
+        if bad.any():
+            name = c.machine.memory.name(int(piece.addresses[bad][0]))
+            raise c.machine.taint.error(c, tainted[1], f"reaches {name}")
+
+
+def _store(mode: str, shape: Shape, d: Decoder) -> Execute:
+    data, address = _split_operands(mode, d.operands)
+    source, locate = Source(d, data, shape), _locator(d, mode, address, shape.width)
+    if mode == "global":
+        d.steers |= EXEC_BITS
+
+    def run(c: Cohort) -> None:
+        for piece in locate(c):
+            if piece.space is Space.SCRATCH:
+                _write_scratch(c, piece, source)
+            elif piece.space is Space.LDS:
+                access = _lds_access(c, piece, Kind.WRITE)
+                ds.write(c, access, source)
+                ds.issue(c, [access])
+            else:
+                _refuse_taint(c, source, piece)
+                values = source.read(c)[..., piece.start : piece.start + piece.width]
+                for span in c.machine.memory.writable_spans(
+                    c, piece.addresses, piece.active, piece.width
+                ):
+                    span.bytes.write(
+                        span.offsets, values if span.lanes is None else values[span.lanes]
+                    )
+        c.machine.vm.issue(c)
+
+    return run
+
+
+def _atomic(mode: str, name: str, kind: str, d: Decoder) -> Execute:
+    width = max(4, atomics.TYPES[kind].itemsize)
+    returns = "glc" in d.modifiers or "sc0" in d.modifiers
+    data, address = _split_operands(mode, d.operands[returns and mode != "buffer" :])
+    source, locate = Source(d, data), _locator(d, mode, address, width)
+    target = Target(d, d.operands[0], Shape(width), width // 4) if returns else None
+
+    def run(c: Cohort) -> None:
+        values, vm = source.read(c), c.machine.vm
+        operands = [values[..., at : at + width] for at in range(0, values.shape[-1], width)]
+        pieces = locate(c)
+        for piece in pieces:
+            if piece.space is Space.SCRATCH or piece.width != width:
+                raise UnsupportedInstruction(
+                    c.instruction, "an atomic on scratch or partly in range"
+                )
+            _refuse_taint(c, source, piece)
+            lanes = piece.active if mode == "flat" else None
+            if piece.space is Space.LDS:
+                access = _lds_access(c, piece, Kind.ATOMIC)
+                old = ds.update(c, access, name, kind, operands)
+                ds.issue(
+                    c, [access], target, target.delivery(c, old, None, lanes) if target else None
+                )
+                continue
+            spans = c.machine.memory.writable_spans(c, piece.addresses, piece.active, width)
+            old = atomics.update(spans, name, kind, operands)
+            if target:
+                vm.issue(c, target.registers, target.delivery(c, old, None, lanes))
+        if not target or all(piece.space is Space.LDS for piece in pieces):
+            vm.issue(c)
+
+    return run
+
+
+def _scalar_load(d: Decoder) -> Execute:
+    d.moves_data, d.counters = True, ("lgkmcnt(0)",)
+    target = d.use(d.operands[0], write=True)
+    base, index = d.bits(d.operands[1], "u64", steer=True), d.bits(d.operands[2], steer=True)
+    index_type = np.uint32 if d.operands[2][0].isalpha() else np.int32
+    offset, width, registers = d.modifiers.get("offset", 0), 4 * target.size, bit_set(target)
+
+    def run(c: Cohort) -> None:
+        machine = c.machine
+        addresses = base(c).view(np.int64) + index(c).view(index_type) + offset & ~3
+        if 0 < machine.memory.bytes_left(addresses) < width:
+            # The compiler widens scalar loads, which is safe within an aligned block.
+            octets = addresses + np.arange(width)
+            spare = [[machine.memory.bytes_left(address)] for address in addresses]
+            inside = np.arange(width) < np.maximum(spare, width * (addresses % min(width, 16) != 0))
+            words = machine.memory.read(c, octets, inside, 1)[..., 0].view(np.uint32)
+        else:
+            words = machine.memory.read(c, addresses, None, width)[:, 0].view(np.uint32)
+
+        def deliver(rows: Rows) -> None:
+            waves = c.sel if rows is ALL else c.waves[rows]
+            c.s[waves, target.first : target.first + target.size] = words[rows]
+            if machine.taint.registers & registers:
+                for n in range(target.size):
+                    machine.taint.set(
+                        FIRST_SCALAR + target.first + n, waves, np.zeros(1, np.uint32), None
+                    )
+
+        machine.smem.issue(c, registers, deliver)
+
+    return run
+
+
+_DWORDS = {"dword": Shape(4), **{f"dwordx{n}": Shape(4 * n) for n in (2, 3, 4)}}
+_STORES = with_halves(_DWORDS | {"byte": Shape(1), "short": Shape(2)})
+_LOADS = _STORES | with_halves(
+    {"ubyte": Shape(1), "sbyte": Shape(1, True), "ushort": Shape(2), "sshort": Shape(2, True)}
+)
+_INTEGER_ATOMICS = {
+    **{name: (name, "u") for name in "add sub and or xor inc dec swap cmpswap".split()},  # noqa: SIM905
+    **{f"{sign}{name}": (name, kind) for sign, kind in ("si", "uu") for name in ("min", "max")},
+}
+_ATOMICS = {
+    **{verb: (name, f"{sign}32") for verb, (name, sign) in _INTEGER_ATOMICS.items()},
+    **{f"{verb}_x2": (name, f"{sign}64") for verb, (name, sign) in _INTEGER_ATOMICS.items()},
+    **{f"{name}_f64": (name, "f64") for name in ("add", "min", "max")},
+    "add_f32": ("add", "f32"),
+    "pk_add_f16": ("add", "f16"),
+    "pk_add_bf16": ("add", "bf16"),
+}
+
+TABLE: Table = {f"s_load_dword{n}": _scalar_load for n in ("", "x2", "x4", "x8", "x16")}
+TABLE |= {f"global_load_lds_{n}": partial(_load_to_lds, "global", s) for n, s in _LOADS.items()}
+for _mode in MODES:
+    TABLE |= {f"{_mode}_load_{n}": partial(_load, _mode, s) for n, s in _LOADS.items()}
+    TABLE |= {f"{_mode}_store_{n}": partial(_store, _mode, s) for n, s in _STORES.items()}
+    TABLE |= {f"{_mode}_atomic_{n}": partial(_atomic, _mode, *how) for n, how in _ATOMICS.items()}

@@ -1,0 +1,149 @@
+"""Global memory: the launch's tensors, each in an address range of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from tilelang_mfma.sim.errors import Fault, SimulationError
+
+if TYPE_CHECKING:
+    from tilelang_mfma.sim.machine import Cohort
+
+# A tensor starts in the middle of its range, so a stray access on either side still names it.
+_RANGE_BITS = 40
+_MIDDLE = 1 << _RANGE_BITS - 1
+_ADDRESS_BITS = 48
+SHARED_BASE = 1 << _ADDRESS_BITS
+PRIVATE_BASE = 2 << _ADDRESS_BITS
+SCRATCH_FLAG = 1 << 23
+"""ADD_TID_ENABLE, in the last word of a buffer descriptor: each lane has memory of its own."""
+CODE_BASE = 1 << 32
+"""Instruction `i` has the address `CODE_BASE + 4 * i`."""
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    """A pointer argument: `data` is a flat uint8 view of the memory, used in place."""
+
+    name: str
+    data: np.ndarray
+
+
+class Bytes:
+    """An array of bytes, gathered and scattered `width` bytes at a time at any alignment."""
+
+    def __init__(self, data: np.ndarray) -> None:
+        self.data = data
+        self._windows: dict[int, np.ndarray] = {}
+
+    def _window(self, width: int) -> np.ndarray:
+        if width not in self._windows:
+            shape = (self.data.size - width + 1,)
+            self._windows[width] = np.ndarray(shape, f"V{width}", self.data, strides=(1,))
+        return self._windows[width]
+
+    def read(self, offsets: np.ndarray, width: int) -> np.ndarray:
+        return self._window(width)[offsets].view(np.uint8).reshape(*offsets.shape, width)
+
+    def write(self, offsets: np.ndarray, values: np.ndarray) -> None:
+        window = self._window(values.shape[-1])
+        window[offsets] = np.ascontiguousarray(values).view(window.dtype)[..., 0]
+
+
+@dataclass(frozen=True)
+class Span:
+    """The lanes of an access that fall in one buffer. `lanes` is None for all of them."""
+
+    name: str
+    bytes: Bytes
+    offsets: np.ndarray
+    lanes: np.ndarray | None
+
+
+class GlobalMemory:
+    def __init__(self) -> None:
+        self._ranges: dict[int, tuple[str, Bytes]] = {}
+        self.journal: list[tuple[Bytes, np.ndarray, np.ndarray]] | None = None
+        """While this is a list, it collects what stores overwrite, for `roll_back`."""
+
+    def map(self, tensor: Tensor) -> int:
+        """Gives the tensor an address."""
+        index = len(self._ranges) + 1
+        if index >> _ADDRESS_BITS - _RANGE_BITS or tensor.data.size > _MIDDLE:
+            raise ValueError(f"no address range is left for {tensor.name}: pass fewer or smaller")
+        self._ranges[index] = tensor.name, Bytes(tensor.data)
+        return (index << _RANGE_BITS) + _MIDDLE
+
+    def name(self, address: int) -> str:
+        return self._ranges.get(address >> _RANGE_BITS, ("unmapped memory",))[0]
+
+    def spans(
+        self, c: Cohort, addresses: np.ndarray, active: np.ndarray | None, width: int
+    ) -> Iterator[Span]:
+        """Splits an access by tensor, and checks its bounds."""
+        wanted = addresses if active is None else addresses[active]
+        if not wanted.size:
+            return
+        low, high = int(wanted.min()), int(wanted.max())
+        index = low >> _RANGE_BITS
+        if index != high >> _RANGE_BITS:
+            indices = addresses >> _RANGE_BITS
+            for index in np.unique(wanted >> _RANGE_BITS):
+                here = indices == index
+                yield from self.spans(
+                    c, addresses, here if active is None else here & active, width
+                )
+            return
+        name, memory = self._ranges.get(index, ("unmapped memory", None))
+        base = (index << _RANGE_BITS) + _MIDDLE
+        if memory is None or low < base or high + width > base + memory.data.size:
+            address = low if low < base else high
+            row, lane = first_lane(addresses == address, active)
+            where = f"address {address:#x}"
+            if memory is not None:
+                where = f"offset {address - base} of its {memory.data.size}"
+            detail = f"lane {lane} accesses {width} bytes at {where}"
+            raise c.fault(Fault.GLOBAL_OUT_OF_BOUNDS, name, row, detail)
+        yield Span(name, memory, wanted - base, active)
+
+    def read(
+        self, c: Cohort, addresses: np.ndarray, active: np.ndarray | None, width: int
+    ) -> np.ndarray:
+        """Each lane's bytes, and zeros for inactive lanes."""
+        values = np.zeros((*addresses.shape, width), np.uint8)
+        for span in self.spans(c, addresses, active, width):
+            if span.lanes is None:
+                return span.bytes.read(span.offsets, width)
+            values[span.lanes] = span.bytes.read(span.offsets, width)
+        return values
+
+    def bytes_left(self, addresses: np.ndarray) -> int:
+        """How many bytes follow the highest of these addresses in its tensor."""
+        index, offset = divmod(int(addresses.max()), 1 << _RANGE_BITS)
+        return self._ranges[index][1].data.size + _MIDDLE - offset if index in self._ranges else 0
+
+    def writable_spans(
+        self, c: Cohort, addresses: np.ndarray, active: np.ndarray | None, width: int
+    ) -> Iterator[Span]:
+        for span in self.spans(c, addresses, active, width):
+            if not span.bytes.data.flags.writeable:
+                raise SimulationError(f"{c.instruction} writes to {span.name}, which is read-only")
+            if self.journal is not None:
+                self.journal.append(
+                    (span.bytes, span.offsets, span.bytes.read(span.offsets, width))
+                )
+            yield span
+
+    def roll_back(self) -> None:
+        for memory, offsets, values in reversed(self.journal or []):
+            memory.write(offsets, values)
+
+
+def first_lane(flags: np.ndarray, active: np.ndarray | None = None) -> tuple[int, int]:
+    """The row and lane of the first active flag that is set."""
+    row, lane = np.argwhere(flags if active is None else flags & active)[0][:2]
+    return int(row), int(lane)

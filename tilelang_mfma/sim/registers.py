@@ -1,0 +1,41 @@
+"""One numbering for all registers, so that a set of them is one integer."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from tilelang_mfma.arch import MAX_VGPRS, REGISTERS_PER_LANE
+from tilelang_mfma.sim.program import EXEC, Register
+
+SCC, MODE = 128, 129
+"""Kept after the scalar registers, and handled like them."""
+SCALAR_SLOTS = 130
+FIRST_SCALAR = REGISTERS_PER_LANE
+_FIRST = {"v": 0, "a": MAX_VGPRS, "s": FIRST_SCALAR}
+
+
+def number(register: Register) -> int:
+    """The number of a run's first register. For vector registers it is the row of `Machine.v`."""
+    return _FIRST[register.file] + register.first
+
+
+def bit_set(register: Register) -> int:
+    return (1 << register.size) - 1 << number(register)
+
+
+def members(registers: int) -> Iterator[int]:
+    while registers:
+        lowest = registers & -registers
+        yield lowest.bit_length() - 1
+        registers ^= lowest
+
+
+def name(registers: int) -> str:
+    """The name of a set's first register."""
+    first = next(members(registers))
+    file = max((file for file in _FIRST if _FIRST[file] <= first), key=_FIRST.__getitem__)
+    return f"{file}{first - _FIRST[file]}"
+
+
+EXEC_BITS = bit_set(Register("s", EXEC, 2))
+VECTOR_BITS = (1 << FIRST_SCALAR) - 1
