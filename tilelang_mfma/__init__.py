@@ -7,14 +7,18 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .backend import disable, enable
+    from .runtime.tuning import gemm_configs
+    from .transform.naming import named_by
 
-__all__ = ["disable", "enable"]
+__all__ = ["disable", "enable", "gemm_configs", "named_by"]
 
 # Each name is imported on first use: TileLang takes seconds to load, and the simulator needs none
 # of it.
 _HOMES = {
     "disable": "backend",
     "enable": "backend",
+    "gemm_configs": "runtime.tuning",
+    "named_by": "transform.naming",
 }
 _TILELANG = "0.1.16"
 

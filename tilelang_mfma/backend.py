@@ -6,24 +6,28 @@ it was, and can undo all of them.
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import importlib
+import inspect
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import tilelang
-from tilelang.backend.module import BackendModule
+from tilelang.autotuner.param import AutotuneResult
+from tilelang.backend.module import BackendModule, create_backend_context
 from tilelang.backend.pass_pipeline import PassPipeline
 from tilelang.backend.target import TargetDetectorSpec, TargetNormalizerSpec
 
 from . import language, tileop, toolchain, transform
-from .arch import get_arch
-from .runtime import adapter, devices, gpu, targets
+from .arch import find_arch, get_arch
+from .runtime import adapter, devices, gpu, targets, tuning
 from .runtime.host import skip_empty_launches
 from .runtime.lowered import Lowered
 from .runtime.patches import Patches
+from .transform.naming import name_kernels
 
 _DEFAULT_CHIP = "gfx942"
 _NAME = "tilelang-mfma"
@@ -38,7 +42,7 @@ def enable(arch: str | None = None) -> None:
     `arch` is the chip that the targets `"auto"` and `"hip"` mean on a machine with no AMD GPU.
     The default is gfx942.
     """
-    _switch(get_arch(_DEFAULT_CHIP if arch is None else arch).name, (_compiler, _runtime))
+    _switch(get_arch(_DEFAULT_CHIP if arch is None else arch).name, _EVERYTHING)
 
 
 def disable() -> None:
@@ -62,7 +66,7 @@ def compile_stock(func: Any, out_idx: Any = None, target: Any = "auto", **option
         try:
             return tilelang.compile(func, out_idx, target=target, **options)
         finally:
-            _switch(chip, (_compiler, _runtime))
+            _switch(chip, _EVERYTHING)
 
 
 def _switch(chip: str | None, parts: tuple[Callable[[Patches, str], None], ...] = ()) -> None:
@@ -97,7 +101,7 @@ def _with_our_gemm(entries: list[Any]) -> list[Any]:
 
 def _lower(mod: Any, target: Any) -> Any:
     with target:  # `tilelang.lower` does not enter it, and the passes need it.
-        return skip_empty_launches(transform.lower_module(mod, target))
+        return skip_empty_launches(name_kernels(transform.lower_module(mod, target), mod))
 
 
 def _stamp(execution_backend: str, pass_configs: Any) -> dict[str, str]:
@@ -135,7 +139,6 @@ def _runtime(patches: Patches, chip: str) -> None:
 
     patches.memo("tilelang.jit:JITImpl._kernel_cache", chip)
     patches.memo("tilelang.jit:JITImpl._call_form_cache", chip)
-    patches.memo("tilelang.autotuner.tuner:AutoTuneImpl._tuner_cache", chip)
     patches.replace("tilelang.jit:_compile_in_process", lambda _: _Worker(chip))
 
 
@@ -222,3 +225,97 @@ class _Worker:
             if self.sent:
                 enable(self.chip)
         return stock(config, task)
+
+
+# Tuning: our search runs in place of TileLang's, and calls on it to time kernels on a GPU.
+
+
+def _tuner(patches: Patches, chip: str) -> None:
+    patches.around("tilelang.autotuner.tuner:AutoTuner.run", _tune)
+    patches.around("tilelang.autotuner.tuner:AutoTuner.generate_cache_key", _tuning_key)
+    patches.memo("tilelang.autotuner.tuner:AutoTuneImpl._tuner_cache", chip)
+    patches.require("tilelang.autotuner.tuner:AutoTuner._ensure_jit_functions")
+    patches.require("tilelang.autotuner.tuner:AutoTuner._kernel_parameters")
+
+
+def _context(tuner: Any) -> Any:
+    options = tuner.compile_args
+    return create_backend_context(options.target, options.target_host, options.execution_backend)
+
+
+def _tuning_key(stock: Callable[..., Any], self: Any, *args: Any) -> str | None:
+    """TileLang's key does not tell our kernels from its own. With None it caches nothing."""
+    return None if _context(self).name == "rocm" else stock(self, *args)
+
+
+def _tune(stock: Callable[..., Any], self: Any, *args: Any, **options: Any) -> Any:
+    context = _context(self)
+    if context.name != "rocm" or not find_arch(str(context.target.attrs["mcpu"])):
+        return stock(self, *args, **options)
+    given_args, given_options = self._kernel_parameters or ((), ())
+    if callable(self.configs):
+        self.configs = self.configs(*given_args, **dict(given_options))
+    configs = list(self.configs)
+    parameters = list(inspect.signature(self.fn).parameters)
+    knobs = {name for config in configs for name in config} - {"pass_configs"}
+    given = {*parameters[: len(given_args)], *dict(given_options)}
+    if not configs or knobs - set(parameters) or given & set(configs[0]):
+        return stock(self, *args, **options)  # It has nothing to tune, or an error to raise.
+
+    def keywords(config: Any) -> dict[str, Any]:
+        chosen = {name: value for name, value in config.items() if name in knobs}
+        return {**chosen, "__pass_configs__": config.get("pass_configs")}
+
+    run = inspect.signature(stock).bind(self, *args, **options).arguments
+    timer = _Timer(stock, run)
+    compile_one, elaborate = self._ensure_jit_functions()
+    search = tuning.Search(
+        configs=configs,
+        elaborate=lambda config: elaborate(**keywords(config)),
+        compile=lambda config: compile_one(**keywords(config)),
+        target=context.target,
+        compile_args=self.compile_args,
+        profile_args=self.profile_args,
+        timer=None if context.execution_backend is adapter.SIMULATOR else timer,
+    )
+    outcome = search.run()
+    config = dict(outcome.best.config)
+    kernel = search.compile(config).update_tuner_result(outcome.latency, config, timer.ref_latency)
+    kernel.tuning = outcome
+    source = kernel.get_kernel_source()
+    return AutotuneResult(
+        kernel.latency, config, kernel.ref_latency, source, kernel.prim_func, kernel
+    )
+
+
+@dataclass
+class _Timer:
+    """TileLang's tuner, on the configurations that pruning left."""
+
+    run: Callable[..., Any]
+    arguments: dict[str, Any]
+    ref_latency: float = float("nan")
+
+    def __call__(self, configs: list[Any]) -> list[tuning.Trial]:
+        trials = [tuning.Trial(config, reason="was not the fastest") for config in configs]
+
+        def record(report: dict[str, Any]) -> None:
+            reason = report["error"] or report["status"]
+            cost = report["latency_ms"]
+            reason = None if cost is not None else reason.strip().splitlines()[-1]
+            trials[report["index"]] = tuning.Trial(configs[report["index"]], cost, reason)
+            if listener := self.arguments.get("on_trial"):
+                listener(report)
+
+        tuner = copy.copy(self.arguments["self"])
+        tuner.configs = configs
+        reports = {} if self.arguments.get("early_stop") else {"on_trial": record}
+        options = {**self.arguments, **reports}
+        del options["self"]
+        result = self.run(tuner, **options)
+        trials[configs.index(result.config)] = tuning.Trial(result.config, result.latency)
+        self.ref_latency = result.ref_latency
+        return trials
+
+
+_EVERYTHING = (_compiler, _runtime, _tuner)

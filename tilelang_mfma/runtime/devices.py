@@ -36,27 +36,34 @@ def byte_view(tensor: torch.Tensor) -> np.ndarray:
     return _over(tensor.untyped_storage(), torch.uint8, start, (size,), (1,)).numpy()
 
 
-@contextlib.contextmanager
-def staged(values: Sequence[Any], device: str) -> Iterator[list[Any]]:
-    """The values with every tensor on `device`; what is written to them there is copied back.
+def copies(values: Sequence[Any], device: str) -> list[Any]:
+    """The values, with each tensor copied to `device`.
 
-    Whole storages move, so that strides survive and tensors that overlap still do.
+    Whole storages are copied, so that strides survive and tensors that overlap still do.
     """
-    moved: dict[int, tuple[torch.UntypedStorage, torch.UntypedStorage]] = {}
+    storages: dict[int, torch.UntypedStorage] = {}
 
-    def move(value: Any) -> Any:
-        if not isinstance(value, torch.Tensor) or value.device.type == device:
-            return value
-        storage = value.untyped_storage()
-        if storage.data_ptr() not in moved:
-            copy = torch.UntypedStorage(storage.nbytes(), device=device).copy_(storage)
-            moved[storage.data_ptr()] = storage, copy
-        copy = moved[storage.data_ptr()][1]
-        return _over(copy, value.dtype, int(value.storage_offset()), value.shape, value.stride())
+    def copy(tensor: torch.Tensor) -> torch.Tensor:
+        source = tensor.untyped_storage()
+        if (address := source.data_ptr()) not in storages:
+            storages[address] = torch.UntypedStorage(source.nbytes(), device=device).copy_(source)
+        offset = int(tensor.storage_offset())
+        return _over(storages[address], tensor.dtype, offset, tensor.shape, tensor.stride())
 
-    yield [move(value) for value in values]
-    for storage, copy in moved.values():
-        storage.copy_(copy)
+    return [copy(value) if isinstance(value, torch.Tensor) else value for value in values]
+
+
+@contextlib.contextmanager
+def staged(values: Sequence[Any], device: str) -> Iterator[Sequence[Any]]:
+    """The values on `device`. If they had to be copied there, they are copied back afterwards."""
+    if all(value.device.type == device for value in values if isinstance(value, torch.Tensor)):
+        yield values
+        return
+    moved = copies(values, device)
+    yield moved
+    for value, copy in zip(values, moved, strict=True):
+        if isinstance(value, torch.Tensor):
+            value.untyped_storage().copy_(copy.untyped_storage())
 
 
 def _over(

@@ -19,6 +19,11 @@ class SeamError(RuntimeError):
 class Patches(contextlib.ExitStack):
     """Closing it undoes every change, the latest first."""
 
+    def require(self, place: str) -> None:
+        """Checks for something that is used but not changed."""
+        with _seam(place):
+            getattr(*_locate(place))
+
     def add(self, place: str, value: Any) -> None:
         """Sets an attribute that does not exist yet."""
         with _seam(place):

@@ -1,0 +1,87 @@
+"""What tuning found, as users read it and as it is saved."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+_VERSION = 1
+
+Config = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One configuration: its cost, or why it has none."""
+
+    config: Config
+    cost: float | None = None
+    """Milliseconds where the tuning was timed, and clock cycles where it was estimated."""
+    reason: str | None = None
+
+
+@dataclass(frozen=True)
+class Tuning:
+    method: Literal["timed", "estimated"]
+    trials: tuple[Trial, ...]
+    """In the order of the configurations."""
+    checked: bool
+    """Whether the best kernel's result was compared with `ref_prog`'s."""
+
+    @property
+    def ranking(self) -> list[Trial]:
+        """The trials that have a cost, best first."""
+        ranked = (trial for trial in self.trials if trial.cost is not None)
+        return sorted(ranked, key=lambda trial: trial.cost or 0)
+
+    @property
+    def best(self) -> Trial:
+        return self.ranking[0]
+
+    @property
+    def dropped(self) -> list[Trial]:
+        return [trial for trial in self.trials if trial.cost is None]
+
+    @property
+    def latency(self) -> float:
+        """The best kernel's milliseconds. An estimate has none, so it gives NaN."""
+        return self.best.cost or 0.0 if self.method == "timed" else math.nan
+
+    def __str__(self) -> str:
+        if self.method == "timed":
+            title, cost = "Timed on the GPU:", "{:12.4f} ms"
+        else:
+            title, cost = "Ranked by estimated cycles, not timed:", "{:12,.0f} cycles"
+        return "\n".join(
+            [
+                title,
+                *(f"{cost.format(t.cost)}  {describe(t.config)}" for t in self.ranking),
+                *(f"     dropped {describe(t.config)}: {t.reason}" for t in self.dropped),
+            ]
+        )
+
+    def dumps(self) -> bytes:
+        """The configurations themselves are part of the entry's key, so they are left out."""
+        trials = [{"cost": trial.cost, "reason": trial.reason} for trial in self.trials]
+        record = {"version": _VERSION, "method": self.method, "checked": self.checked}
+        return json.dumps({**record, "trials": trials}, indent=1).encode()
+
+    @classmethod
+    def loads(cls, content: bytes, configs: Sequence[Config]) -> Tuning:
+        record = json.loads(content)
+        pairs = zip(configs, record["trials"], strict=True)
+        trials = tuple(Trial(config, **outcome) for config, outcome in pairs)
+        return cls(record["method"], trials, record["checked"])
+
+
+def describe(config: Config) -> str:
+    return " ".join(f"{name}={value}" for name, value in config.items())
+
+
+def summary(error: BaseException | str) -> str:
+    """An error on one line."""
+    text = " ".join(str(error).split()) or type(error).__name__
+    return text if len(text) <= 400 else text[:397] + "..."
