@@ -49,7 +49,8 @@ def device_flags(pass_configs: Mapping[str, Any] | None, extra: Any = None) -> l
 
 class SimulatorAdapter(BaseKernelAdapter):
     def __init__(self, kernel: Any, lowered: Lowered, out_idx: Any) -> None:
-        super().__init__(None, extrac_params(kernel.prim_func), out_idx)
+        params = extrac_params(kernel.prim_func)
+        super().__init__(None, params, out_idx)
         chip = target_get_mcpu(kernel.target)
         signature = Signature(kernel.prim_func, self.result_idx, chip)
         flags = device_flags(kernel.pass_configs, kernel.compile_flags)
@@ -57,7 +58,7 @@ class SimulatorAdapter(BaseKernelAdapter):
         # The profiler makes its tensors from these, so they name the chip's own fp8.
         self.params = kernel.artifact.params = [
             KernelParam(tvm.DataType(ours.dtype), theirs.shape)
-            for ours, theirs in zip(signature.parameters, self.params, strict=True)
+            for ours, theirs in zip(signature.parameters, params, strict=True)
         ]
 
     def _convert_torch_func(self) -> Callable[..., Any]:

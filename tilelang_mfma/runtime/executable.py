@@ -15,6 +15,7 @@ import torch
 from tilelang_mfma import sim, toolchain
 from tilelang_mfma.arch import ARCHS, find_arch
 
+from . import printing
 from .devices import staged
 from .host import Call, run_host
 from .lowered import Lowered
@@ -42,14 +43,20 @@ class Launch:
     """Each buffer's offset and size in bytes."""
     args: tuple[Any, ...] = field(repr=False)
 
-    def run(self, **options: Any) -> sim.Run:
+    def run(self, *, show_prints: bool = True, **options: Any) -> sim.Run:
         """Takes the keywords of `sim.launch`."""
         lds: dict[str, Any] = {"dynamic_lds": self.dynamic_lds, "lds_names": self.lds_names}
-        return sim.launch(self.kernel, self.grid, self.block, self.args, **lds, **options)
+        kernel, logs = printing.with_log(self.kernel)
+        try:
+            return sim.launch(kernel, self.grid, self.block, self.args + logs, **lds, **options)
+        finally:  # What a kernel printed before a fault is wanted most of all.
+            for log in logs if show_prints else ():
+                printing.show(log)
 
     def sample(self, workgroups: Iterable[int | Sequence[int]] = (0,), **options: Any) -> sim.Run:
         """Runs only these workgroups, and traces the first."""
-        return self.run(**{"workgroups": workgroups, "trace": True, "progress": False, **options})
+        options = {"trace": True, "progress": False, "show_prints": False, **options}
+        return self.run(workgroups=workgroups, **options)
 
 
 class Executable:

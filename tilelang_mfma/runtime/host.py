@@ -141,7 +141,8 @@ class _Interpreter(Scope):
     def call(self, name: str, node: Any) -> Any:
         if name not in ("tvm_struct_get", "isnullptr", "tvm_call_packed", "ret"):
             return super().call(name, node)
-        match name, *map(self.evaluate, node.args):
+        parts: list[Any] = [name, *map(self.evaluate, node.args)]
+        match parts:
             case "tvm_struct_get", structures, index, field:
                 return structures[index][field]
             case "isnullptr", pointer:

@@ -127,15 +127,22 @@ class Zig(Compiler):
 
     def assembly(self, source: str, arch: str, flags: Sequence[str]) -> str:
         text = super().assembly(source, arch, flags)
-        if "__ockl_printf" in text:
-            raise CompileError(
-                "T.print and printf need ROCm's device library and a GPU: install ROCm, or copy "
-                "the values to an output tensor",
-                source,
-            )
+        for name in re.findall(r"^\s*\.(?:hidden|protected)\s+([\w.$]+)", text, re.MULTILINE):
+            if f"{name}@rel32" in text and f"\n{name}:" not in text:
+                raise CompileError(
+                    f"{name} is called but not defined: without ROCm there is no library to link, "
+                    "so define it in the kernel's prelude",
+                    source,
+                )
         return text
 
     def code_object(self, source: str, assembly: str, arch: str, flags: Sequence[str]) -> bytes:
+        if "; simulator printf" in assembly:
+            raise CompileError(
+                "T.print on a GPU needs ROCm's device library: install ROCm, or compile with "
+                "execution_backend='simulator'",
+                source,
+            )
         with tempfile.TemporaryDirectory(prefix="tilelang-mfma-") as folder:
             text, unlinked, linked = (Path(folder, f"kernel.{end}") for end in ("s", "o", "hsaco"))
             text.write_text(assembly, encoding="utf-8")

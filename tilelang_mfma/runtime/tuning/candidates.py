@@ -37,7 +37,7 @@ def gemm_configs(
     chip = get_arch(arch or target_get_mcpu(determine_target("hip", return_object=True)))
     bits = tile_dtype(dtype).bits
     depths = dict.fromkeys(min(row * 8 // bits, _covering(K)) for row in _ROW_BYTES)
-    tiles = sorted(itertools.product(_sides(M), _sides(N)), key=lambda t: _cost(M, N, *t, chip))
+    tiles = sorted(itertools.product(_sides(M), _sides(N)), key=lambda t: _cost(M, N, t, chip))
     return [
         {"block_M": m, "block_N": n, "block_K": k, "threads": waves * WAVE, "num_stages": 2}
         for m, n in tiles[:_TILES]
@@ -56,7 +56,8 @@ def _sides(size: int) -> list[int]:
     return [side for side in _SIDES if side <= _covering(size)]
 
 
-def _cost(M: int, N: int, m: int, n: int, chip: Arch) -> int:
+def _cost(M: int, N: int, tile: tuple[int, int], chip: Arch) -> int:
     """The work of the busiest compute unit, for each step along K."""
+    m, n = tile
     workgroups = -(-M // m) * -(-N // n)
     return -(-workgroups // chip.compute_units) * (m * n + _MACS_PER_LOAD * (m + n))

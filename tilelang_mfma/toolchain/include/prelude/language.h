@@ -71,6 +71,3 @@ PRELUDE_FN void *memcpy(void *to, const void *from, size_t n) {
 }
 PRELUDE_FN void *memset(void *to, int byte, size_t n) { return __builtin_memset(to, byte, n); }
 PRELUDE_FN void abort() { __builtin_trap(); }
-
-// ROCm's device library serves this. A kernel that calls it is reported after compiling.
-extern "C" __device__ int printf(const char *, ...);

@@ -18,3 +18,4 @@
 #include "float8.h"
 
 #include "atomics.h"
+#include "print.h"
