@@ -1,0 +1,199 @@
+"""Replays the steps of some workgroups against the clock of one compute unit."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from heapq import heappop, heappush
+
+from tilelang_mfma.arch import SIMDS_PER_CU
+from tilelang_mfma.sim.results import Step
+from tilelang_mfma.sim.timing.operations import VECTOR_MEMORY, Kind, Operation
+from tilelang_mfma.sim.timing.parameters import ISSUE, Parameters
+from tilelang_mfma.sim.timing.queues import Lds, Memory
+
+Cause = tuple[int, str]
+"""An instruction's index, and why it took time."""
+
+_History = tuple[int, Cause, "_History"] | None
+"""What led up to a moment, as a linked list: when a thing ended, its cause, and the one before."""
+
+_REASONS = {
+    Kind.MFMA: "MFMA issue",
+    Kind.VALU: "VALU",
+    Kind.SCALAR: "scalar",
+    Kind.LDS_READ: "LDS read issue",
+    Kind.LDS_WRITE: "LDS write issue",
+    Kind.LOAD: "global load issue",
+    Kind.STORE: "global store issue",
+    Kind.SCRATCH: "scratch issue",
+    Kind.SCALAR_LOAD: "scalar",
+    Kind.WAIT: "scalar",
+    Kind.BARRIER: "barrier",
+    Kind.PRIORITY: "scalar",
+    Kind.BRANCH: "branch",
+    Kind.NOP: "s_nop",
+}
+
+
+@dataclass(slots=True)
+class _Simd:
+    index: int
+    valu_free: int = 0
+    scalar_free: int = 0
+    matrix_free: int = 0
+    """When an MFMA may start, which an instruction that cannot overlap one also delays."""
+    mfma_end: int = 0
+
+
+@dataclass(slots=True)
+class _Wave:
+    age: int
+    steps: Sequence[Step]
+    simd: _Simd
+    group: _Group
+    position: int = 0
+    priority: int = 0
+    history: _History = None
+    vector_returns: list[int] = field(default_factory=list)
+    lds_returns: list[int] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class _Group:
+    running: int
+    at_barrier: list[_Wave] = field(default_factory=list)
+
+
+class ComputeUnit:
+    """Of the waves that could issue, the one of highest priority does, and then the oldest."""
+
+    def __init__(
+        self,
+        chip: Parameters,
+        operations: Sequence[Operation],
+        waves: Sequence[Sequence[Step]],
+        workgroups: int,
+    ) -> None:
+        self.now = 0
+        self.end = 0
+        """When all that has been issued is over."""
+        self.issued = 0
+        self.mfma_cycles = 0
+        self.idle: Counter[Cause] = Counter()
+        """The matrix cores' idle clocks, by what their next MFMA was waiting for."""
+        self._chip = chip
+        self._operations = operations
+        self._lds = Lds(chip)
+        self._memory = Memory(chip)
+        self._waves: list[_Wave] = []
+        simds = [_Simd(index) for index in range(SIMDS_PER_CU)]
+        for _ in range(workgroups):
+            group = _Group(len(waves))
+            for steps in waves:
+                age = len(self._waves)
+                self._waves.append(_Wave(age, steps, simds[age % SIMDS_PER_CU], group))
+        self._ready = [(0, 0, wave.age) for wave in self._waves]
+
+    def run(self, until: Sequence[int] | None = None) -> None:
+        """Runs to the end, or until the i-th wave of any workgroup is at position `until[i]`."""
+        while self._ready:
+            self.now, _, age = self._ready[0]
+            wave = self._waves[age]
+            if until and wave.position >= until[age % len(until)]:
+                return
+            heappop(self._ready)
+            if wave.position < len(wave.steps):
+                self._attempt(wave)
+            else:
+                wave.group.running -= 1
+                self.end = max(self.end, self.now, *wave.vector_returns[-1:])
+                self._release(wave)
+
+    def _wake(self, wave: _Wave, time: int, cause: Cause) -> None:
+        time += -time % ISSUE
+        wave.history = (time, cause, wave.history)
+        heappush(self._ready, (time, -wave.priority, wave.age))
+
+    def _attempt(self, wave: _Wave) -> None:
+        step, simd, now = wave.steps[wave.position], wave.simd, self.now
+        operation = self._operations[step.instruction]
+        kind = operation.kind
+        cause = (step.instruction, _REASONS[kind])
+        if operation.valu:
+            free = max(simd.valu_free, simd.matrix_free if operation.matrix else 0)
+        else:
+            free = simd.scalar_free if kind is Kind.SCALAR else 0
+        if free > now:
+            self._wake(wave, free, (step.instruction, "VALU") if kind is Kind.MFMA else cause)
+            return
+
+        wave.position += 1
+        self.issued += 1
+        resume = now + operation.issue
+        if operation.valu:
+            simd.valu_free = now + operation.valu
+            if operation.matrix:
+                simd.matrix_free = now + operation.matrix
+            if kind is Kind.MFMA:
+                if simd.mfma_end < now:
+                    for culprit, clocks in _since(simd.mfma_end, wave.history):
+                        self.idle[culprit] += clocks
+                simd.mfma_end = simd.matrix_free
+                self.mfma_cycles += operation.matrix
+        elif kind is Kind.SCALAR:
+            simd.scalar_free = resume
+        elif kind is Kind.LDS_READ or kind is Kind.LDS_WRITE:
+            resume, done = self._lds.request(now, simd.index, operation, step)
+            _expect(wave.lds_returns, done)
+        elif kind in VECTOR_MEMORY:
+            resume, done = self._memory.request(now, operation, step)
+            _expect(wave.vector_returns, done)
+        elif kind is Kind.SCALAR_LOAD:
+            _expect(wave.lds_returns, now + self._chip.scalar_latency)
+        elif kind is Kind.WAIT:
+            resume, reason = max(
+                (resume, cause[1]),
+                (_drained(wave.vector_returns, operation.vmcnt), "global memory wait"),
+                (_drained(wave.lds_returns, operation.lgkmcnt), "LDS wait"),
+            )
+            cause = (step.instruction, reason)
+        elif kind is Kind.PRIORITY:
+            wave.priority = operation.priority
+        elif kind is Kind.BRANCH:
+            following = wave.steps[wave.position : wave.position + 1]
+            if following and following[0].instruction != step.instruction + 1:
+                resume = now + self._chip.taken_branch
+        elif kind is Kind.BARRIER:
+            wave.group.at_barrier.append(wave)
+            self._release(wave)
+            return
+        self._wake(wave, resume, cause)
+
+    def _release(self, last: _Wave) -> None:
+        """Opens a full barrier. The time that waves spent at it is blamed on the last to come."""
+        group, history = last.group, last.history
+        if len(group.at_barrier) < group.running:
+            return
+        for wave in group.at_barrier:
+            wave.history = history
+            barrier = wave.steps[wave.position - 1].instruction
+            self._wake(wave, self.now + self._chip.barrier_latency, (barrier, "barrier"))
+        group.at_barrier.clear()
+
+
+def _expect(returns: list[int], time: int) -> None:
+    """A counter retires in order, so nothing returns before what was issued ahead of it."""
+    returns.append(max(time, returns[-1]) if returns else time)
+
+
+def _drained(returns: list[int], limit: int | None) -> int:
+    """When at most `limit` of the requests are outstanding."""
+    return 0 if limit is None or len(returns) <= limit else returns[-1 - limit]
+
+
+def _since(start: int, history: _History) -> Iterator[tuple[Cause, int]]:
+    while history and history[0] > start:
+        end, cause, history = history
+        yield cause, end - max(start, history[0] if history else 0)

@@ -1,0 +1,154 @@
+"""Turns a replay into an estimate of a kernel's speed."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+from math import prod
+
+from tilelang_mfma.arch import SIMDS_PER_CU, WAVE
+from tilelang_mfma.sim.program import Instruction
+from tilelang_mfma.sim.results import Run
+from tilelang_mfma.sim.timing.compute_unit import Cause, ComputeUnit
+from tilelang_mfma.sim.timing.loops import Workgroup, read_trace
+from tilelang_mfma.sim.timing.parameters import PARAMETERS, Parameters
+
+_WARMUP_TRIPS = 8
+_TIMED_TRIPS = 16
+_KEPT_TRIPS = 6
+"""Trips that are replayed between prologue and epilogue. The rest cost the loop's steady rate."""
+
+
+@dataclass(frozen=True)
+class Stall:
+    """Estimated clocks of each trip in which a matrix core idles because of one instruction."""
+
+    instruction: Instruction
+    reason: str
+    cycles: float
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """What the cycle model expects. None of it is measured.
+
+    Cycles are a compute unit's clocks, divided among the workgroups that share it.
+    """
+
+    loop_cycles: float
+    """For one trip of one workgroup. A kernel without a main loop is one trip."""
+    loop_macs: float
+    """The multiply-adds of that trip, over all its waves."""
+    mfma_busy: float
+    """The share of the loop, from 0 to 1, in which a matrix core is busy."""
+    workgroup_cycles: float
+    """For one workgroup, from start to end."""
+    kernel_cycles: float
+    """For the launch, if every workgroup is like the traced one. Rank configurations by this."""
+    workgroups_per_cu: int
+    waves_per_simd: float
+    stalls: tuple[Stall, ...]
+    """Where the loop's idle clocks go, largest first."""
+
+    @property
+    def idle_cycles(self) -> dict[str, float]:
+        """The stalls summed by reason, largest first."""
+        totals: dict[str, float] = {}
+        for stall in self.stalls:
+            totals[stall.reason] = totals.get(stall.reason, 0) + stall.cycles
+        return dict(sorted(totals.items(), key=lambda item: -item[1]))
+
+    def __str__(self) -> str:
+        idle = ", ".join(f"{why} {n:.0f}" for why, n in self.idle_cycles.items() if n >= 0.5)
+        return "\n".join(
+            [
+                f"Estimate, not a measurement: {self.loop_cycles:.0f} cycles a trip, "
+                f"matrix cores {self.mfma_busy:.1%} busy, "
+                f"{self.workgroup_cycles:.0f} cycles a workgroup, "
+                f"{self.workgroups_per_cu} to a compute unit",
+                f"Idle cycles a trip: {idle or 'none'}",
+                *(f"{s.cycles:8.1f}  {s.reason}: {s.instruction}" for s in self.stalls[:8]),
+            ]
+        )
+
+
+def estimate(run: Run, *, whole: bool = False) -> Estimate:
+    """Estimates a traced run's speed. With `whole`, all of the kernel counts as one trip."""
+    return estimate_with(PARAMETERS[run.kernel.arch.name], run, whole=whole)
+
+
+def estimate_with(chip: Parameters, run: Run, *, whole: bool = False) -> Estimate:
+    """`estimate` under other parameters, for calibration."""
+    group = read_trace(run, chip, whole)
+    arch, resources, waves = run.kernel.arch, run.kernel.resources, len(group.paths)
+    fit = arch.workgroups_per_cu(waves * WAVE, run.lds_bytes, resources.vgprs, resources.agprs)
+    if not fit:
+        raise ValueError(
+            f"{run.kernel.name} does not fit a compute unit of {arch.name}, with {waves} waves, "
+            f"{resources.vgprs + resources.agprs} registers and {run.lds_bytes} bytes of LDS: "
+            "use fewer waves or a smaller tile"
+        )
+    assigned = -(-prod(run.grid) // arch.compute_units)
+    resident = min(fit, assigned)
+
+    dropped = max(0, group.trips - _KEPT_TRIPS)
+    shortened = [path.without_trips(dropped) for path in group.paths]
+    unit = ComputeUnit(chip, group.operations, shortened, resident)
+    unit.run()
+    loop_cycles = workgroup_cycles = unit.end / resident
+    idle = unit.idle
+    if group.looped:
+        loop_cycles, idle = _steady_state(chip, group, resident)
+        workgroup_cycles += dropped * loop_cycles
+
+    macs, mfma_cycles, _ = _trip(group)
+    ideal = mfma_cycles / SIMDS_PER_CU
+    lost = max(0.0, loop_cycles - ideal)
+    instructions, blamed = run.kernel.instructions, idle.total()
+    return Estimate(
+        loop_cycles=loop_cycles,
+        loop_macs=macs,
+        mfma_busy=ideal / loop_cycles,
+        workgroup_cycles=workgroup_cycles,
+        kernel_cycles=workgroup_cycles * assigned,
+        workgroups_per_cu=resident,
+        waves_per_simd=resident * waves / SIMDS_PER_CU,
+        stalls=tuple(
+            Stall(instructions[index], reason, lost * clocks / blamed)
+            for (index, reason), clocks in idle.most_common()
+        ),
+    )
+
+
+def _trip(group: Workgroup) -> tuple[float, float, float]:
+    """The multiply-adds, MFMA cycles and instructions of one trip, over all waves."""
+    macs = cycles = instructions = 0.0
+    for path in group.paths:
+        operations = [group.operations[step.instruction] for step in path.sample]
+        macs += sum(op.macs for op in operations) / path.sampled_trips
+        cycles += sum(op.matrix for op in operations if op.macs) / path.sampled_trips
+        instructions += len(operations) / path.sampled_trips
+    return macs, cycles, instructions
+
+
+def _steady_state(
+    chip: Parameters, group: Workgroup, resident: int
+) -> tuple[float, Counter[Cause]]:
+    """Repeats the sampled trips after the prologue, and times them once they have settled."""
+    streams, opens, closes = [], [], []
+    for path in group.paths:
+        lead_in, sample = path.steps[: path.starts[1]], list(path.sample)
+        warmup = sample * (_WARMUP_TRIPS // path.sampled_trips)
+        timed = sample * (_TIMED_TRIPS // path.sampled_trips)
+        streams.append([*lead_in, *warmup, *timed])
+        opens.append(len(lead_in) + len(warmup))
+        closes.append(len(streams[-1]))
+    unit = ComputeUnit(chip, group.operations, streams, resident)
+    unit.run(until=opens)
+    start, unit.issued, unit.mfma_cycles, unit.idle = unit.now, 0, 0, Counter()
+    unit.run(until=closes)
+
+    # Workgroups advance unevenly, so the trips done are found from the work done.
+    _, mfma_cycles, instructions = _trip(group)
+    trips = unit.mfma_cycles / mfma_cycles if mfma_cycles else unit.issued / instructions
+    return max((unit.now - start) / trips, mfma_cycles / SIMDS_PER_CU), unit.idle
