@@ -1,0 +1,155 @@
+"""The GEMM rows: every type and storage order, at two tiles and two sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
+
+import tilelang.language as T
+import torch
+from triton import cdiv
+
+from benchmarks import tilelang_gemms, triton_gemms
+from benchmarks.rows import Row, integers
+from benchmarks.triton_compiler import TritonCall
+from tilelang_mfma.arch import WAVE, get_arch
+
+SQUARE = (4096, 4096, 4096)
+RAGGED = (4016, 4048, 4064)
+"""No multiple of a tile, but of 16, without which Triton would load single elements."""
+
+_WAVES = {128: 4, 256: 8}
+_TILE_ROW_BITS = 1024
+_SMALL_TRIPS = 7
+_E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6)
+
+
+@dataclass(frozen=True)
+class Gemm(Row):
+    type: str
+    order: str
+    """BLAS letters for row-major A and B: "nt" has K contiguous in both, "tn" in neither."""
+    tile: int
+    ragged: bool
+
+    @property
+    def name(self) -> str:
+        size = "ragged" if self.ragged else "4096"
+        return f"{self.arch}/gemm-{self.type}-{self.order}-{self.tile}-{size}"
+
+    @property
+    def dtypes(self) -> tuple[str, str, str]:
+        """Of the inputs, the accumulator and the output."""
+        fp8 = "float8_e4m3fnuz" if get_arch(self.arch).fp8 == "fnuz" else "float8_e4m3fn"
+        return {
+            "f16": ("float16", "float32", "float16"),
+            "bf16": ("bfloat16", "float32", "bfloat16"),
+            "fp8": (fp8, "float32", "float16"),
+            "int8": ("int8", "int32", "int32"),
+        }[self.type]
+
+    @property
+    def block_k(self) -> int:
+        return _TILE_ROW_BITS // (8 * getattr(torch, self.dtypes[0]).itemsize)
+
+    @property
+    def workgroup_macs(self) -> int:
+        return self.tile**2 * cdiv(self.shape(small=False)[2], self.block_k) * self.block_k
+
+    def shape(self, small: bool) -> tuple[int, int, int]:
+        if not small:
+            return RAGGED if self.ragged else SQUARE
+        k = _SMALL_TRIPS * self.block_k
+        return (self.tile + 16, self.tile - 16, k - 32) if self.ragged else (*[self.tile] * 2, k)
+
+    def tensors(self, small: bool) -> list[torch.Tensor]:
+        m, n, k = self.shape(small)
+        dtype, _, out_dtype = (getattr(torch, name) for name in self.dtypes)
+        shapes = (
+            (k, m) if self.order[0] == "t" else (m, k),
+            (n, k) if self.order[1] == "t" else (k, n),
+        )
+        inputs = [integers(shape, dtype, -3, 3) for shape in shapes]
+        return [*inputs, torch.zeros(m, n, dtype=out_dtype)]
+
+    def _upright(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
+        return [x.T if letter == "t" else x for x, letter in zip(inputs, self.order, strict=True)]
+
+    def reference(self, *inputs: torch.Tensor) -> torch.Tensor:
+        a, b = self._upright(*inputs)
+        return a.double() @ b.double()
+
+    def _extents(self, names: Sequence[str], sizes: Sequence[int]) -> Sequence[Any]:
+        return [T.dynamic(name) for name in names] if self.ragged else sizes
+
+    def _tiling(self, num_stages: int) -> tuple[int, int, int, int]:
+        return self.tile, self.block_k, _WAVES[self.tile] * WAVE, num_stages
+
+    def prim_func(self, small: bool, num_stages: int) -> Any:
+        extents = self._extents("MNK", self.shape(small))
+        transposes = (letter == "t" for letter in self.order)
+        return tilelang_gemms.gemm(*extents, *self._tiling(num_stages), self.dtypes, *transposes)
+
+    def _triton(self, function: Any, c: torch.Tensor, args: Sequence[Any]) -> TritonCall:
+        grid = [cdiv(c.shape[0], self.tile) * cdiv(c.shape[1], self.tile)]
+        keywords = {"BLOCK_M": self.tile, "BLOCK_N": self.tile, "BLOCK_K": self.block_k}
+        keywords |= {"RAGGED": self.ragged, "num_warps": _WAVES[self.tile]}
+        return TritonCall(function, grid, args, keywords)
+
+    def triton_call(self, *tensors: torch.Tensor) -> TritonCall:
+        (a, b), c = self._upright(*tensors[:2]), tensors[2]
+        args = (a, b, c, *c.shape, a.shape[1], *a.stride(), *b.stride())
+        return self._triton(triton_gemms.gemm, c, args)
+
+    def triton_knobs(self) -> Mapping[str, Sequence[Any]]:
+        static = (False,) if self.ragged else (False, True)
+        return {**super().triton_knobs(), "REBASE": (True, False), "static": static}
+
+    def torch_call(self, *tensors: torch.Tensor) -> Callable[[], object] | None:
+        if self.type not in ("f16", "bf16"):
+            return None
+        a, b = self._upright(*tensors[:2])
+        return lambda: torch.matmul(a, b, out=tensors[2])
+
+
+@dataclass(frozen=True)
+class Mxfp4Gemm(Gemm):
+    @property
+    def block_k(self) -> int:
+        return _TILE_ROW_BITS // 4
+
+    def tensors(self, small: bool) -> list[torch.Tensor]:
+        m, n, k = self.shape(small)
+        data = [integers((rows, k // 2), torch.uint8, 0, 255) for rows in (m, n)]
+        scales = [integers((rows, k // 32), torch.uint8, 126, 128) for rows in (m, n)]
+        return [*data, *scales, torch.zeros(m, n, dtype=torch.float16)]
+
+    def reference(self, *inputs: torch.Tensor) -> torch.Tensor:
+        def decode(data: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+            codes = torch.stack([data & 15, data >> 4], dim=-1).flatten(1).long()
+            factors = torch.exp2(scales.double() - 127).repeat_interleave(32, dim=1)
+            return torch.tensor(_E2M1, dtype=torch.float64)[codes] * factors
+
+        a, b, a_scales, b_scales = inputs
+        return decode(a, a_scales) @ decode(b, b_scales).T
+
+    def prim_func(self, small: bool, num_stages: int) -> Any:
+        m, n, k = self.shape(small)
+        extents = self._extents(("M", "N", "pairs", "blocks"), (m, n, k // 2, k // 32))
+        return tilelang_gemms.gemm_mxfp4(*extents, *self._tiling(num_stages))
+
+    def triton_call(self, *tensors: torch.Tensor) -> TritonCall:
+        a, _, scales, _, c = tensors
+        args = (*tensors, *c.shape, 2 * a.shape[1], a.shape[1], scales.shape[1])
+        return self._triton(triton_gemms.gemm_mxfp4, c, args)
+
+
+def gemm_rows(arch: str) -> Iterator[Row]:
+    kinds = [("f16", "nt"), ("f16", "nn"), ("f16", "tn"), ("bf16", "nt"), ("fp8", "nt")]
+    for ragged, tile in product((False, True), _WAVES):
+        for kind in (*kinds, ("int8", "nt")):
+            yield Gemm(arch, *kind, tile, ragged)
+        if arch == "gfx950":
+            yield Mxfp4Gemm(arch, "mxfp4", "nt", tile, ragged)

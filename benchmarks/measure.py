@@ -1,0 +1,118 @@
+"""Compiles one row with one compiler, judges the code, and checks it at a small size."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+import torch
+from triton.testing import do_bench
+
+from benchmarks.launches import Launch, on_gpu
+from benchmarks.results import Result, judge
+from benchmarks.rows import Row
+from benchmarks.search import best_knobs
+from benchmarks.tilelang_compiler import compile_tilelang
+from tilelang_mfma.arch import find_arch, get_arch
+
+COMPILERS = ("ours", "stock", "triton", "triton-plain")
+"""`triton` is its best knobs for the tile, and `triton-plain` two stages of 16×16 MFMAs."""
+
+
+def has_gpu(arch: str) -> bool:
+    if not (torch.version.hip and torch.cuda.is_available()):
+        return False
+    return find_arch(torch.cuda.get_device_properties(0).gcnArchName) == get_arch(arch)
+
+
+def measure(row: Row, compiler: str, *, check: bool = True, exhaustive: bool = False) -> Result:
+    tried: dict[str, Result] = {}
+
+    def attempt(config: dict[str, Any]) -> Result:
+        if str(config) not in tried:
+            tried[str(config)] = _attempt(row, compiler, config)
+        return tried[str(config)]
+
+    if compiler == "triton":
+        best = best_knobs(row.triton_knobs(), lambda knobs: _cost(attempt(knobs)), exhaustive)
+        result = attempt(best)
+    elif compiler == "triton-plain":
+        static = True in row.triton_knobs().get("static", ())
+        result = attempt({"matrix_instr_nonkdim": 16, "num_stages": 2, "static": static})
+    else:
+        result = attempt({})
+        if compiler == "stock" and "LDS" in result.problem:
+            result = attempt({"num_stages": 1})
+    if check and result.counted:
+        problem = _check(row, compiler, result.config)
+        result = replace(result, correct=not problem, problem=problem)
+    return result
+
+
+def _cost(result: Result) -> float:
+    """Time if it was measured. Among near ties in the estimate, fewer instructions win."""
+    if not result.estimated:
+        return math.inf
+    instructions = result.counted.lds + result.counted.valu
+    return result.microseconds or result.estimated.loop_cycles + instructions / 2
+
+
+@lru_cache(maxsize=2)
+def _tensors(row: Row, small: bool) -> Sequence[torch.Tensor]:
+    torch.manual_seed(0)
+    return row.tensors(small)
+
+
+def _compile(
+    row: Row, compiler: str, config: dict[str, Any], small: bool, tensors: Sequence[torch.Tensor]
+) -> Launch:
+    if compiler.startswith("triton"):
+        launch = row.triton_call(*tensors).compile(row.arch, **config)
+    else:
+        function = row.prim_func(small, config.get("num_stages", 2))
+        launch = compile_tilelang(function, row.arch, tensors, ours=compiler == "ours")
+    if launch.lds_bytes > get_arch(row.arch).lds_bytes:
+        raise ValueError(f"it needs {launch.lds_bytes} bytes of LDS")
+    return launch
+
+
+def _attempt(row: Row, compiler: str, config: dict[str, Any]) -> Result:
+    result = Result(row.name, compiler, config)
+    try:
+        tensors = _tensors(row, small=False)
+        launch = _compile(row, compiler, config, False, tensors)
+        result = replace(result, source=launch.source, assembly=launch.assembly)
+        counted, estimated = judge(launch.trace(), row.workgroup_macs, row.whole)
+        result = replace(result, counted=counted, estimated=estimated)
+        if has_gpu(row.arch):
+            result = replace(result, microseconds=_time(launch.on_gpu()))
+            if matmul := row.torch_call(*on_gpu(tensors)):
+                result = replace(result, torch_microseconds=_time(matmul))
+    except Exception as error:  # A compiler's refusal is a result, and the other rows go on.
+        return replace(result, problem=_summary(error))
+    return result
+
+
+def _time(call: Callable[[], object]) -> float:
+    return 1000 * do_bench(call, return_mode="median")
+
+
+def _check(row: Row, compiler: str, config: dict[str, Any]) -> str:
+    """What is wrong at the small size, if anything. Only the simulator can see a race."""
+    *inputs, output = _tensors(row, small=True)
+    output = torch.full_like(output, 77)
+    try:
+        _compile(row, compiler, config, True, [*inputs, output]).simulate(progress=False)
+    except Exception as error:
+        return _summary(error)
+    expected = row.reference(*inputs).to(output.dtype).double()
+    allowed = row.tolerance * expected.abs().max()
+    wrong = int((~((output.double() - expected).abs() <= allowed)).sum())
+    return f"{wrong} of {output.numel()} results differ from torch's" if wrong else ""
+
+
+def _summary(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())}"[:400]

@@ -1,0 +1,64 @@
+"""What a row of the benchmark is: one problem and tile on one chip, for every compiler."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+
+from benchmarks.triton_compiler import TritonCall
+
+
+@dataclass(frozen=True)
+class Row(ABC):
+    """Each method takes `small`: the size that is checked, rather than the one that is judged."""
+
+    arch: str
+
+    whole: ClassVar[bool] = False
+    """Whether the kernel is judged from start to end, because its loop is too short to matter."""
+    tolerance: ClassVar[float] = 0.0
+    """The error allowed at the small size, as a share of the largest result."""
+
+    @property
+    @abstractmethod
+    def name(self) -> str: ...
+
+    @property
+    @abstractmethod
+    def workgroup_macs(self) -> int:
+        """The multiply-adds of one workgroup's tiles. Any more is a compiler's own padding."""
+
+    @abstractmethod
+    def tensors(self, small: bool) -> list[torch.Tensor]:
+        """The inputs and then the output, in the order that the TileLang kernel takes them."""
+
+    @abstractmethod
+    def reference(self, *inputs: torch.Tensor) -> torch.Tensor:
+        """The output, in float64."""
+
+    @abstractmethod
+    def prim_func(self, small: bool, num_stages: int) -> Any: ...
+
+    @abstractmethod
+    def triton_call(self, *tensors: torch.Tensor) -> TritonCall: ...
+
+    def triton_knobs(self) -> Mapping[str, Sequence[Any]]:
+        """What Triton may choose from. The search starts at the first value of each."""
+        return {
+            "matrix_instr_nonkdim": (16, 32),
+            "num_stages": (2, 3, 4, 1) if self.arch == "gfx950" else (2, 3, 1),
+            "kpack": (1,) if self.arch == "gfx950" else (2, 1),
+        }
+
+    def torch_call(self, *tensors: torch.Tensor) -> Callable[[], object] | None:
+        """The same job through `torch.matmul`, where it can do it."""
+        return None
+
+
+def integers(shape: Sequence[int], dtype: torch.dtype, low: int, high: int) -> torch.Tensor:
+    """Random integers from `low` to `high`, on which every sum of products is exact."""
+    return torch.randint(low, high + 1, tuple(shape), dtype=torch.int16).to(dtype)
