@@ -61,8 +61,10 @@ def _group_size(expr: tirx.PrimExpr) -> int:
         return max(own, _group_size(expr.a), _group_size(expr.b))
     if isinstance(expr, tirx.Cast):
         source = uncast(expr)
+        if dtype == "float16" and isinstance(source, tirx.BufferLoad) and is_byte(source):
+            return 4
         if is_byte(source) or _is_difference(source):
-            return 2 if as_field(source) else own
+            return 2 if as_field(source) or _is_difference(source) else own
         if element(expr.value) in _LANE_TYPES:
             return max(own, _group_size(expr.value))
     return 1
@@ -110,6 +112,9 @@ class _Group:
             return self._half_of_integer(source)
         if element(expr) == "float32" and (field := as_field(source)):
             return self._fields("fields_to_f32", field)
+        if is_integer(source) and _is_difference(source):
+            a, b = (self.vector(tirx.Cast(expr.dtype, side)) for side in (source.a, source.b))
+            return helper("handle", "sub", a, b)
         if isinstance(expr, tirx.Cast):
             return self._cast(expr)
         return helper("handle", _OPERATORS[type(expr)], self.vector(expr.a), self.vector(expr.b))

@@ -18,11 +18,12 @@ template <class Byte, int mantissa, int bias, Specials specials, bool native> st
       if (!__builtin_constant_p(code))
         return mantissa == 3 ? __builtin_amdgcn_cvt_f32_fp8(code, 0)
                              : __builtin_amdgcn_cvt_f32_bf8(code, 0);
-    return decode(lanes(code))[0];
+    return decode(Halves(code << 8))[0];
   }
 
   template <int n> static TL_DEVICE Lanes<float, n> widen(Lanes<u8, n> x) {
-    if constexpr (!native) return to<float>(decode(x));
+    if constexpr (!native)
+      return to<float>(by_pairs<_Float16, n>([&](int i) { return decode(spread<true>(x, i)); }));
     else if constexpr (n == 2) return unpack<false>(__builtin_bit_cast(u16, x));
     else {
       auto words = as<u32, n / 4>(x);
@@ -54,6 +55,7 @@ template <class Byte, int mantissa, int bias, Specials specials, bool native> st
   }
 
 private:
+  using Halves = Lanes<u16, 2>;
   static constexpr int dropped = 23 - mantissa;
   static constexpr u32 rebias = (127 - bias) << 23;
   static constexpr u32 last_code = 0x7f - (specials == ieee ? 1 << mantissa : specials == all_ones);
@@ -91,16 +93,17 @@ private:
   }
 
   // float16 holds every value: the fields move into its own, and a product corrects the bias.
-  template <int n> static TL_DEVICE Lanes<_Float16, n> decode(Lanes<u8, n> x) {
-    Lanes<u16, n> code = to<u16>(x) << 8;
-    if constexpr (specials == ieee) return as<_Float16, n>(code);
-    Lanes<u16, n> bits = as<u16, n>(as<short, n>(code) >> (mantissa - 2));
-    if constexpr (mantissa == 3) bits &= 0xbfff;
-    Lanes<_Float16, n> value = as<_Float16, n>(bits) * _Float16(float(1 << 16 >> bias) / 2);
-    if constexpr (bias > 15) // The top exponent is a number here, but not in float16.
-      value = (bits & 0x7c00) == 0x7c00 ? as<_Float16, n>(bits - 0x400) : value;
-    auto is_nan = specials == all_ones ? (code | 0x8000) == 0xff00 : code == 0x8000;
-    return as<_Float16, n>(as<u16, n>(value) | as<u16, n>(is_nan));
+  static TL_DEVICE Lanes<_Float16, 2> decode(Halves code) {
+    if constexpr (specials == ieee) return as<_Float16, 2>(code);
+    Halves bits = mantissa == 3 ? as<u16, 2>(as<short, 2>(code) >> 1) & 0xbfff : code;
+    Halves scale = (30 - bias) << 10;
+    if constexpr (bias > 15) { // The top exponent is a number here, but not in float16.
+      Halves is_top = __builtin_elementwise_sub_sat(Halves(0x400), ~bits & 0x7c00);
+      bits -= is_top, scale += is_top;
+    }
+    Halves from_nan = specials == all_ones ? ~code & 0x7f00 : code ^ 0x8000;
+    Halves is_nan = __builtin_elementwise_sub_sat(Halves(0xff), from_nan); // No compare is packed.
+    return as<_Float16, 2>(as<u16, 2>(as<_Float16, 2>(bits) * as<_Float16, 2>(scale)) | is_nan << 8);
   }
 };
 

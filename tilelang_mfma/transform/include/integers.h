@@ -7,7 +7,10 @@ namespace tl_mfma::num {
 template <bool is_signed, class T, int n>
 TL_DEVICE Lanes<_Float16, n> bytes_to_f16(Lanes<T, n> q, Lanes<_Float16, n> zero) {
   constexpr u16 power = is_signed ? 0x6480 : 0x6400; // 1024, and 128 more to lift the negatives.
-  auto biased = as<_Float16, n>(to<u16>(to<u8>(q)) ^ power);
+  auto biased = by_pairs<_Float16, n>([&](int i) {
+    auto apart = to<u16>(lanes(u8(q[i]), u8(q[i + 1])));
+    return (sizeof(T) == 1 ? spread<false>(to<u8>(q), i) : apart) ^ power;
+  });
   return biased - (zero + __builtin_bit_cast(_Float16, power));
 }
 

@@ -44,6 +44,17 @@ template <class T, int n, class Pair> TL_DEVICE Lanes<T, n> by_pairs(Pair pair) 
   return all;
 }
 
+// Bytes i and i + 1, each in the low or the high half of 16 bits. The compiler's own widening
+// takes several instructions.
+template <bool high, int n> TL_DEVICE Lanes<u16, 2> spread(Lanes<u8, n> bytes, int i) {
+  if constexpr (n % 4) return to<u16>(lanes(bytes[i], bytes[i + 1])) << u16(8 * high);
+  else {
+    u32 picks = i % 4 * 0x10001 + 0x10000, zeros = 0x0c000c;
+    u32 selector = high ? picks << 8 | zeros : picks | zeros << 8;
+    return as<u16, 2>(__builtin_amdgcn_perm(0, as<u32, n / 4>(bytes)[i / 4], selector));
+  }
+}
+
 template <int alignment, class V> TL_DEVICE void store(void *address, V value) {
   __builtin_memcpy(__builtin_assume_aligned(address, alignment), &value, sizeof value);
 }
