@@ -127,7 +127,8 @@ def start_waves(machine: Machine, user: np.ndarray) -> None:
         for n, axis in enumerate("xyz")
         if descriptor.get(f"system_sgpr_workgroup_id_{axis}", axis == "x")
     ]
-    for n, values in enumerate([*system, 0, 0]):  # The zeros: workgroup info and scratch offset.
+    machine.s[:, len(user) : len(user) + 5] = 0  # After the ids: workgroup info, scratch offset.
+    for n, values in enumerate(system):
         machine.s[:, len(user) + n] = values
     machine.s[:, SCC] = 0
     machine.s[:, MODE] = sum(descriptor.get(name, 0) << at for name, at in _MODE_FIELDS.items())

@@ -47,6 +47,7 @@ class Fault(StrEnum):
     MISSING_WAIT = "missing-wait"
     DIVERGENT_BARRIER = "divergent-barrier"
     MFMA_HAZARD = "mfma-hazard"
+    HAZARD = "hazard"
     SOFFSET_RANGE = "soffset-range"
     MISALIGNED_LDS = "misaligned-lds"
     PARTIAL_WAVE = "partial-wave"

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from tilelang_mfma.arch import MAX_VGPRS, REGISTERS_PER_LANE
-from tilelang_mfma.sim.program import EXEC, Register
+from tilelang_mfma.sim.program import EXEC, M0, VCC, Register
 
 SCC, MODE = 128, 129
 """Kept after the scalar registers, and handled like them."""
 SCALAR_SLOTS = 130
 FIRST_SCALAR = REGISTERS_PER_LANE
+_SPECIAL = {VCC: "vcc", M0: "m0", EXEC: "exec"}
 _FIRST = {"v": 0, "a": MAX_VGPRS, "s": FIRST_SCALAR}
 
 
@@ -33,6 +34,8 @@ def members(registers: int) -> Iterator[int]:
 def name(registers: int) -> str:
     """The name of a set's first register."""
     first = next(members(registers))
+    if first - FIRST_SCALAR in _SPECIAL:
+        return _SPECIAL[first - FIRST_SCALAR]
     file = max((file for file in _FIRST if _FIRST[file] <= first), key=_FIRST.__getitem__)
     return f"{file}{first - _FIRST[file]}"
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
 from tilelang_mfma.arch import Arch
-from tilelang_mfma.sim.errors import Fault, UnsupportedInstruction
+from tilelang_mfma.sim.errors import UnsupportedInstruction
 from tilelang_mfma.sim.isa import control, convert, ds, lanes, mfma, packed, scalar, vector, vmem
 from tilelang_mfma.sim.isa.alu import Table
 from tilelang_mfma.sim.isa.operands import Decoder, Op
@@ -74,10 +74,10 @@ class Code:
         else:
             op = decode(instruction, self._arch)
         if hazard := self._hazards and self._hazards.at(index):
-            name, detail = hazard
+            kind, name, detail = hazard
 
             def report(c: Cohort) -> None:
-                raise c.fault(Fault.MFMA_HAZARD, name, 0, detail)
+                raise c.fault(kind, name, 0, detail)
 
             op = replace(op, run=report)
         self.ops[index] = op

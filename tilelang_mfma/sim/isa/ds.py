@@ -61,6 +61,10 @@ def write(c: Cohort, access: Access, source: Source) -> None:
     c.machine.lds.write(access, tainted[0] if tainted else None)
 
 
+def atomic_kind(name: str) -> Kind:
+    return Kind.COMPARE if name.startswith("cmp") else Kind.ATOMIC
+
+
 def update(c: Cohort, access: Access, name: str, kind: str, operands: list[Array]) -> Array:
     if tainted := c.machine.lds.read_taint(access):
         if name != "swap":
@@ -132,8 +136,8 @@ def _read_transposed(width: int, bits: int, d: Decoder) -> Execute:
 
     def run(c: Cohort) -> None:
         pattern, lds = addresses(c), c.machine.lds
-        if c.mask is not None and (partial := c.mask.any(axis=1)[:, None] & ~c.mask).any():
-            row, lane = first_lane(partial)
+        if c.mask is not None and (absent := c.mask.any(axis=1, keepdims=True) & ~c.mask).any():
+            row, lane = first_lane(absent)
             detail = f"a transposed read needs every lane, and lane {lane} is masked off"
             raise c.fault(Fault.PARTIAL_WAVE, lds.describe(pattern.low + offset)[0], row, detail)
         if (pattern.address_bits | offset) % alignment:
@@ -162,7 +166,7 @@ def _atomic(name: str, kind: str, returns: bool, d: Decoder) -> Execute:
         for source in sources:
             if tainted := source.taint(c):
                 raise c.machine.taint.error(c, tainted[1], "enters an atomic")
-        access = c.machine.lds.begin(c, addresses(c), offset, width, Kind.ATOMIC)
+        access = c.machine.lds.begin(c, addresses(c), offset, width, atomic_kind(name))
         old = update(c, access, name, kind, [source.read(c) for source in sources])
         issue(c, [access], target, target.delivery(c, old) if target else None)
 

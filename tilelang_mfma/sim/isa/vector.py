@@ -85,7 +85,8 @@ def _turns(function: Function) -> Function:
 
 
 _FLOATS, _INTEGERS = "f16 f32 f64", "u16 i16 u32 i32"
-_UNARY_FLOAT = {
+_ACCUMULATOR_MOVES = ("mov_b32", "read_b32", "write_b32", "read", "write")
+_UNARY_FLOAT: dict[str, Function] = {
     "trunc": np.trunc,
     "ceil": np.ceil,
     "floor": np.floor,
@@ -104,9 +105,7 @@ _UNARY_FLOAT = {
 
 TABLE: Table = {
     **family("v_mov_T", "b32 b64", "T = T", lambda a: a),
-    **family("v_accvgpr_mov_T", "b32", "T = T", lambda a: a),
-    **family("v_accvgpr_read_T", "b32", "T = T", lambda a: a),
-    **family("v_accvgpr_write_T", "b32", "T = T", lambda a: a),
+    **{f"v_accvgpr_{name}": Alu("b32 = b32", lambda a: a) for name in _ACCUMULATOR_MOVES},
     "v_swap_b32": Alu("b32 b32@1 = b32 b32@0", lambda a, b: (a.copy(), b.copy())),
     "v_cndmask_b32": Alu("b32 = b32 b32 mask", lambda a, b, second: np.where(second, b, a)),
     # Integers.

@@ -62,7 +62,8 @@ def _scratch_offsets(c: Cohort, piece: Piece) -> tuple[Array, Array]:
     active = c.active if piece.active is None else piece.active
     if (outside := ((addresses < 0) | (addresses + piece.width > size)) & active).any():
         row, lane = first_lane(outside)
-        detail = f"lane {lane} accesses {piece.width} bytes at offset {addresses[row, lane]} of its {size}"
+        offset = addresses[row, lane]
+        detail = f"lane {lane} accesses {piece.width} bytes at offset {offset} of its {size}"
         raise c.fault(Fault.SCRATCH_OUT_OF_BOUNDS, "scratch", row, detail)
     return active, ((c.waves[:, None] * WAVE + LANES) * size + addresses)[active]
 
@@ -160,6 +161,7 @@ def _split_operands(mode: str, operands: tuple[str, ...]) -> tuple[str, tuple[st
 
 
 def _refuse_taint(c: Cohort, source: Source, piece: Piece) -> None:
+    c.machine.taint.refuse(c, EXEC_BITS, "decides which lanes store")
     if tainted := source.taint(c):
         bad = tainted[0][..., piece.start : piece.start + piece.width].any(axis=-1)
         if piece.active is not None:
@@ -172,8 +174,6 @@ def _refuse_taint(c: Cohort, source: Source, piece: Piece) -> None:
 def _store(mode: str, shape: Shape, d: Decoder) -> Execute:
     data, address = _split_operands(mode, d.operands)
     source, locate = Source(d, data, shape), _locator(d, mode, address, shape.width)
-    if mode == "global":
-        d.steers |= EXEC_BITS
 
     def run(c: Cohort) -> None:
         for piece in locate(c):
@@ -216,7 +216,7 @@ def _atomic(mode: str, name: str, kind: str, d: Decoder) -> Execute:
             _refuse_taint(c, source, piece)
             lanes = piece.active if mode == "flat" else None
             if piece.space is Space.LDS:
-                access = _lds_access(c, piece, Kind.ATOMIC)
+                access = _lds_access(c, piece, ds.atomic_kind(name))
                 old = ds.update(c, access, name, kind, operands)
                 ds.issue(
                     c, [access], target, target.delivery(c, old, None, lanes) if target else None

@@ -6,7 +6,8 @@ and examined at its end. These overlaps are harmless, and are not reported:
 
 - reads with reads, and atomics with atomics;
 - writes that leave the same value, as those of a replicated fragment do;
-- a read of such a value by a wave that has written it too.
+- a read of such a value by a wave that has written it too;
+- the read that starts a compare-and-swap loop.
 """
 
 from __future__ import annotations
@@ -34,6 +35,7 @@ class Kind(Enum):
     READ = "reads"
     WRITE = "writes"
     ATOMIC = "updates"
+    COMPARE = "compares and swaps"
     DIRECT = "loads into"
 
 
@@ -204,22 +206,24 @@ class RaceCheck:
     def _judge(self, log: list[Access], cells: _Cells, unit: int, size: int) -> Finding | None:
         """Looks for a harmful overlap, among cells that one wave writes and another touches."""
         writing = np.array([access.writes for access in log])[cells.order]
-        atomic = np.array([access.kind is Kind.ATOMIC for access in log])[cells.order]
-        stores = cells.where(writing & ~atomic)
-        waves = self._machine.size
-        store_keys = stores.cell * waves + stores.wave
+        atomic, compares = (
+            np.array([access.kind is kind for access in log])[cells.order]
+            for kind in (Kind.ATOMIC, Kind.COMPARE)
+        )
+        cell_keys = cells.cell * self._machine.size + cells.wave
+        atomic |= compares | ~writing & np.isin(cell_keys, cell_keys[compares])
+        stores, store_keys = cells.where(writing & ~atomic), cell_keys[writing & ~atomic]
         keys, first = np.unique(store_keys, return_index=True)
         last = stores.where(len(store_keys) - 1 - np.unique(store_keys[::-1], return_index=True)[1])
 
         racy = _varies(cells.cell, atomic, size)[cells.cell]
         racy |= writing & _varies(last.cell, last.value, size)[cells.cell]
         if keys.size:
-            cell_keys = cells.cell * waves + cells.wave
             own = np.minimum(np.searchsorted(keys, cell_keys), keys.size - 1)
             wrote_first = (keys[own] == cell_keys) & (stores.order[first[own]] < cells.order)
             unsteady = _varies(stores.cell, stores.wave, size)
             unsteady &= _varies(stores.cell, stores.value, size)
-            racy |= ~writing & (~wrote_first | unsteady[cells.cell])
+            racy |= ~writing & ~atomic & (~wrote_first | unsteady[cells.cell])
 
         for at in np.flatnonzero(racy)[::-1]:
             others = (cells.cell == cells.cell[at]) & (cells.wave != cells.wave[at])

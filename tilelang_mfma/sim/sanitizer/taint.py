@@ -65,12 +65,15 @@ class Taint:
         detail = f"{origin.detail}, and the value {use} at {c.instruction}"
         return self._machine.error(replace(origin, detail=detail))
 
-    def run(self, op: Op, c: Cohort) -> Any:
-        """Executes an instruction that touches tainted registers."""
-        for register in members(op.steers & self.registers):
+    def refuse(self, c: Cohort, registers: int, use: str) -> None:
+        for register in members(registers & self.registers):
             bits = self._bits[register][c.sel]
             if (bits[c.active] if register < FIRST_SCALAR else bits).any():
-                raise self.error(c, self._origins[register], "decides an address or a branch")
+                raise self.error(c, self._origins[register], use)
+
+    def run(self, op: Op, c: Cohort) -> Any:
+        """Executes an instruction that touches tainted registers."""
+        self.refuse(c, op.steers, "decides an address or a branch")
         if op.moves_data or not op.writes:
             return op.run(c)
 
