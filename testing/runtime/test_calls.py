@@ -181,3 +181,14 @@ def test_eager_jit_and_compile_flags(device):
     for n in (70, 3):
         a = torch.randn(n, device=device)
         assert torch.equal(double(a), 2 * a)
+
+
+def test_none_stands_for_a_tensor_that_is_not_used():
+    @T.prim_func
+    def fill(Unused: T.Tensor((M, 3), "float32"), B: T.Tensor((M,), "int32")):
+        with T.Kernel(M, threads=1) as i:
+            B[i] = i
+
+    b = torch.zeros(3, dtype=torch.int32)
+    simulated(fill)(None, b)
+    assert b.tolist() == [0, 1, 2]

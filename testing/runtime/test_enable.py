@@ -10,6 +10,7 @@ import subprocess
 import sys
 import time
 import warnings
+from types import SimpleNamespace
 
 import pytest
 import tilelang
@@ -19,11 +20,12 @@ import torch
 from runtime_kernels import add_constant, hip, integers, matmul, product
 from tilelang.backend import module as backends
 from tilelang.backend.target import determine_target
+from tilelang.contrib.hip_resource_info import KernelResourceUsage
 from tilelang.tileop.gemm import registry
 
 import tilelang_mfma
 from tilelang_mfma import backend, tileop, toolchain, transform
-from tilelang_mfma.runtime import adapter, executable, executable_of, targets
+from tilelang_mfma.runtime import adapter, executable, executable_of, gpu, targets
 from tilelang_mfma.runtime.patches import SeamError
 
 JIT = importlib.import_module("tilelang.jit")
@@ -282,6 +284,22 @@ def test_chip_that_is_neither_here_nor_simulated(no_gpu):
     kernel = tilelang.compile(add_constant(1), [1], target=hip("gfx1100"))
     with pytest.raises(RuntimeError, match=r"gfx1100.*runs only gfx90a"):
         kernel(torch.zeros(64))
+
+
+def test_a_gpu_kernel_is_not_called_with_the_other_fp8():
+    func = add_constant(0, dtype="float8_e4m3fnuz")
+    kernel = SimpleNamespace(prim_func=func, target=determine_target(hip(), return_object=True))
+    call = gpu.explained(lambda a: "launched", kernel, [1])
+    assert call(torch.zeros(64, dtype=torch.float8_e4m3fnuz)) == "launched"
+    with pytest.raises(ValueError, match="add: A"):
+        call(torch.zeros(64, dtype=torch.float8_e4m3fn))
+
+
+def test_hipccs_remarks_give_the_spill_warning():
+    usage = KernelResourceUsage(scratch_bytes=48, extra={"VGPRs Spill": "11"})
+    target = determine_target(hip(), return_object=True)
+    with pytest.warns(toolchain.SpillWarning, match="big spills 11 vector registers .* 48 bytes"):
+        gpu.warn_of_spills(SimpleNamespace(resource_usage={"big": usage}, target=target))
 
 
 def test_with_a_gpu_tilelangs_own_runtime_gets_our_code(monkeypatch):

@@ -26,15 +26,17 @@ def compile_hip(source: str, target: Any, pass_configs: Any = None) -> bytearray
 def explained(call: Callable[..., Any], kernel: Any, outputs: list[int]) -> Callable[..., Any]:
     """Gives a GPU kernel the simulator's messages for bad arguments.
 
-    TileLang's checks run in C, so ours run only once those have failed. The exception is fp8,
-    where TileLang takes one encoding for the other.
+    TileLang's checks run in C, so ours run only once those have failed, or for an fp8 tensor of
+    another encoding, which TileLang would accept.
     """
     signature = Signature(kernel.prim_func, outputs, target_get_mcpu(kernel.target))
-    check_first = any(parameter.dtype.startswith("float8") for parameter in signature.inputs)
+    fp8 = {i: p.torch_dtype for i, p in enumerate(signature.inputs) if p.dtype.startswith("float8")}
 
     @functools.wraps(call)
     def checked(*inputs: Any, **options: Any) -> Any:
-        if check_first:
+        if fp8 and any(
+            getattr(x, "dtype", fp8[i]) != fp8[i] for i, x in enumerate(inputs) if i in fp8
+        ):
             signature.check(inputs, ("cuda",))
         try:
             return call(*inputs, **options)

@@ -139,6 +139,12 @@ class _Interpreter(Scope):
         return self._memory(node)[self.evaluate(node.indices[0])]
 
     def call(self, name: str, node: Any) -> Any:
+        if (
+            name == "reinterpret"
+            and str(node.dtype) == "handle"
+            and not self.evaluate(node.args[0])
+        ):
+            return None
         if name not in ("tvm_struct_get", "isnullptr", "tvm_call_packed", "ret"):
             return super().call(name, node)
         parts: list[Any] = [name, *map(self.evaluate, node.args)]

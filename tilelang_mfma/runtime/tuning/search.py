@@ -142,7 +142,8 @@ class Search:
             ) from error
         launches = executable.launches(inputs)
         try:
-            cycles = sum(timing.estimate(launch.sample()).kernel_cycles for launch in launches)
+            runs = [launch.sample(sanitize=False) for launch in launches]
+            cycles = sum(timing.estimate(run).kernel_cycles for run in runs)
         except (ValueError, sim.SimulationError) as error:
             return Trial(config, reason=f"does not run: {summary(error)}")
         return Trial(config, cost=cycles)
