@@ -64,7 +64,7 @@ class Gemm(Row):
         k = _SMALL_TRIPS * self.block_k
         return (self.tile + 16, self.tile - 16, k - 32) if self.ragged else (*[self.tile] * 2, k)
 
-    def tensors(self, small: bool) -> list[torch.Tensor]:
+    def arguments(self, small: bool) -> list[torch.Tensor]:
         m, n, k = self.shape(small)
         dtype, _, out_dtype = (getattr(torch, name) for name in self.dtypes)
         shapes = (
@@ -104,8 +104,8 @@ class Gemm(Row):
         return self._triton(triton_gemms.gemm, c, args)
 
     def triton_knobs(self) -> Mapping[str, Sequence[Any]]:
-        static = (False,) if self.ragged else (False, True)
-        return {**super().triton_knobs(), "REBASE": (True, False), "static": static}
+        sizes = {"PEEL": (True, False)} if self.ragged else {"static": (False, True)}
+        return {**super().triton_knobs(), "REBASE": (True, False), **sizes}
 
     def torch_call(self, *tensors: torch.Tensor) -> Callable[[], object] | None:
         if self.type not in ("f16", "bf16"):
@@ -120,7 +120,7 @@ class Mxfp4Gemm(Gemm):
     def block_k(self) -> int:
         return _TILE_ROW_BITS // 4
 
-    def tensors(self, small: bool) -> list[torch.Tensor]:
+    def arguments(self, small: bool) -> list[torch.Tensor]:
         m, n, k = self.shape(small)
         data = [integers((rows, k // 2), torch.uint8, 0, 255) for rows in (m, n)]
         scales = [integers((rows, k // 32), torch.uint8, 126, 128) for rows in (m, n)]
@@ -142,7 +142,7 @@ class Mxfp4Gemm(Gemm):
 
     def triton_call(self, *tensors: torch.Tensor) -> TritonCall:
         a, _, scales, _, c = tensors
-        args = (*tensors, *c.shape, 2 * a.shape[1], a.shape[1], scales.shape[1])
+        args = (*tensors, *c.shape, a.shape[1], scales.shape[1])
         return self._triton(triton_gemms.gemm_mxfp4, c, args)
 
 

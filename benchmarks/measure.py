@@ -63,7 +63,7 @@ def _cost(result: Result) -> float:
 @lru_cache(maxsize=2)
 def _tensors(row: Row, small: bool) -> Sequence[torch.Tensor]:
     torch.manual_seed(0)
-    return row.tensors(small)
+    return row.arguments(small)
 
 
 def _compile(

@@ -33,7 +33,7 @@ class Row(ABC):
         """The multiply-adds of one workgroup's tiles. Any more is a compiler's own padding."""
 
     @abstractmethod
-    def tensors(self, small: bool) -> list[torch.Tensor]:
+    def arguments(self, small: bool) -> list[torch.Tensor]:
         """The inputs and then the output, in the order that the TileLang kernel takes them."""
 
     @abstractmethod

@@ -26,7 +26,7 @@ def _key(row: Row, compiler: str, options: object) -> str:
         files += _PACKAGE.glob("toolchain/include/**/*.h")
         parts += [version("tilelang"), version("ziglang"), row.prim_func(False, 2).script()]
     else:
-        call = row.triton_call(*(tensor.to("meta") for tensor in row.tensors(small=True)))
+        call = row.triton_call(*row.arguments(small=True))
         parts += [version("triton"), call.function.cache_key, call.keywords, row.triton_knobs()]
     texts = (path.read_text() for path in sorted(files))
     return hashlib.sha256(repr([*parts, *texts]).encode()).hexdigest()

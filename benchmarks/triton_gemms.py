@@ -1,7 +1,8 @@
 """The Triton side of the GEMM rows, written as a Triton user who knows AMD's chips would.
 
-A loop can step its pointers, or add each trip's offset to the first ones (`REBASE`). Neither form
-always compiles better, so the search tries both.
+A loop can step its pointers, or add each trip's offset to the first ones (`REBASE`). It can mask a
+ragged K in every trip, or leave the last part to a step of its own (`PEEL`). No form always
+compiles best, so the search tries them all.
 """
 
 import triton
@@ -9,7 +10,7 @@ import triton.language as tl
 
 
 @triton.jit
-def _tile_of_program(M, N, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr):
+def tile_of_program(M, N, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr):
     """Walks C in bands of four tile rows, so that neighbouring programs share operands in L2."""
     BAND: tl.constexpr = 4
     pid = tl.program_id(0)
@@ -30,72 +31,93 @@ def _load(pointers, offset, mask, MASKED: tl.constexpr):
 
 
 @triton.jit
-def _store_tile(C, tile, rows, cols, M, N, MASKED: tl.constexpr):
+def store_tile(C, tile, rows, cols, M, N, MASKED: tl.constexpr):
     pointers = C + rows[:, None] * N + cols[None, :]
     mask = (rows[:, None] < M) & (cols[None, :] < N) if MASKED else None
     tl.store(pointers, tile.to(C.dtype.element_ty), mask=mask)
 
 
 @triton.jit
+def _step(total, a, b, stride_ak, stride_bk, at, left, MASKED: tl.constexpr):
+    inside = tl.arange(0, a.shape[1]) < left
+    a_tile = _load(a, at * stride_ak, inside[None, :], MASKED)
+    b_tile = _load(b, at * stride_bk, inside[:, None], MASKED)
+    return tl.dot(a_tile, b_tile, total, out_dtype=total.dtype)
+
+
+@triton.jit
 def gemm(
     A, B, C, M, N, K, stride_am, stride_ak, stride_bk, stride_bn,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, RAGGED: tl.constexpr,
-    REBASE: tl.constexpr = False,
+    REBASE: tl.constexpr = False, PEEL: tl.constexpr = False,
 ):  # fmt: skip
     """C = A @ B. Rows and columns past the edge wrap around, so that only K needs a mask."""
     tl.assume(stride_am > 0)
     tl.assume(stride_ak > 0)
     tl.assume(stride_bk > 0)
     tl.assume(stride_bn > 0)
-    rows, cols = _tile_of_program(M, N, BLOCK_M, BLOCK_N)
+    rows, cols = tile_of_program(M, N, BLOCK_M, BLOCK_N)
     ks = tl.arange(0, BLOCK_K)
-    a = A + (rows % M if RAGGED else rows)[:, None] * stride_am + ks[None, :] * stride_ak
-    b = B + ks[:, None] * stride_bk + (cols % N if RAGGED else cols)[None, :] * stride_bn
-    total_type: tl.constexpr = tl.int32 if A.dtype.element_ty == tl.int8 else tl.float32
-    total = tl.zeros((BLOCK_M, BLOCK_N), total_type)
-    for step in range(tl.cdiv(K, BLOCK_K)):
-        inside = ks < K - step * BLOCK_K
-        at = step * BLOCK_K if REBASE else 0
-        a_tile = _load(a, at * stride_ak, inside[None, :], RAGGED)
-        b_tile = _load(b, at * stride_bk, inside[:, None], RAGGED)
-        total = tl.dot(a_tile, b_tile, total, out_dtype=total_type)
+    first_a = A + (rows % M if RAGGED else rows)[:, None] * stride_am + ks[None, :] * stride_ak
+    first_b = B + ks[:, None] * stride_bk + (cols % N if RAGGED else cols)[None, :] * stride_bn
+    a, b = first_a, first_b
+    total = tl.zeros((BLOCK_M, BLOCK_N), tl.int32 if A.dtype.element_ty == tl.int8 else tl.float32)
+    for step in range(K // BLOCK_K if PEEL else tl.cdiv(K, BLOCK_K)):
+        k = step * BLOCK_K
+        at = k if REBASE else 0
+        total = _step(total, a, b, stride_ak, stride_bk, at, K - k, RAGGED and not PEEL)
         if not REBASE:
             a += BLOCK_K * stride_ak
             b += BLOCK_K * stride_bk
-    _store_tile(C, total, rows, cols, M, N, RAGGED)
+    if PEEL:
+        end = K // BLOCK_K * BLOCK_K
+        total = _step(total, first_a, first_b, stride_ak, stride_bk, end, K - end, True)
+    store_tile(C, total, rows, cols, M, N, RAGGED)
+
+
+@triton.jit
+def _scaled_step(total, a, b, sa, sb, step, pairs_left, blocks_left, MASKED: tl.constexpr):
+    PAIRS: tl.constexpr = a.shape[1]
+    BLOCKS: tl.constexpr = sa.shape[1]
+    pair_inside = tl.arange(0, PAIRS) < pairs_left
+    block_inside = tl.arange(0, BLOCKS) < blocks_left
+    a_tile = _load(a, step * PAIRS, pair_inside[None, :], MASKED)
+    b_tile = _load(b, step * PAIRS, pair_inside[:, None], MASKED)
+    a_scale = _load(sa, step * BLOCKS, block_inside[None, :], MASKED)
+    b_scale = _load(sb, step * BLOCKS, block_inside[None, :], MASKED)
+    return tl.dot_scaled(a_tile, a_scale, "e2m1", b_tile, b_scale, "e2m1", total)
 
 
 @triton.jit
 def gemm_mxfp4(
-    A, B, SA, SB, C, M, N, K, stride_data, stride_scale,
+    A, B, SA, SB, C, M, N, pairs, blocks,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, RAGGED: tl.constexpr,
-    REBASE: tl.constexpr = False,
+    REBASE: tl.constexpr = False, PEEL: tl.constexpr = False,
 ):  # fmt: skip
-    """C = A @ B.T for e2m1 pairs A [M, K/2], B [N, K/2] and E8M0 scales [M, K/32], [N, K/32]."""
-    tl.assume(stride_data > 0)
-    tl.assume(stride_scale > 0)
-    rows, cols = _tile_of_program(M, N, BLOCK_M, BLOCK_N)
+    """C = A @ B.T, where a row has `pairs` bytes of e2m1 data and `blocks` E8M0 scales."""
+    PAIRS: tl.constexpr = BLOCK_K // 2
+    BLOCKS: tl.constexpr = BLOCK_K // 32
+    tl.assume(pairs > 0)
+    tl.assume(blocks > 0)
+    rows, cols = tile_of_program(M, N, BLOCK_M, BLOCK_N)
     a_rows = rows % M if RAGGED else rows
     b_rows = cols % N if RAGGED else cols
-    pairs = tl.arange(0, BLOCK_K // 2)
-    blocks = tl.arange(0, BLOCK_K // 32)
-    a = A + a_rows[:, None] * stride_data + pairs[None, :]
-    b = B + b_rows[None, :] * stride_data + pairs[:, None]
-    sa = SA + a_rows[:, None] * stride_scale + blocks[None, :]
-    sb = SB + b_rows[:, None] * stride_scale + blocks[None, :]
+    first = (
+        A + a_rows[:, None] * pairs + tl.arange(0, PAIRS)[None, :],
+        B + b_rows[None, :] * pairs + tl.arange(0, PAIRS)[:, None],
+        SA + a_rows[:, None] * blocks + tl.arange(0, BLOCKS)[None, :],
+        SB + b_rows[:, None] * blocks + tl.arange(0, BLOCKS)[None, :],
+    )
+    a, b, sa, sb = first
     total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    for step in range(tl.cdiv(K, BLOCK_K)):
-        pair_inside = pairs < stride_data - step * (BLOCK_K // 2)
-        block_inside = blocks < stride_scale - step * (BLOCK_K // 32)
-        at = step if REBASE else 0
-        a_tile = _load(a, at * (BLOCK_K // 2), pair_inside[None, :], RAGGED)
-        b_tile = _load(b, at * (BLOCK_K // 2), pair_inside[:, None], RAGGED)
-        a_scale = _load(sa, at * (BLOCK_K // 32), block_inside[None, :], RAGGED)
-        b_scale = _load(sb, at * (BLOCK_K // 32), block_inside[None, :], RAGGED)
-        total = tl.dot_scaled(a_tile, a_scale, "e2m1", b_tile, b_scale, "e2m1", total)
+    for step in range(pairs // PAIRS if PEEL else tl.cdiv(pairs, PAIRS)):
+        left = (pairs - step * PAIRS, blocks - step * BLOCKS)
+        total = _scaled_step(total, a, b, sa, sb, step if REBASE else 0, *left, RAGGED and not PEEL)
         if not REBASE:
-            a += BLOCK_K // 2
-            b += BLOCK_K // 2
-            sa += BLOCK_K // 32
-            sb += BLOCK_K // 32
-    _store_tile(C, total, rows, cols, M, N, RAGGED)
+            a += PAIRS
+            b += PAIRS
+            sa += BLOCKS
+            sb += BLOCKS
+    if PEEL:
+        total = _scaled_step(total, *first, pairs // PAIRS, pairs % PAIRS, blocks % BLOCKS, True)
+    store_tile(C, total, rows, cols, M, N, RAGGED)
