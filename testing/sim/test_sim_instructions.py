@@ -271,9 +271,47 @@ def test_fma_of_doubles_rounds_once():
             assert floats.fma(a, b, c).tolist() == exact
 
 
-def test_a_missing_instruction_is_named_when_it_is_reached():
-    source = 'KERNEL k(int go) { if (go) asm volatile("v_cubeid_f32 v0, v0, v0, v0" ::: "v0"); }'
-    kernel = kernels(source, "gfx942")["k"]
+@pytest.mark.parametrize(
+    ("line", "named"),
+    [
+        ("v_cubeid_f32 v0, v0, v0, v0", "v_cubeid_f32"),
+        (".long 0xbf800000", "implement .long"),
+        ("ds_read_b32 v0, v0 gds", "modifier gds"),
+        ("ds_read_b32 v0, v0 offset:4*8", "modifier offset"),
+        ("s_setreg_imm32_b32 hwreg(HW_REG_MODE, 0, 2), 1", "directed rounding"),
+    ],
+)
+def test_what_is_missing_is_named_when_it_is_reached(line, named):
+    kernel = kernels(f'KERNEL k(int go) {{ if (go) asm volatile("{line}" ::: "v0"); }}', "gfx942")[
+        "k"
+    ]
     run(kernel, go=0)
-    with pytest.raises(sim.UnsupportedInstruction, match="v_cubeid_f32"):
+    with pytest.raises(sim.UnsupportedInstruction, match=named):
         run(kernel, go=1)
+
+
+@pytest.mark.parametrize("dwords", [1, 3, 4])
+def test_direct_loads_land_at_their_own_waves_wait(dwords):
+    """Odd waves wait for the first load alone, and even waves for neither, before they look."""
+    suffix = f"x{dwords}" * (dwords > 1)
+    source = rf"""KERNEL k(int* in, int* out) {{
+        __shared__ int s[4][2][256];
+        for (int i = 0; i < 8; i++) ((volatile int*)s)[256 * i + threadIdx.x] = -1;
+        __syncthreads();
+        auto buffer = BUILTIN(make_buffer_rsrc)(in, 0, 900, 0x27000);
+        for (int i = 0; i < 2; i++) if (LANE != 5)
+            asm volatile("s_mov_b32 m0, %0\n s_nop 4\n buffer_load_dword{suffix} %1, %2, 0 offen"
+                " offset: 16 lds" :: "s"(2048 * WAVE + 1024 * i - 16), "v"(16 * LANE), "s"(buffer));
+        if (WAVE % 2) asm volatile("s_waitcnt vmcnt(1)");
+        int seen[8];
+        for (int i = 0; i < 8; i++) asm volatile("ds_read_b32 %0, %1\n s_waitcnt lgkmcnt(0)"
+            : "=v"(seen[i]) : "v"(2048 * WAVE + 256 * i + 4 * LANE));
+        for (int i = 0; i < 8; i++) out[512 * WAVE + 64 * i + LANE] = seen[i]; }}"""
+    values, out = np.arange(1, 226, dtype=np.int32), np.zeros((4, 2, 256), np.int32)
+    run(kernels(source, "gfx950")["k"], 1, 256, {"sanitize": False}, values=values, out=out)
+    landed = np.full((64, 1 if dwords == 1 else 4), -1)
+    landed[:, :dwords] = np.pad(values[4:], (0, 35)).reshape(64, 4)[:, :dwords]
+    landed[5] = -1
+    expected = np.full_like(out, -1)
+    expected[1::2, 0, : landed.size] = landed.ravel()
+    np.testing.assert_array_equal(out, expected)

@@ -119,9 +119,17 @@ PATTERNS = {
     "unwritten_copied_then_used": ("s[128 + t] = s[t]; out[t] = s[128 + t];", UNWRITTEN),
     "unwritten_shuffled": ("out[t] = BUILTIN(ds_bpermute)(0, s[t]);", UNWRITTEN),
     "unwritten_spilled": ("volatile int x[4]; x[t % 4] = s[t]; out[t] = x[t % 4];", UNWRITTEN),
-    "unwritten_times_zero": ("out[t] = __builtin_bit_cast(float, +s[t]) * 0.f == 0;", UNWRITTEN),
+    "unwritten_times_zero": ("out[t] = f[t] * 0.f == 0;", UNWRITTEN),
     "unwritten_address": ("out[s[t] & 127] = 1;", UNWRITTEN),
     "unwritten_guard": ("if (s[t] > 0) out[t] = 1;", UNWRITTEN),
+    "unwritten_matrix_rows_dropped": (
+        "if (t % 16 < 4) f[t] = 1; int d = multiply(f[t], 1)[3]; out[t] = LANE < 16 ? d : 0;",
+        4 * (T % 64 < 16),
+    ),
+    "unwritten_matrix_k_times_zero": (
+        "if (LANE < 48) f[t] = 1; out[t] = multiply(f[t], LANE < 48)[0];",
+        UNWRITTEN,
+    ),
     "early_exit": (
         "if (t >= 40) return; s[t] = t; sync(); out[t] = s[39 - t];",
         (39 - T) * (T < 40),
@@ -172,6 +180,9 @@ PATTERN_SOURCE = "".join(
         extern __shared__ int lds[]; int t = threadIdx.x;
         auto s = (volatile __attribute__((address_space(3))) int*)lds;
         auto b = (volatile __attribute__((address_space(3))) u8*)lds;
+        auto f = (volatile __attribute__((address_space(3))) float*)lds;
+        auto multiply = [](float x, float y) {{
+            return BUILTIN(mfma_f32_16x16x4f32)(x, y, vec<float, 4>(0), 0, 0, 0); }};
         auto sync = [] {{ __syncthreads(); }};
         auto buffer = [&](int size) {{ return BUILTIN(make_buffer_rsrc)(in, 0, size, 0x27000); }};
         auto load = [](auto from, int at, int soffset) {{

@@ -159,7 +159,7 @@ class _Meter:
         self._bar.update(self._running)
         self._done += self._running
         self._running = workgroups
-        self._state.memory.journal = [] if not self._done and workgroups < self._total else None
+        self._state.memory.journal = {} if not self._done and workgroups < self._total else None
 
     def update(self, instructions: int) -> None:
         if self._state.memory.journal is not None:

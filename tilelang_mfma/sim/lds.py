@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from tilelang_mfma.sim.machine import Cohort, Machine
 
 _CACHED_LANES = 1 << 22
+_CLEAN_PLACES = 1024
 _ALIGNMENT = 16
 
 
@@ -129,7 +130,7 @@ class Lds:
             return None
         taint = _gather(self._taint, access)
         if not taint.any():
-            self._clean.add(access.place)
+            self._note_clean(access)
             return None
         row, lane, byte = np.argwhere(taint)[0].tolist()
         buffer, place = self.describe(
@@ -158,7 +159,12 @@ class Lds:
         elif self._launch.sanitize and access.place not in self._clean:
             self._taint.write(offsets, np.zeros(access.width, np.uint8))
             if rows is ALL:
-                self._clean.add(access.place)
+                self._note_clean(access)
+
+    def _note_clean(self, access: Access) -> None:
+        if len(self._clean) >= _CLEAN_PLACES:
+            self._clean.clear()
+        self._clean.add(access.place)
 
     def span(self, access: Access) -> Span:
         return Span("LDS", self._data, access.pattern.flat + access.offset, access.pattern.active)

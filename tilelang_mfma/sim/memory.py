@@ -67,8 +67,8 @@ class Span:
 class GlobalMemory:
     def __init__(self) -> None:
         self._ranges: dict[int, tuple[str, Bytes]] = {}
-        self.journal: list[tuple[Bytes, np.ndarray, np.ndarray]] | None = None
-        """While this is a list, it collects what stores overwrite, for `roll_back`."""
+        self.journal: dict[tuple[Bytes, int, bytes], np.ndarray] | None = None
+        """Unless this is None, it collects what stores first overwrite, for `roll_back`."""
 
     def map(self, tensor: Tensor) -> int:
         """Gives the tensor an address."""
@@ -133,14 +133,13 @@ class GlobalMemory:
             if not span.bytes.data.flags.writeable:
                 raise SimulationError(f"{c.instruction} writes to {span.name}, which is read-only")
             if self.journal is not None:
-                self.journal.append(
-                    (span.bytes, span.offsets, span.bytes.read(span.offsets, width))
-                )
+                place = span.bytes, width, span.offsets.tobytes()
+                self.journal.setdefault(place, span.bytes.read(span.offsets.ravel(), width))
             yield span
 
     def roll_back(self) -> None:
-        for memory, offsets, values in reversed(self.journal or []):
-            memory.write(offsets, values)
+        for (memory, _, offsets), values in reversed((self.journal or {}).items()):
+            memory.write(np.frombuffer(offsets, np.int64), values)
 
 
 def first_lane(flags: np.ndarray, active: np.ndarray | None = None) -> tuple[int, int]:

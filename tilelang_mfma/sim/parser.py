@@ -17,6 +17,7 @@ _MODIFIER = re.compile(r"(\w+):(.+)|(\w+cnt)\((\d+)\)")
 _LABEL = re.compile(r'([\w.$]+|"[^"]*"):\s*')
 _STRING = re.compile(r'"((?:[^"\\]|\\.)*)"')
 _DATA_BYTES = {".byte": 1, ".short": 2, ".long": 4, ".quad": 8}
+_CODE_DIRECTIVES = (*_DATA_BYTES, ".word", ".fill", ".rept", ".irp", ".macro", ".if")
 _DATA_SECTIONS = (".rodata", ".data", ".bss")
 
 
@@ -48,7 +49,7 @@ def _value(text: str) -> Any:
 @lru_cache(maxsize=1 << 16)
 def _split(text: str) -> tuple[str, tuple[str, ...], MappingProxyType[str, Any]]:
     """Mnemonic, operands and modifiers. An operand follows the mnemonic or a comma."""
-    mnemonic, *tokens = _TOKEN.findall(text)
+    mnemonic, *tokens = _TOKEN.findall(re.sub(r":\s+", ":", text))
     operands: list[str] = []
     modifiers: dict[str, Any] = {}
     expects_operand = True
@@ -97,10 +98,14 @@ class _Unit:
             while label := _LABEL.match(line):
                 self._label(label[1].strip('"'))
                 line = line[label.end() :]
-            if line.startswith("."):
+            if line.startswith(".") and not (inline and self._emits_code(line)):
                 self._directive(line)
             elif text := line.partition(";")[0].partition("//")[0].strip():
                 self._function.instructions.append(Instruction(*_split(text), text, number, inline))
+
+    def _emits_code(self, directive: str) -> bool:
+        """Such a directive is kept as an instruction, so that running it is an error."""
+        return self._section.startswith(".text") and directive.startswith(_CODE_DIRECTIVES)
 
     def _label(self, name: str) -> None:
         if self._section.startswith(".text"):

@@ -14,7 +14,18 @@ from weakref import WeakKeyDictionary
 
 from tilelang_mfma.arch import Arch
 from tilelang_mfma.sim.errors import UnsupportedInstruction
-from tilelang_mfma.sim.isa import control, convert, ds, lanes, mfma, packed, scalar, vector, vmem
+from tilelang_mfma.sim.isa import (
+    control,
+    convert,
+    dpp,
+    ds,
+    lanes,
+    mfma,
+    packed,
+    scalar,
+    vector,
+    vmem,
+)
 from tilelang_mfma.sim.isa.alu import Table
 from tilelang_mfma.sim.isa.operands import Decoder, Op
 from tilelang_mfma.sim.program import Instruction, Kernel
@@ -30,8 +41,17 @@ TABLE: Table = {
 }
 
 _ENCODING = re.compile(r"_(e32|e64|sdwa|dpp)$")
+_MODIFIER = re.compile(
+    r"(vm|lgkm|exp)cnt|offset[01]?|offen|lds|glc|slc|scc|sc[01]|nt|clamp|mul|div|bitop3|cbsz|abid"
+    r"|blgp|op_sel(_hi)?|neg(_lo|_hi)?|(src[01]|dst)_sel|dst_unused|(row|bank)_mask|bound_ctrl|"
+    + "|".join(dpp.SOURCES)
+)
 _SHARED_OPS = 1 << 15
 _shared: dict[tuple[str, str], Op] = {}
+
+
+def _is_formula(value: object) -> bool:
+    return isinstance(value, str) and not value.startswith("swizzle(")
 
 
 def decode(instruction: Instruction, arch: Arch) -> Op:
@@ -40,6 +60,9 @@ def decode(instruction: Instruction, arch: Arch) -> Op:
         build = TABLE.get(_ENCODING.sub("", instruction.mnemonic))
         if build is None:
             raise UnsupportedInstruction(instruction)
+        for name, value in instruction.modifiers.items():
+            if not _MODIFIER.fullmatch(name) or (name.startswith("offset") and _is_formula(value)):
+                raise UnsupportedInstruction(instruction, f"the modifier {name} as it is written")
         if len(_shared) >= _SHARED_OPS:
             _shared.clear()
         d = Decoder(instruction, arch)

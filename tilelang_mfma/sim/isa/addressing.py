@@ -79,8 +79,6 @@ def _flat(d: Decoder, operands: Sequence[str], width: int) -> Locate:
 def _buffer(d: Decoder, operands: Sequence[str], width: int) -> Locate:
     """Raw buffers: dwords that do not end within `num_records` are left out."""
     vector, descriptor, scalar = operands
-    if "idxen" in d.modifiers:
-        raise d.unsupported("idxen")
     first = d.use(descriptor, steer=True).first
     lanes = d.bits("0" if vector == "off" else vector, steer=True)
     read_soffset, constant = _signed(d, scalar, "u32"), d.modifiers.get("offset", 0)

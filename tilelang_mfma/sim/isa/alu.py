@@ -9,8 +9,10 @@ reads two operands as uint32 and writes the function's two results to the first 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -24,6 +26,7 @@ from tilelang_mfma.sim.isa.operands import (
     Execute,
     Field,
     Reader,
+    Writer,
 )
 
 if TYPE_CHECKING:
@@ -32,6 +35,8 @@ if TYPE_CHECKING:
 Function = Callable[..., Any]
 Table = dict[str, Callable[[Decoder], Execute]]
 
+_Slot = tuple[int | str, str]
+"""An operand's position, or the name of an implicit one, and its type."""
 _SDWA_FIELDS = {
     **{f"BYTE_{n}": (8 * n, 8) for n in range(4)},
     **{f"WORD_{n}": (16 * n, 16) for n in range(2)},
@@ -48,24 +53,19 @@ class Alu:
     """Where the result goes, for instructions that read `op_sel` in a way of their own."""
 
     def __call__(self, d: Decoder) -> Execute:
-        outputs, inputs = (side.split() for side in self.signature.split("="))
-        if sum("@" not in kind for kind in outputs + inputs) != len(d.operands):
+        outputs, inputs, explicit = _read_signature(self.signature)
+        if explicit != len(d.operands):
             raise d.unsupported(f"a form with {len(d.operands)} operands")
-        explicit = iter(d.operands)
-        targets = [_bind(d, kind, explicit) for kind in outputs]
-        sources = [_bind(d, kind, explicit) for kind in inputs]
+        targets, sources = (
+            [(d.operands[at] if isinstance(at, int) else at, kind) for at, kind in side]
+            for side in (outputs, inputs)
+        )
+        field = self._result_field(d, explicit - 1)
         reads = [d.source(*source, self._source_field(d, n)) for n, source in enumerate(sources)]
         function = with_output_modifiers(d, self.function, targets[0][1])
-        if len(targets) == 1:
-            write = d.dest(*targets[0], self._result_field(d, sum("@" not in i for i in inputs)))
-        else:
-            first = d.dest(*targets[0], self._result_field(d, len(inputs)))
-            writes = [first, *(d.dest(*target) for target in targets[1:])]
-
-            def write(c: Cohort, results: Any) -> None:
-                for write_one, result in zip(writes, results, strict=True):
-                    write_one(c, result)
-
+        write = d.dest(*targets[0], field)
+        if len(targets) > 1:
+            write = _write_each([write, *(d.dest(*target) for target in targets[1:])])
         if dpp.applies(d):
             return dpp.wrap(d, function, reads, write)
         match reads:
@@ -93,9 +93,25 @@ class Alu:
         return HALVES[d.flag("op_sel", sources)] if self.keeps_half else None
 
 
-def _bind(d: Decoder, kind: str, explicit: Iterator[str]) -> tuple[str, str]:
-    kind, _, where = kind.partition("@")
-    return (d.operands[int(where)] if where.isdigit() else where or next(explicit)), kind
+@cache
+def _read_signature(signature: str) -> tuple[list[_Slot], list[_Slot], int]:
+    """The results, the sources, and how many operands the text has."""
+    position = itertools.count()
+
+    def slot(text: str) -> _Slot:
+        kind, _, where = text.partition("@")
+        return (int(where) if where.isdigit() else where or next(position)), kind
+
+    outputs, inputs = ([slot(text) for text in side.split()] for side in signature.split("="))
+    return outputs, inputs, next(position)
+
+
+def _write_each(writes: list[Writer]) -> Writer:
+    def write(c: Cohort, results: Any) -> None:
+        for write_one, result in zip(writes, results, strict=True):
+            write_one(c, result)
+
+    return write
 
 
 def with_output_modifiers(d: Decoder, function: Function, kind: str) -> Function:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 _ROW, _COLUMN = LANES & ~15, LANES & 15
 
 # The lane that each lane reads. One outside the wave means that there is none.
-_SOURCES: dict[str, Callable[[Any], np.ndarray]] = {
+SOURCES: dict[str, Callable[[Any], np.ndarray]] = {
     "quad_perm": lambda order: LANES & ~3 | np.array(order)[LANES & 3],
     "row_shl": lambda n: np.where(_COLUMN + n < 16, LANES + n, -1),
     "row_shr": lambda n: np.where(n <= _COLUMN, LANES - n, -1),
@@ -33,12 +33,12 @@ _SOURCES: dict[str, Callable[[Any], np.ndarray]] = {
 
 
 def applies(d: Decoder) -> bool:
-    return not _SOURCES.keys().isdisjoint(d.modifiers)
+    return not SOURCES.keys().isdisjoint(d.modifiers)
 
 
 def wrap(d: Decoder, function: Callable[..., Any], reads: list[Reader], write: Writer) -> Execute:
-    name = next(name for name in _SOURCES if name in d.modifiers)
-    source = _SOURCES[name](d.modifiers[name])
+    name = next(name for name in SOURCES if name in d.modifiers)
+    source = SOURCES[name](d.modifiers[name])
     exists = (source >= 0) & (source < WAVE)
     source = source % WAVE
     rows, banks = d.modifiers.get("row_mask", 15), d.modifiers.get("bank_mask", 15)

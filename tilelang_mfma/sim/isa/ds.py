@@ -76,8 +76,6 @@ def update(c: Cohort, access: Access, name: str, kind: str, operands: list[Array
 
 
 def _addresses(d: Decoder, operand: str) -> Callable[[Cohort], Pattern]:
-    if "gds" in d.modifiers:
-        raise d.unsupported("gds")
     d.moves_data, d.counters = True, ("lgkmcnt",)
     addresses = d.bits(operand, steer=True)
     return lambda c: c.machine.launch.patterns.get(c, addresses(c), c.mask)

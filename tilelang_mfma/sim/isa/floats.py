@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, reduce
 
 import numpy as np
 
@@ -135,6 +135,8 @@ def divide_scale(a: Array, denominator: Array, numerator: Array) -> tuple[Array,
     ]
     conditions, shifts, changed = zip(*cases, strict=True)
     zero = (denominator == 0) | (numerator == 0)
+    if not reduce(np.logical_or, conditions, zero).any():
+        return a, zero
     scaled = np.where(zero, np.nan, ldexp(a, np.select(conditions, shifts, 0)))
     return scaled, np.select(conditions, changed, False) & ~zero
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
-from typing import TYPE_CHECKING, Any, NamedTuple
+from functools import cache, wraps
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -24,6 +24,9 @@ Reader = Callable[["Cohort"], np.ndarray]
 Writer = Callable[["Cohort", np.ndarray], None]
 Execute = Callable[["Cohort"], Any]
 """Returns None to fall through. `control` says what else it may return."""
+
+_Closure = TypeVar("_Closure")
+_SHARED_CLOSURES = 1 << 14
 
 LANES = np.arange(WAVE)
 DTYPES = {
@@ -82,7 +85,7 @@ def _constant(text: str, dtype: np.dtype) -> np.ndarray | None:
     wide = dtype.itemsize == 8
     if text in _NAMED_CONSTANTS:
         bits = _NAMED_CONSTANTS[text] >> (0 if wide else 32)
-    elif re.fullmatch(r"-?(0x[\da-f]+|\d+)", text):
+    elif re.fullmatch(r"-?(0x[\da-fA-F]+|\d+)", text):
         bits = int(text, 0)
         if dtype == np.float64 and text.startswith("0x") and bits < 2**32:
             bits <<= 32
@@ -92,6 +95,26 @@ def _constant(text: str, dtype: np.dtype) -> np.ndarray | None:
     else:
         return None
     return np.array([[bits % 2 ** (64 if wide else 32)]], np.uint64 if wide else np.uint32)
+
+
+def _shared(method: Callable[..., _Closure]) -> Callable[..., _Closure]:
+    """Lets all instructions with one operand share its closure, which makes decoding cheap."""
+    known: dict[tuple, tuple[_Closure, int, int]] = {}
+
+    @wraps(method)
+    def lookup(d: Decoder, *args: Any) -> _Closure:
+        if args not in known:
+            if len(known) >= _SHARED_CLOSURES:
+                known.clear()
+            fresh = Decoder(d.instruction, d.arch)
+            fresh.reads = 0
+            known[args] = method(fresh, *args), fresh.reads, fresh.writes
+        closure, reads, writes = known[args]
+        d.reads |= reads
+        d.writes |= writes
+        return closure
+
+    return lookup
 
 
 class Decoder:
@@ -191,6 +214,7 @@ class Decoder:
 
         return read
 
+    @_shared
     def source(
         self, operand: str, kind: str, field: Field | None = None, negate: int = 0
     ) -> Reader:
@@ -227,6 +251,7 @@ class Decoder:
         first = self.use(operand).first
         return lambda c: c.lanes(first)
 
+    @_shared
     def dest(self, operand: str, kind: str, field: Field | None = None) -> Writer:
         """Converts a result to `kind` and stores it, in active lanes if the register has lanes."""
         found = self.use(operand, write=True)

@@ -93,7 +93,7 @@ def _float_dot(name: str, d: Decoder) -> Execute:
             operand = hex(int(np.float32(operand).view(np.uint32)) >> 16)
         return apply(widen, [_source(d, operand, "b16", position, high)])
 
-    addend = d.source(d.operands[3 % len(d.operands)], "f32", negate=d.flag("neg_lo", 2))
+    addend = d.source(d.operands[3 % len(d.operands)], "f32", None, d.flag("neg_lo", 2))
     function = with_output_modifiers(d, lambda a, b, x, y, c: a * b + x * y + c, "f32")
     result = apply(function, [factor(0, 0), factor(1, 0), factor(0, 1), factor(1, 1), addend])
     write = d.dest(d.operands[0], "f32")
