@@ -93,18 +93,25 @@ private:
   }
 
   // float16 holds every value: the fields move into its own, and a product corrects the bias.
-  static TL_DEVICE Lanes<_Float16, 2> decode(Halves code) {
-    if constexpr (specials == ieee) return as<_Float16, 2>(code);
-    Halves bits = mantissa == 3 ? as<u16, 2>(as<short, 2>(code) >> 1) & 0xbfff : code;
-    Halves scale = (30 - bias) << 10;
+  static TL_DEVICE Lanes<_Float16, 2> decode(Halves pair) {
+    if constexpr (specials == ieee) return as<_Float16, 2>(pair);
+    constexpr u32 both = 0x10001;
+    u32 code = word(pair), scale = ((30 - bias) << 10) * both;
+    u32 bits = mantissa == 3 ? word(as<short, 2>(code) >> 1) & 0xbfff * both : code;
     if constexpr (bias > 15) { // The top exponent is a number here, but not in float16.
-      Halves is_top = __builtin_elementwise_sub_sat(Halves(0x400), ~bits & 0x7c00);
+      u32 is_top = if_zero<0x400>(~bits & 0x7c00 * both);
       bits -= is_top, scale += is_top;
     }
-    Halves from_nan = specials == all_ones ? ~code & 0x7f00 : code ^ 0x8000;
-    Halves is_nan = __builtin_elementwise_sub_sat(Halves(0xff), from_nan); // No compare is packed.
-    return as<_Float16, 2>(as<u16, 2>(as<_Float16, 2>(bits) * as<_Float16, 2>(scale)) | is_nan << 8);
+    u32 is_nan = if_zero<0xff>(specials == all_ones ? ~code & 0x7f00 * both : code ^ 0x8000 * both);
+    return as<_Float16, 2>(word(as<_Float16, 2>(bits) * as<_Float16, 2>(scale)) | is_nan << 8);
   }
+
+  // `flag` in each half that is 0; the others must be at least `flag`. No compare is packed.
+  template <u16 flag> static TL_DEVICE u32 if_zero(u32 halves) {
+    return word(__builtin_elementwise_sub_sat(Halves(flag), as<u16, 2>(halves)));
+  }
+
+  template <class Pair> static TL_DEVICE u32 word(Pair pair) { return __builtin_bit_cast(u32, pair); }
 };
 
 } // namespace tl_mfma::num
