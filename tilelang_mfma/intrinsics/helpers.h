@@ -1,0 +1,193 @@
+// What the lowered GEMMs call. A register array comes as an untyped pointer and an offset in
+// elements, which is a constant once loops are unrolled. LDS addresses are in bytes.
+namespace tl_mfma {
+
+template <class T, int N> struct VectorOf { typedef T type __attribute__((ext_vector_type(N))); };
+template <class T> struct VectorOf<T, 1> { typedef T type; };
+template <class T, int N> using Vector = typename VectorOf<T, N>::type;
+
+template <int Bytes> struct BitsOf { typedef Vector<unsigned int, Bytes / 4> type; };
+template <> struct BitsOf<2> { typedef unsigned short type; };
+template <> struct BitsOf<1> { typedef unsigned char type; };
+template <int Bytes> using Bits = typename BitsOf<Bytes>::type;
+
+// Count elements of Size bytes, Stride apart in a register array.
+template <int Size, int Count, int Stride> struct Slice {
+  static constexpr int size = Size, bytes = Size * Count;
+  static constexpr int pieces = Stride == 1 ? 1 : Count, piece = bytes / pieces;
+
+  // What the slice does not fill is zero.
+  template <class V> static TL_DEVICE V get(const void *array, int at) {
+    V value = {};
+#pragma unroll
+    for (int i = 0; i < pieces; ++i)
+      __builtin_memcpy((char *)&value + i * piece, (const char *)array + (at + i * Stride) * Size, piece);
+    return value;
+  }
+
+  template <class V> static TL_DEVICE void put(void *array, int at, V value) {
+#pragma unroll
+    for (int i = 0; i < pieces; ++i)
+      __builtin_memcpy((char *)array + (at + i * Stride) * Size, (const char *)&value + i * piece, piece);
+  }
+};
+
+enum Specials { none, ieee, all_ones, negative_zero };
+
+// A slice of packed minifloats, read as bf16.
+template <class S, int Exponent, int Mantissa, int Bias, Specials Kind> struct Widened {
+  static constexpr int width = 1 + Exponent + Mantissa;
+
+  static TL_DEVICE unsigned short widen(unsigned code) {
+    constexpr unsigned top = 1u << (width - 1), one = 1u << Mantissa, infinity = top - one;
+    const unsigned magnitude = code & (top - 1);
+    const float denormal = magnitude * __builtin_bit_cast(float, (128 - Bias - Mantissa) << 23);
+    unsigned wide = magnitude < one ? __builtin_bit_cast(unsigned, denormal) >> 16
+                                    : (magnitude << (7 - Mantissa)) + ((127 - Bias) << 7);
+    if (Kind == ieee && magnitude >= infinity) wide = magnitude == infinity ? 0x7f80 : 0x7fc0;
+    if (Kind == all_ones ? magnitude == top - 1 : Kind == negative_zero && code == top) wide = 0x7fc0;
+    return wide | (code & top) << (16 - width);
+  }
+
+  template <class V> static TL_DEVICE V get(const void *array, int at) {
+    constexpr int count = sizeof(V) / 2;
+    const auto packed = S::template get<unsigned long long>(array, at);
+    Vector<unsigned short, count> wide;
+#pragma unroll
+    for (int i = 0; i < count; ++i) wide[i] = widen(packed >> (i * width) & ((1 << width) - 1));
+    return __builtin_bit_cast(V, wide);
+  }
+};
+
+template <class S> TL_DEVICE void copy(void *to, const void *from, int at) {
+  S::put(to, at, S::template get<Bits<S::bytes>>(from, at));
+}
+
+template <class S> TL_DEVICE void zero_unless(void *array, int at, bool keep) {
+  typedef Vector<unsigned int, (S::bytes + 3) / 4> V;
+  S::put(array, at, keep ? S::template get<V>(array, at) : V{});
+}
+
+template <int Bytes> TL_DEVICE void clear(void *array) { __builtin_memset(array, 0, Bytes); }
+
+#define TL_MFMA_LDS __attribute__((address_space(3)))
+
+TL_DEVICE int lds_address(const void *lds) { return (int)(unsigned long long)(TL_MFMA_LDS char *)lds; }
+
+TL_DEVICE TL_MFMA_LDS char *lds_pointer(int address) {
+  return (TL_MFMA_LDS char *)(unsigned long long)(unsigned)address;
+}
+
+template <class S> TL_DEVICE void lds_read(void *array, int at, int address) {
+  typedef Bits<S::bytes> __attribute__((may_alias)) V;
+  S::put(array, at, (Bits<S::bytes>)*(TL_MFMA_LDS V *)lds_pointer(address));
+}
+
+template <class S> TL_DEVICE void lds_write(const void *array, int at, int address) {
+  typedef Bits<S::bytes> __attribute__((may_alias)) V;
+  *(TL_MFMA_LDS V *)lds_pointer(address) = S::template get<Bits<S::bytes>>(array, at);
+}
+
+template <class S> TL_DEVICE void lds_read_transposed(void *array, int at, int address) {
+#ifdef __gfx950__
+  if constexpr (S::size == 2)
+    S::put(array, at, __builtin_amdgcn_ds_read_tr16_b64_v4i16((TL_MFMA_LDS Vector<short, 4> *)lds_pointer(address)));
+  else
+    S::put(array, at, __builtin_amdgcn_ds_read_tr8_b64_v2i32((TL_MFMA_LDS Vector<int, 2> *)lds_pointer(address)));
+#endif
+}
+
+// Buffer loads. Whatever lies at or beyond `bytes` from the descriptor's base reads as zero.
+typedef Vector<int, 4> Descriptor;
+
+TL_DEVICE void describe(void *descriptor, const void *tensor, long long byte_offset, int bytes) {
+  const unsigned long long base = (unsigned long long)tensor + byte_offset;
+  Slice<4, 4, 1>::put(descriptor, 0, Descriptor{
+      (int)__builtin_amdgcn_readfirstlane((int)base),
+      (int)__builtin_amdgcn_readfirstlane((int)(base >> 32) & 0xffff),
+      (int)__builtin_amdgcn_readfirstlane(bytes), 0x00020000});
+}
+
+#define TL_MFMA_BUFFER_LOAD(Bytes, Suffix) \
+  __device__ Bits<Bytes> buffer_load_##Bytes(Descriptor, int, int, int) __asm("llvm.amdgcn.raw.buffer.load." Suffix);
+TL_MFMA_BUFFER_LOAD(1, "i8")
+TL_MFMA_BUFFER_LOAD(2, "i16")
+TL_MFMA_BUFFER_LOAD(4, "i32")
+TL_MFMA_BUFFER_LOAD(8, "v2i32")
+TL_MFMA_BUFFER_LOAD(16, "v4i32")
+
+template <class S> TL_DEVICE void buffer_load(void *array, int at, const void *descriptor, int offset) {
+  const auto d = Slice<4, 4, 1>::get<Descriptor>(descriptor, 0);
+  if constexpr (S::bytes == 16) S::put(array, at, buffer_load_16(d, offset, 0, 0));
+  else if constexpr (S::bytes == 8) S::put(array, at, buffer_load_8(d, offset, 0, 0));
+  else if constexpr (S::bytes == 4) S::put(array, at, buffer_load_4(d, offset, 0, 0));
+  else if constexpr (S::bytes == 2) S::put(array, at, buffer_load_2(d, offset, 0, 0));
+  else S::put(array, at, buffer_load_1(d, offset, 0, 0));
+}
+
+// A whole wave's load, straight into LDS from `address` on. It is assembly because the compiler
+// would wait for the builtin before every LDS read, so `wait_for_loads` must follow. `s_nop` gives
+// M0 its wait state; the first load with a descriptor also gives five to a VALU that wrote it.
+template <int Bytes, bool First>
+TL_DEVICE void buffer_load_to_lds(int address, const void *descriptor, int offset) {
+  const auto d = Slice<4, 4, 1>::get<Descriptor>(descriptor, 0);
+  const int m0 = __builtin_amdgcn_readfirstlane(address);
+#define TL_MFMA_DIRECT(Op) \
+  asm volatile("s_mov_b32 m0, %0\n\ts_nop %3\n\t" Op " %1, %2, 0 offen lds" \
+               : : "s"(m0), "v"(offset), "s"(d), "n"(First ? 3 : 0) : "memory")
+  if constexpr (Bytes == 16) TL_MFMA_DIRECT("buffer_load_dwordx4");
+  else TL_MFMA_DIRECT("buffer_load_dword");
+}
+
+template <int InFlight> TL_DEVICE void wait_for_loads() {
+  constexpr int count = InFlight < 63 ? InFlight : 63, other_counters = 0xf70;
+  __builtin_amdgcn_s_waitcnt(count % 16 | count / 16 << 14 | other_counters);
+  asm volatile("" : : : "memory");
+}
+
+TL_DEVICE int uniform(int value) { return __builtin_amdgcn_readfirstlane(value); }
+TL_DEVICE void keep_order() { __builtin_amdgcn_sched_barrier(0); }
+TL_DEVICE void bare_barrier() { __builtin_amdgcn_s_barrier(); }
+template <int Level> TL_DEVICE void set_priority() { __builtin_amdgcn_s_setprio(Level); }
+
+// The value that lane `lane ^ Mask` holds.
+template <int Mask, class T> TL_DEVICE T exchange(T value) {
+  constexpr int words = (sizeof(T) + 3) / 4;
+  int bits[words] = {};
+  __builtin_memcpy(bits, &value, sizeof(T));
+#pragma unroll
+  for (int i = 0; i < words; ++i) {
+    if constexpr (Mask < 32) bits[i] = __builtin_amdgcn_ds_swizzle(bits[i], Mask << 10 | 0x1f);
+    else bits[i] = __builtin_amdgcn_ds_bpermute((threadIdx.x % 64 ^ Mask) * 4, bits[i]);
+  }
+  __builtin_memcpy(&value, bits, sizeof(T));
+  return value;
+}
+
+// One function for each instruction in use follows. X, Y and D are slices.
+#define TL_MFMA_INSTRUCTION(Name, Builtin, In, InCount, Out, OutCount)                             \
+  template <class X, class Y, class D>                                                             \
+  TL_DEVICE void Name(const void *x, int xi, const void *y, int yi, void *d, int di) {             \
+    D::put(d, di, Builtin(X::template get<Vector<In, InCount>>(x, xi),                             \
+                          Y::template get<Vector<In, InCount>>(y, yi),                             \
+                          D::template get<Vector<Out, OutCount>>(d, di), 0, 0, 0));                \
+  }
+
+// With no scales given, both are the constant 0, which selects the unscaled instruction.
+#define TL_MFMA_MIXED_INSTRUCTION(Name, Builtin, In, InCount, Out, OutCount)                       \
+  template <class X, class Y, class D, int XFormat, int YFormat, class XScales = void,             \
+            int XByte = 0, class YScales = void, int YByte = 0>                                    \
+  TL_DEVICE void Name(const void *x, int xi, const void *y, int yi, void *d, int di,               \
+                      const void *xs = nullptr, int xsi = 0, const void *ys = nullptr, int ysi = 0) { \
+    D::put(d, di, Builtin(X::template get<Vector<In, InCount>>(x, xi),                             \
+                          Y::template get<Vector<In, InCount>>(y, yi),                             \
+                          D::template get<Vector<Out, OutCount>>(d, di), XFormat, YFormat,         \
+                          XByte, scales<XScales>(xs, xsi), YByte, scales<YScales>(ys, ysi)));      \
+  }
+
+template <class S> TL_DEVICE int scales(const void *array, int at) {
+  if constexpr (__is_same(S, void)) return 0;
+  else return S::template get<int>(array, at);
+}
+
+}  // namespace tl_mfma

@@ -1,0 +1,59 @@
+"""Weights reordered once, so that a wave reads them straight into registers.
+
+Format version 1 stores a matrix of R rows (M of A, or N of B) by K as
+
+    [ceil(R / 16), ceil(K / V), 16, V],  out[r // 16, k // V, r % 16, k % V] = matrix[r, k]
+
+where V elements are 16 bytes, and the padding is zero. It is the same on every chip: the 16 lanes
+that hold 16 rows read 256 bytes in a row, and the next 16 lanes the 256 that follow.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from tilelang_mfma.layout.distribution import Index, ceil_div
+from tilelang_mfma.layout.moves import WIDEST
+
+if TYPE_CHECKING:
+    import torch
+
+VERSION = 1
+BLOCK_ROWS = 16
+
+
+def preshuffle(weight: torch.Tensor, *, k_dim: int = -1, version: int = 1) -> torch.Tensor:
+    """Reorder the last two axes of `weight` for `a_preshuffled` or `b_preshuffled`.
+
+    `k_dim` says which of the two is K: -1 for A of [M, K] or B of [N, K], and -2 for their
+    transposes. Leading axes, such as experts, are kept. `version` is the stored format's.
+    """
+    import torch
+
+    if version != VERSION:
+        raise ValueError(f"preshuffle format version {version!r} is unknown: use {VERSION}")
+    if weight.dim() < 2 or k_dim not in (-1, -2, weight.dim() - 1, weight.dim() - 2):
+        raise ValueError(
+            f"cannot preshuffle a tensor of shape {tuple(weight.shape)} with k_dim={k_dim}: it "
+            "needs two axes or more, and K must be one of the last two (k_dim=-1 or -2)"
+        )
+    matrix = weight.detach().movedim(k_dim, -1)
+    *leading, rows, k = matrix.shape
+    width = WIDEST // matrix.element_size()
+    blocks = (ceil_div(rows, BLOCK_ROWS), BLOCK_ROWS, ceil_div(k, width), width)
+    padded = torch.zeros(
+        (*leading, blocks[0] * BLOCK_ROWS, blocks[2] * width),
+        dtype=matrix.dtype,
+        device=matrix.device,
+    )
+    padded[..., :rows, :k] = matrix
+    return padded.view(*leading, *blocks).transpose(-3, -2).contiguous()
+
+
+def blocked(indices: Sequence[Index], block: Sequence[int]) -> list[Index]:
+    """The four indices of a matrix's element, when it is stored in blocks of this shape."""
+    pairs = list(zip(indices, block, strict=True))
+    return [index // extent for index, extent in pairs] + [
+        index % extent for index, extent in pairs
+    ]

@@ -1,0 +1,265 @@
+"""One GEMM cut into instructions: an immutable plan from which every layout and call follows.
+
+Operands are numbered A = 0, B = 1, and their MX scales 2 and 3; `operand % 2` is the side. Each has
+K and an outer axis, which is C's axis of the same number. So nothing is written twice for B.
+
+The plan fixes C's distribution. One side enters the instruction as Y, whose rows are on the lanes
+just as D's columns are, so that side's outer axis is C's. The other enters as X; its outer axis is
+C's too, after the digits that D keeps in registers have moved onto the lanes. K may be dealt out in
+any order that both sides share, which is what lets a result feed the next GEMM where it lies.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import groupby
+
+from tilelang_mfma.arch import WAVE, Arch
+from tilelang_mfma.intrinsics.catalogue import INSTRUCTIONS, MIXED, Instruction
+from tilelang_mfma.intrinsics.formats import BF16, F32, SCALE_BLOCK, XF32, Format
+from tilelang_mfma.layout.distribution import Axis, Digit, Distribution, ceil_div, threads
+
+
+@dataclass(frozen=True)
+class Problem:
+    """C += A·B for one tile. `k` counts numbers, however they are packed."""
+
+    arch: Arch
+    m: int
+    n: int
+    k: int
+    formats: tuple[Format, Format]
+    k_last: tuple[bool, bool]
+    """For each side, whether K is the buffer's last axis."""
+    scaled: bool = False
+
+    def outer(self, operand: int) -> int:
+        return (self.m, self.n)[operand % 2]
+
+    def stored(self, operand: int, count: int) -> int:
+        """Elements of the operand's buffer that go with `count` numbers along K."""
+        return self.formats[operand].stored(count) if operand < 2 else ceil_div(count, SCALE_BLOCK)
+
+    def size(self, operand: int) -> int:
+        return self.formats[operand].size if operand < 2 else 1
+
+    def k_dim(self, operand: int) -> int:
+        return int(operand >= 2 or self.k_last[operand])
+
+    @property
+    def operands(self) -> range:
+        return range(4 if self.scaled else 2)
+
+    @cached_property
+    def multiplied_as(self) -> tuple[Format, Format]:
+        """What the instruction sees. bf16 holds every minifloat exactly, and none as a denormal."""
+        a, b = self.formats
+        if any(i.takes(a, b, self.arch) for i in INSTRUCTIONS):
+            return a, b
+        if {a, b} <= {F32, XF32}:
+            return F32, F32
+        if a.minifloat and b.minifloat:
+            return BF16, BF16
+        raise ValueError(
+            f"A is {a.name} and B is {b.name}, but matrix cores multiply two operands of one type "
+            "(or two 8-, 6- or 4-bit floats): cast one operand to the other's type"
+        )
+
+    def instructions(self, swapped: bool) -> tuple[Instruction, ...]:
+        """Those that can do this product, the deepest first."""
+        x, y = self.multiplied_as[::-1] if swapped else self.multiplied_as
+        found = (
+            i
+            for i in INSTRUCTIONS
+            if i.scaled == self.scaled
+            and i.takes(x, y, self.arch)
+            and all(i.depth * f.bits % 8 == 0 for f in self.formats)
+        )
+        return tuple(sorted(found, key=lambda i: -i.depth))
+
+
+@dataclass(frozen=True)
+class Segment:
+    """A stretch of K, in numbers, and how each operand's stored elements are dealt out along it."""
+
+    start: int
+    extent: int
+    axes: tuple[Axis, ...]
+
+
+@dataclass(frozen=True)
+class Step:
+    """One instruction's worth of K: each lane's numbers from `position` on, within a segment."""
+
+    instruction: Instruction
+    segment: int
+    position: int
+
+
+@dataclass(frozen=True)
+class Product:
+    """One instruction, on block `blocks[0]` of A and block `blocks[1]` of B."""
+
+    step: Step
+    blocks: tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Tiling:
+    problem: Problem
+    instructions: tuple[Instruction, ...]
+    """Of one M×N shape, the deepest first. The others serve tails of K."""
+    swapped: bool
+    """B is X and A is Y, so that a lane's results are neighbours along N."""
+    c: Distribution
+    segments: tuple[Segment, ...]
+    interleave: int = 1
+    """This many blocks of X take turns element by element, so that a lane's rows are neighbours."""
+
+    @property
+    def x_side(self) -> int:
+        return int(self.swapped)
+
+    @cached_property
+    def outer_axes(self) -> tuple[Axis, Axis] | None:
+        """A's M axis and B's N axis, or None if the instruction cannot produce `c`."""
+        instruction = self.instructions[0]
+        x = _x_axis(self.c.axes[self.x_side], instruction, self.interleave)
+        y = self.c.axes[1 - self.x_side]
+        lanes = sorted((d for d in y.split(WAVE) if 0 < d.stride < WAVE), key=lambda d: d.stride)
+        if x is None or Axis.of(*lanes) != instruction.result().axes[1]:
+            return None
+        return (y, x) if self.swapped else (x, y)
+
+    def outer_axis(self, operand: int) -> Axis:
+        assert self.outer_axes is not None
+        return self.outer_axes[operand % 2]
+
+    def operand(self, operand: int, segment: int = 0) -> Distribution:
+        """How a segment of the operand lies in registers, with its axes in the buffer's order."""
+        part, problem = self.segments[segment], self.problem
+        shape = (problem.outer(operand), problem.stored(operand, part.extent))
+        found = Distribution(shape, (self.outer_axis(operand), part.axes[operand]), self.c.threads)
+        return found.transposed(problem.k_dim(operand) == 0)
+
+    @cached_property
+    def blocks(self) -> tuple[int, int]:
+        """The blocks of A and of B that one wave multiplies."""
+        problem = self.problem
+        return self.outer_axis(0).used(problem.m), self.outer_axis(1).used(problem.n)
+
+    @property
+    def waves(self) -> tuple[int, int]:
+        m, n = (axis.width // axis.without_waves(WAVE).width for axis in self.c.axes)
+        return m, n
+
+    @cached_property
+    def steps(self) -> tuple[Step, ...]:
+        return tuple(step for index in range(len(self.segments)) for step in self._steps(index))
+
+    def _steps(self, index: int) -> Iterator[Step]:
+        segment, formats = self.segments[index], self.problem.formats
+        left = max(
+            f.numbers(axis.used(f.stored(segment.extent)))
+            for f, axis in zip(formats, segment.axes, strict=False)
+        )
+        position = 0
+        while left > 0:
+            instruction = self.instructions[0]
+            if left < instruction.depth:
+                instruction = min(self.instructions, key=lambda i: self._tail_cost(i, left))
+            yield Step(instruction, index, position)
+            position, left = position + instruction.depth, left - instruction.depth
+
+    def _tail_cost(self, instruction: Instruction, left: int) -> tuple[int, int, int]:
+        count = ceil_div(left, instruction.depth)
+        return count * self._cycles(instruction), count, instruction.depth
+
+    def _cycles(self, instruction: Instruction) -> int:
+        return instruction.cycles_on(self.problem.arch, *self.problem.multiplied_as)
+
+    @property
+    def cycles(self) -> int:
+        """Matrix-core cycles in each wave."""
+        per_block = sum(self._cycles(step.instruction) for step in self.steps)
+        return per_block * self.blocks[0] * self.blocks[1]
+
+    @property
+    def multiply_adds(self) -> int:
+        """What all the waves compute, padding and replicas included."""
+        first = self.instructions[0]
+        depth = sum(step.instruction.k for step in self.steps)
+        blocks = self.blocks[0] * self.blocks[1] * (self.c.threads // WAVE)
+        return blocks * first.m * first.columns * depth
+
+    def products(self) -> list[Product]:
+        """In an order that uses up each loaded vector soon: the side with more blocks streams by."""
+        streamed = int(self.blocks[1] > self.blocks[0])
+        order = []
+        for _, group in groupby(self.steps, key=self._vector):
+            steps = list(group)
+            for i in range(self.blocks[streamed]):
+                for step in steps:
+                    for j in range(self.blocks[1 - streamed]):
+                        order.append(Product(step, (j, i) if streamed else (i, j)))
+        return order
+
+    def _vector(self, step: Step) -> tuple[int, int]:
+        """Steps with the same value share a 128-bit read."""
+        return step.segment, step.position * self.problem.formats[0].bits // 128
+
+    def result_position(self, block: int) -> int:
+        """Where along C's axis a lane's first result for this block of X is."""
+        group, turn = divmod(block, self.interleave)
+        return group * self.interleave * self.instructions[0].results + turn
+
+    def with_k(self, extent: int) -> Tiling:
+        """The same tiling of a shorter K."""
+        segment = replace(self.segments[0], extent=extent)
+        return replace(self, problem=replace(self.problem, k=extent), segments=(segment,))
+
+
+def keeps_hardware_order(problem: Problem, instruction: Instruction) -> bool:
+    """Whether K's order is not ours to choose: scales or unequal widths tie it to the hardware's."""
+    a, b = problem.formats
+    return instruction.kinds[0] == MIXED and (a.bits != b.bits or (problem.scaled and a.bits == 8))
+
+
+def deal_k(problem: Problem, instruction: Instruction, run: int) -> tuple[Axis, ...]:
+    """Each operand's K axis when a lane takes `run` numbers at a time."""
+    fixed = keeps_hardware_order(problem, instruction)
+    runs = [f.stored(instruction.native_run(f.bits) if fixed else run) for f in problem.formats]
+    runs += [1 if fixed else run // SCALE_BLOCK] * 2 * problem.scaled
+    return tuple(instruction.k_axis(stored) for stored in runs)
+
+
+def _x_axis(c_axis: Axis, instruction: Instruction, interleave: int) -> Axis | None:
+    """Move onto X's lanes the digits of C's axis that number the rows of one instruction."""
+    run, groups = instruction.result_run, instruction.groups
+    if instruction.result().axes[0].run(instruction.m) == 1:  # Groups first, then registers.
+        group_stride, results = 1, [threads(instruction.results, groups)]
+    else:
+        group_stride = run
+        results = [threads(run, 1), threads(instruction.results // run, run * groups)]
+    wanted = [digit for digit in (Digit(interleave), *results) if digit.size > 1]
+    digits, lanes = [], []
+    for digit in c_axis.split(WAVE):
+        if 0 < digit.stride < WAVE:
+            lanes.append(digit)
+            digits.append(threads(digit.size, digit.stride // instruction.columns * group_stride))
+            continue
+        size = digit.size
+        while not digit.stride and wanted and size > 1:
+            taken = min(size, wanted[0].size)
+            if size % taken or wanted[0].size % taken:
+                return None
+            digits.append(Digit(taken, wanted[0].stride))
+            rest = Digit(wanted[0].size // taken, wanted[0].stride * taken)
+            wanted[:1] = [rest] * (rest.size > 1)
+            size //= taken
+        digits.append(Digit(size, digit.stride))
+    if Axis.of(*sorted(lanes, key=lambda d: d.stride)) != instruction.k_axis(1):
+        return None
+    return Axis.of(*digits, *wanted)

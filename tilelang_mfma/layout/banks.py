@@ -1,0 +1,34 @@
+"""What an LDS instruction costs, from the addresses of its lanes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tilelang_mfma.arch import BANK_BYTES, Arch, LdsPhases
+
+
+@dataclass(frozen=True, eq=False)
+class Access:
+    """LDS instructions of one kind: the byte `addresses` of [instruction, lane]."""
+
+    addresses: np.ndarray
+    width: int
+    write: bool = False
+
+    def phases(self, arch: Arch) -> LdsPhases:
+        return (arch.lds_writes if self.write else arch.lds_reads)[max(self.width, BANK_BYTES)]
+
+    def dwords(self, arch: Arch) -> np.ndarray:
+        """The dwords that are wanted together, one row for each instruction and lane group."""
+        first = self.addresses[:, np.array(self.phases(arch).groups)] // BANK_BYTES
+        dwords = first[..., None] + np.arange(max(self.width // BANK_BYTES, 1))
+        return dwords.reshape(first.shape[0] * first.shape[1], -1)
+
+    def conflicts(self, arch: Arch) -> int:
+        """Cycles beyond the one that each lane group takes at best."""
+        banks = self.phases(arch).banks
+        return sum(
+            int(np.bincount(np.unique(group) % banks).max()) - 1 for group in self.dwords(arch)
+        )

@@ -1,0 +1,129 @@
+"""Where the elements of a tile lie in LDS, solved so that its accesses do not share banks.
+
+A tile is cut into lines, and each line into 16-byte chunks. A chunk's number within its line is
+XORed with a linear function f of the line's number. Two chunks wanted at the same moment then
+share a bank exactly when they agree in the bank bits that f cannot reach, and
+
+    f(line₁ ^ line₂) == chunk₁ ^ chunk₂
+
+in the bits that it can. So every pair of lanes in one lane group forbids one value of f, and the
+solver picks f bit by bit to avoid them all.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+import numpy as np
+
+from tilelang_mfma.arch import BANK_BYTES, Arch
+from tilelang_mfma.layout.banks import Access
+from tilelang_mfma.layout.distribution import Index
+
+CHUNK_BYTES = 16
+_BEAM = 48
+
+
+@dataclass(frozen=True)
+class TileLayout:
+    """A matrix of `size`-byte elements, stored by rows or, if `transposed`, by columns.
+
+    `masks[i]` is XORed into the chunk number where bit i of the line number is set.
+    """
+
+    shape: tuple[int, int]
+    size: int
+    transposed: bool = False
+    line_bytes: int = CHUNK_BYTES
+    masks: tuple[int, ...] = ()
+
+    def offset(self, row: Index, column: Index) -> Index:
+        """In elements."""
+        rows, columns = self.shape
+        return self.permute(column * rows + row if self.transposed else row * columns + column)
+
+    def element(self, offset: Index) -> tuple[Index, Index]:
+        """The inverse of `offset`."""
+        plain, (rows, columns) = self.permute(offset), self.shape
+        if self.transposed:
+            return plain % rows, plain // rows
+        return plain // columns, plain % columns
+
+    def permute(self, offset: Index) -> Index:
+        """Apply the swizzle, which is its own inverse."""
+        if not any(self.masks):
+            return offset
+        chunk, span = CHUNK_BYTES // self.size, 1 << max(self.masks).bit_length()
+        line, low = offset // (self.line_bytes // self.size), offset // chunk % span
+        for bit, mask in enumerate(self.masks):
+            if mask:
+                low = low ^ (line // (1 << bit) % 2 * mask)
+        return offset // (chunk * span) * (chunk * span) + low % span * chunk + offset % chunk
+
+
+def solve_swizzle(plain: TileLayout, accesses: Iterable[Access], arch: Arch) -> TileLayout:
+    """Swizzle `plain` for these accesses to it, with as few conflicts as can be found."""
+    line_bytes = _line_bytes(plain, arch)
+    if line_bytes % (2 * CHUNK_BYTES):
+        return plain
+    chunks = line_bytes // CHUNK_BYTES
+    span = min(chunks & -chunks, _bank_bytes(arch) // CHUNK_BYTES)
+    forbidden: Counter[tuple[int, int, int]] = Counter()
+    for access in accesses:
+        forbidden.update(_collisions(access, arch, chunks, span))
+    return replace(plain, line_bytes=line_bytes, masks=_search(frozenset(forbidden.items()), span))
+
+
+def _bank_bytes(arch: Arch) -> int:
+    return max(phases.banks for phases in arch.lds_reads.values()) * BANK_BYTES
+
+
+def _line_bytes(plain: TileLayout, arch: Arch) -> int:
+    """A row, or as many rows of a power-of-two length as lie side by side in the banks."""
+    rows, columns = plain.shape[::-1] if plain.transposed else plain.shape
+    line = columns * plain.size
+    while line & (line - 1) == 0 and line < _bank_bytes(arch) and rows % 2 == 0:
+        line, rows = line * 2, rows // 2
+    return line
+
+
+def _collisions(
+    access: Access, arch: Arch, chunks: int, span: int
+) -> Counter[tuple[int, int, int]]:
+    """(line₁ ^ line₂, chunk₁ ^ chunk₂, the bits that matter) for each pair that could collide."""
+    phases = access.phases(arch)
+    bank_chunks = phases.banks * BANK_BYTES // CHUNK_BYTES
+    reach = min(span, bank_chunks) - 1
+    groups = access.addresses[:, np.array(phases.groups)].reshape(-1, len(phases.groups[0]))
+    line, chunk = groups // (chunks * CHUNK_BYTES), groups // CHUNK_BYTES
+    fixed = (chunk % bank_chunks & ~reach) * CHUNK_BYTES + groups % CHUNK_BYTES // BANK_BYTES
+    first, second = np.triu_indices(groups.shape[1], 1)
+    lines = line[:, first] ^ line[:, second]
+    keys = lines * span + ((chunk[:, first] ^ chunk[:, second]) & reach)
+    values, counts = np.unique(
+        keys[(fixed[:, first] == fixed[:, second]) & (lines != 0)], return_counts=True
+    )
+    return Counter(
+        {(*divmod(int(key), span), reach): int(n) for key, n in zip(values, counts, strict=True)}
+    )
+
+
+@lru_cache(maxsize=1024)
+def _search(forbidden: frozenset[tuple[tuple[int, int, int], int]], span: int) -> tuple[int, ...]:
+    """A beam search over the masks. Among equally good ones, the one with fewest set wins."""
+    if not forbidden:
+        return ()
+    lines, values, reach, weight = np.array([(*key, n) for key, n in sorted(forbidden)]).T
+    masks = np.zeros((1, 0), int)
+    images = np.zeros((1, len(lines)), int)
+    for bit in range(int(lines.max()).bit_length()):
+        choice = np.tile(np.arange(span), len(masks))[:, None]
+        masks = np.hstack([masks.repeat(span, axis=0), choice])
+        images = images.repeat(span, axis=0) ^ (choice * (lines >> bit & 1))
+        cost = (((images & reach) == values) & (lines >> bit <= 1)) @ weight
+        best = np.lexsort(((masks != 0).sum(axis=1), cost))[: _BEAM * span]
+        masks, images = masks[best], images[best]
+    return tuple(int(mask) for mask in masks[0])

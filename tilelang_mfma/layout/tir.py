@@ -1,0 +1,140 @@
+"""Our layouts to and from TileLang's: the one module here that knows TVM."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Mapping
+from functools import lru_cache
+from math import prod
+from typing import Any
+
+import numpy as np
+from tilelang.layout import Fragment, Layout
+from tvm import tirx
+
+from tilelang_mfma.layout.distribution import Distribution, Index, fit_axis, unused_digits
+from tilelang_mfma.layout.swizzle import TileLayout
+
+
+class NotConstant(ValueError):
+    """An expression depends on something that is unknown while compiling."""
+
+
+def _truncated(a: Any, b: Any) -> Any:
+    return (a - np.fmod(a, b)) // b
+
+
+_BINARY: Mapping[type, Callable[[Any, Any], Any]] = {
+    tirx.Add: operator.add,
+    tirx.Sub: operator.sub,
+    tirx.Mul: operator.mul,
+    tirx.FloorDiv: operator.floordiv,
+    tirx.FloorMod: operator.mod,
+    tirx.Div: _truncated,
+    tirx.Mod: np.fmod,
+    tirx.Min: np.minimum,
+    tirx.Max: np.maximum,
+    tirx.EQ: operator.eq,
+    tirx.NE: operator.ne,
+    tirx.LT: operator.lt,
+    tirx.LE: operator.le,
+    tirx.GT: operator.gt,
+    tirx.GE: operator.ge,
+    tirx.And: np.logical_and,
+    tirx.Or: np.logical_or,
+}
+_CALLS: Mapping[str, Callable[..., Any]] = {
+    "tirx.bitwise_and": operator.and_,
+    "tirx.bitwise_or": operator.or_,
+    "tirx.bitwise_xor": operator.xor,
+    "tirx.bitwise_not": operator.invert,
+    "tirx.shift_left": operator.lshift,
+    "tirx.shift_right": operator.rshift,
+    "tirx.if_then_else": np.where,
+    "tirx.likely": np.asarray,
+}
+
+
+def evaluate(expr: tirx.PrimExpr, values: Mapping[tirx.Var, Any]) -> Any:
+    """The value of an integer expression, for arrays of values of its variables."""
+
+    def value(e: tirx.PrimExpr) -> Any:
+        if isinstance(e, tirx.IntImm):
+            return e.value
+        if isinstance(e, tirx.Var) and e in values:
+            return values[e]
+        if type(e) in _BINARY:
+            return _BINARY[type(e)](value(e.a), value(e.b))
+        if isinstance(e, tirx.Not):
+            return np.logical_not(value(e.a))
+        if isinstance(e, tirx.Cast) and "float" not in str(e.dtype):
+            return value(e.value) != 0 if str(e.dtype) == "bool" else value(e.value) + 0
+        if isinstance(e, tirx.Select):
+            return np.where(value(e.condition), value(e.true_value), value(e.false_value))
+        if isinstance(e, tirx.Call) and getattr(e.op, "name", "") in _CALLS:
+            return _CALLS[e.op.name](*map(value, e.args))
+        raise NotConstant(f"{e} is not known while compiling")
+
+    return value(expr)
+
+
+def as_expr(index: Index) -> tirx.PrimExpr:
+    return index if isinstance(index, tirx.PrimExpr) else tirx.IntImm("int32", int(index))
+
+
+@lru_cache(maxsize=256)
+def to_fragment(distribution: Distribution, shape: tuple[int, ...] | None = None) -> Fragment:
+    """`shape` may take in the padding."""
+    rank = len(distribution.shape)
+    return Fragment(
+        list(shape or distribution.shape),
+        forward_thread_fn=lambda *at: as_expr(distribution.locate(at[:rank], *at[rank:])[0]),
+        forward_index_fn=lambda *at: as_expr(distribution.locate(at)[1]),
+        replicate=distribution.replicas,
+    )
+
+
+@lru_cache(maxsize=256)
+def to_layout(tile: TileLayout, leading: tuple[int, ...] = ()) -> Layout:
+    """The layout of a stack of such tiles."""
+    return Layout([*leading, *tile.shape], lambda *at: [*at[:-2], tile.offset(*at[-2:])])
+
+
+def offset_function(layout: Layout) -> Callable[..., Index]:
+    """The element offset that `layout` gives to indices, be they arrays or expressions."""
+    variables = list(layout.get_forward_vars())
+    extents = [int(extent) for extent in layout.get_output_shape()]
+    flat = sum(index * prod(extents[i + 1 :]) for i, index in enumerate(layout.index))
+
+    def offset(*indices: Index) -> Index:
+        if any(isinstance(index, tirx.PrimExpr) for index in indices):
+            at = [tirx.Cast("int32", as_expr(index)) for index in indices]
+            return tirx.stmt_functor.substitute(flat, dict(zip(variables, at, strict=True)))
+        return evaluate(flat, dict(zip(variables, indices, strict=True)))
+
+    return offset
+
+
+def fragment_tables(fragment: Fragment) -> tuple[np.ndarray, np.ndarray]:
+    """The thread and the register of each [replica, *coordinates]."""
+    shape = [int(fragment.replicate_size), *(int(n) for n in fragment.get_input_shape())]
+    replica, *coordinates = np.indices(shape)
+    values = dict(zip(fragment.get_forward_vars()[-len(coordinates) :], coordinates, strict=True))
+    free = tirx.analysis.undefined_vars(fragment.thread, list(values))
+    thread = evaluate(fragment.thread, values | dict.fromkeys(free, replica))
+    register = offset_function(fragment)(*coordinates)
+    return np.broadcast_to(thread, shape), np.broadcast_to(register, shape)
+
+
+def from_fragment(fragment: Fragment, threads: int) -> Distribution | None:
+    """The distribution that gives each element to the same threads, if there is one."""
+    thread, _ = fragment_tables(fragment)
+    first, shape = thread.min(axis=0), thread.shape[1:]
+    edges = (np.moveaxis(first, i, 0).reshape(n, -1)[:, 0] for i, n in enumerate(shape))
+    axes = tuple(axis for axis in map(fit_axis, edges) if axis is not None)
+    if len(axes) < len(shape) or unused_digits(axes, threads) is None:
+        return None
+    found = Distribution(shape, axes, threads)
+    replica, *coordinates = np.indices((found.replicas, *shape))
+    ours = found.locate(coordinates, replica)[0] + 0 * replica
+    return found if np.array_equal(ours, np.sort(thread, axis=0)) else None

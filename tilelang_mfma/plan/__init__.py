@@ -1,0 +1,1 @@
+"""Pure functions that choose instructions, layouts and schedules. Nothing here knows TIR."""

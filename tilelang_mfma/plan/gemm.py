@@ -1,0 +1,243 @@
+"""The ways to tile one GEMM, and what each would cost.
+
+Costs are rough cycles for one execution of the GEMM. They only rank choices.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from functools import lru_cache
+from itertools import product
+
+from tilelang_mfma.arch import MAX_VGPRS, REGISTERS_PER_LANE, SIMDS_PER_CU, WAVE
+from tilelang_mfma.intrinsics.catalogue import Instruction
+from tilelang_mfma.intrinsics.formats import F32, SCALE_BLOCK, XF32
+from tilelang_mfma.intrinsics.tiling import (
+    Problem,
+    Segment,
+    Tiling,
+    deal_k,
+    keeps_hardware_order,
+)
+from tilelang_mfma.layout.distribution import Axis, Distribution, ceil_div, registers, threads
+from tilelang_mfma.layout.moves import WIDEST
+
+_LDS_READ = 2.0
+"""The part of a read's time in the shared LDS pipe that MFMAs are not expected to hide."""
+_REGISTER_OPERAND = 4.0
+"""Elementwise work spent on each element that arrives in registers."""
+_SPILL = 64.0
+
+
+class Policy(IntEnum):
+    """TileLang's `GemmWarpPolicy`."""
+
+    SQUARE = 0
+    FULL_ROW = 1
+    FULL_COL = 2
+
+
+@dataclass(frozen=True)
+class Request:
+    problem: Problem
+    waves: int
+    in_registers: tuple[bool, ...]
+    """For each operand."""
+    policy: Policy = Policy.SQUARE
+    instruction: str | None = None
+    k_pack: int = 1
+    result_size: int = 4
+    """Bytes in the narrowest element that C is converted to."""
+    k_major: tuple[bool, bool] = (True, True)
+    """For each side, whether its neighbours along K will be neighbours in LDS."""
+
+
+@lru_cache(maxsize=256)
+def candidates(request: Request) -> tuple[tuple[float, Tiling], ...]:
+    """Every tiling worth a look and its cost, the cheapest first."""
+    found = {tiling: cost(request, tiling) for tiling in _tilings(request)}
+    return tuple(sorted(((price, tiling) for tiling, price in found.items()), key=lambda c: c[0]))
+
+
+def with_result(request: Request, c: Distribution) -> Iterator[Tiling]:
+    """The tilings, if any, that leave C in this distribution."""
+    if c.threads == request.waves * WAVE:
+        for swapped, family in _families(request):
+            for interleave in _interleaves(request, int(swapped)):
+                segments = _segments(request, family, swapped)
+                tiling = Tiling(request.problem, family, swapped, c, segments, interleave)
+                if tiling.outer_axes:
+                    yield tiling
+
+
+def with_operands(tiling: Tiling, given: Sequence[Distribution | None]) -> Tiling:
+    """Deal K out as an operand already has it, if the instruction can take it that way."""
+    problem, instruction = tiling.problem, tiling.instructions[0]
+    a, b = problem.formats
+    if problem.scaled or a.bits != b.bits or a.bits < 8:
+        return tiling
+    for side, held in enumerate(given[:2]):
+        if held is not None and held.axes[1 - problem.k_dim(side)] == tiling.outer_axis(side):
+            axis = held.axes[problem.k_dim(side)]
+            lanes = Axis.of(*sorted(axis.thread_digits, key=lambda digit: digit.stride))
+            if lanes == instruction.k_axis(1):
+                if axis == tiling.segments[0].axes[side]:
+                    return tiling
+                return replace(tiling, segments=(Segment(0, problem.k, (axis, axis)),))
+    return tiling
+
+
+def register_budget(waves: int) -> int:
+    """What a lane may use if the workgroup is to fit on a compute unit."""
+    return REGISTERS_PER_LANE // ceil_div(waves, SIMDS_PER_CU)
+
+
+def cost(request: Request, tiling: Tiling) -> float:
+    problem, first = request.problem, tiling.instructions[0]
+    sharing = ceil_div(request.waves, SIMDS_PER_CU)
+    matrix = tiling.cycles * sharing
+    depth = sum(step.instruction.depth for step in tiling.steps)
+    held = tiling.c.registers * first.accumulator.size // 4
+    operands = 0.0
+    for side, blocks in enumerate(tiling.blocks):
+        elements = blocks * problem.stored(side, depth)
+        if request.in_registers[side]:
+            operands += _REGISTER_OPERAND * elements * sharing
+            held += elements * problem.size(side) // 4
+        else:
+            operands += _LDS_READ * request.waves * elements / _read_width(request, tiling, side)
+    if request.policy is not Policy.SQUARE:
+        against = tiling.waves[int(request.policy is Policy.FULL_ROW)]
+        operands = operands / 16 + matrix / 8 * (1 - 1 / against)
+    spills = _SPILL * max(0, held - min(register_budget(request.waves), MAX_VGPRS))
+
+    # Ties go to 16×16, which draws less power, and to results that can be stored in wide rows.
+    run = tiling.c.axes[1].run(problem.n) * request.result_size
+    ties = (first.m != 16) * (matrix / 32 + 1) + 1 - min(run, WIDEST) / WIDEST
+    return matrix + operands + spills + ties + tiling.c.registers / 64
+
+
+def _read_width(request: Request, tiling: Tiling, side: int) -> float:
+    """Elements in one LDS read of this side."""
+    problem, outer = request.problem, tiling.outer_axis(side)
+    widest = WIDEST // problem.size(side)
+    if request.k_major[side]:
+        return min(tiling.segments[0].axes[side].run(widest), widest)
+    if problem.arch.transposed_reads and problem.size(side) <= 2:
+        # Lanes whose rows are not all neighbours use only part of each 16-byte chunk.
+        return widest / (2 if outer.digits[0].size >= tiling.instructions[0].m else 4)
+    return min(outer.run(1), widest)
+
+
+def _tilings(request: Request) -> Iterator[Tiling]:
+    problem, waves = request.problem, request.waves
+    divisors = [n for n in range(1, waves + 1) if waves % n == 0]
+    grids = [(m, n) for m, n in product(divisors[::-1], divisors) if waves % (m * n) == 0]
+    for swapped, family in _families(request):
+        first, x = family[0], int(swapped)
+        segments = _segments(request, family, swapped)
+        runs = {first.result_run, max(first.result_run, WIDEST // request.result_size)}
+        for grid, run, x_turns, y_turns in product(
+            grids, sorted(runs), _interleaves(request, x), _interleaves(request, 1 - x)
+        ):
+            # A side with waves to spare would only multiply padding; replicas do the same job.
+            spans = (first.columns, first.m) if swapped else (first.m, first.columns)
+            if any(grid[s] >= 2 * ceil_div(problem.outer(s), spans[s]) for s in (0, 1)):
+                continue
+            # Either axis may have the low digit of the wave number, to agree with a neighbour.
+            for strides in dict.fromkeys(
+                [(1, grid[0]), (waves // grid[0], 1), (1, waves // grid[1])]
+            ):
+                wave = [threads(n, WAVE * stride) for n, stride in zip(grid, strides, strict=True)]
+                x_axis = Axis.of(
+                    registers(run * x_turns),
+                    threads(first.groups, first.columns),
+                    registers(ceil_div(first.results, run)),
+                    wave[x],
+                )
+                y_axis = Axis.of(registers(y_turns), threads(first.columns, 1), wave[1 - x])
+                axes = (y_axis, x_axis) if swapped else (x_axis, y_axis)
+                c = Distribution((problem.m, problem.n), axes, waves * WAVE)
+                yield Tiling(problem, family, swapped, c, segments, x_turns)
+
+
+def _interleaves(request: Request, side: int) -> tuple[int, ...]:
+    """A tile that is not K-major can be read along its rows, if a lane's blocks are neighbours."""
+    problem = request.problem
+    by_hardware = problem.arch.transposed_reads and problem.size(side) <= 2
+    if request.in_registers[side] or request.k_major[side] or by_hardware:
+        return (1,)
+    return tuple(n for n in (1, 2, 4, 8) if n * problem.size(side) <= WIDEST)
+
+
+def _families(request: Request) -> Iterator[tuple[bool, tuple[Instruction, ...]]]:
+    """For each way round, the instructions of each M×N shape."""
+    problem, name = request.problem, request.instruction
+    found = False
+    for swapped in (True, False):
+        usable = problem.instructions(swapped)
+        if name is not None:
+            usable = tuple(i for i in usable if name in (i.shape, i.name))[:1]
+        for rows in sorted({i.m for i in usable}):
+            found = True
+            yield swapped, tuple(i for i in usable if i.m == rows)
+    if not found:
+        raise ValueError(_why_none(request))
+
+
+def _why_none(request: Request) -> str:
+    problem = request.problem
+    types = " × ".join(f.name for f in problem.formats)
+    shapes = ", ".join(dict.fromkeys(i.shape for i in problem.instructions(False)))
+    if shapes:
+        return (
+            f"instruction={request.instruction!r} does not multiply {types} on "
+            f"{problem.arch.name}: use one of {shapes}, or leave the choice to the planner"
+        )
+    return (
+        f"{problem.arch.name} has no block-scaled instruction for {types}: MX scales need gfx950 "
+        "and e4m3, e5m2, e2m3, e3m2 or e2m1 operands; elsewhere, scale the operands or the result"
+    )
+
+
+def asking_for_xf32(problem: Problem, instruction: str | None) -> Problem:
+    """Naming an xf32 instruction for f32 operands asks for xf32."""
+    reduced = replace(problem, formats=(XF32, XF32))
+    if problem.formats == (F32, F32) and any(
+        instruction in (i.shape, i.name) and i.kinds[0] == XF32.kind
+        for i in reduced.instructions(False)
+    ):
+        return reduced
+    return problem
+
+
+@lru_cache(maxsize=1024)
+def _segments(
+    request: Request, family: tuple[Instruction, ...], swapped: bool
+) -> tuple[Segment, ...]:
+    """Runs of 128 bits where K allows. Operands in LDS may deal out a tail of K differently."""
+    problem, first = request.problem, family[0]
+    narrowest = min(f.bits for f in problem.formats)
+    shortest = SCALE_BLOCK if narrowest < 8 or problem.scaled else family[-1].depth
+    longest = max(shortest, 8 * WIDEST // narrowest if narrowest >= 8 else 0)
+    if narrowest >= 8 and first.depth <= longest:
+        longest = max(longest, request.k_pack * first.depth)
+    if problem.scaled and not keeps_hardware_order(problem, first):
+        longest *= 4
+    runs = [run for run in (1 << i for i in range(8, -1, -1)) if shortest <= run <= longest]
+    lanes = Distribution((first.m, first.columns), first.result().axes, WAVE).transposed(swapped)
+
+    def best(start: int, extent: int) -> Segment:
+        options = (Segment(start, extent, deal_k(problem, first, run)) for run in runs)
+        return min(options, key=lambda s: _waste(Tiling(problem, family, swapped, lanes, (s,))))
+
+    main = problem.k // (runs[0] * first.groups) * runs[0] * first.groups
+    if any(request.in_registers) or problem.scaled or main in (0, problem.k):
+        return (best(0, problem.k),)
+    return best(0, main), best(main, problem.k - main)
+
+
+def _waste(tiling: Tiling) -> tuple[int, int]:
+    return tiling.cycles, sum(step.instruction.depth for step in tiling.steps)

@@ -1,0 +1,156 @@
+"""One `T.Kernel`: its threads, its buffers, and what is known about its variables."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from tilelang.layout import Layout
+from tvm import arith, tirx
+from tvm.ir import Range
+
+from tilelang_mfma.arch import MAX_THREADS, Arch
+from tilelang_mfma.layout.distribution import Index
+from tilelang_mfma.layout.tir import as_expr
+from tilelang_mfma.transform import ir
+
+ROOT = "tilelang_root"
+LAYOUTS = "layout_map"
+_AXES = ("threadIdx.x", "threadIdx.y", "threadIdx.z")
+
+
+def is_launch(stmt: Any) -> bool:
+    return isinstance(stmt, tirx.AttrStmt) and stmt.attr_key == "thread_extent"
+
+
+def _launches(kernel: tirx.Stmt) -> dict[str, tirx.AttrStmt]:
+    return {s.node.thread_tag: s for s in ir.nodes(kernel, tirx.AttrStmt) if is_launch(s)}
+
+
+def with_block(block: tirx.SBlock, **changes: Any) -> tirx.SBlock:
+    names = ("iter_vars", "reads", "writes", "name_hint", "body", "init", "alloc_buffers")
+    fields = {name: getattr(block, name) for name in (*names, "match_buffers", "annotations")}
+    return tirx.SBlock(**fields | changes)
+
+
+def flatten_threads(kernel: tirx.Stmt) -> tirx.Stmt:
+    """Make a block of several dimensions one row of threads, so that all of them share a tile.
+
+    Where tiles are picked by `threadIdx.y` or `.z`, each row of the block is a team of its own.
+    """
+    launches = [_launches(kernel).get(tag) for tag in _AXES]
+    present = [launch for launch in launches if launch is not None]
+    total = 1
+    for launch in present:
+        total *= int(launch.value)
+    if total > MAX_THREADS:
+        raise ValueError(
+            f"the kernel has {total} threads, but a workgroup has at most {MAX_THREADS}: lower "
+            "`threads` in T.Kernel"
+        )
+    higher = [launch.node.var for launch in present[1:]]
+    tile_level = [c for c in ir.nodes(kernel, tirx.Call) if ir.op_name(c) == "tl.region"]
+    tile_level += [f for f in ir.nodes(kernel, tirx.For) if f.kind == tirx.ForKind.PARALLEL]
+    if total == int(present[0].value) or any(ir.mentions(node, higher) for node in tile_level):
+        return kernel
+    flat, place, values = tirx.Var("tx", "int32"), 1, {}
+    for launch in present:
+        values[launch.node.var] = flat // place % launch.value
+        place *= int(launch.value)
+
+    def relaunch(stmt: tirx.AttrStmt) -> tirx.Stmt | None:
+        if not is_launch(stmt) or stmt.node.thread_tag not in _AXES:
+            return None
+        first = stmt.node.thread_tag == _AXES[0]
+        variable, extent = (flat, total) if first else (stmt.node.var, 1)
+        axis = tirx.IterVar(Range(0, extent), variable, stmt.node.iter_type, stmt.node.thread_tag)
+        body = ir.substitute(stmt.body, values) if first else stmt.body
+        return tirx.AttrStmt(axis, stmt.attr_key, as_expr(extent), body)
+
+    return ir.rewrite(kernel, relaunch, "AttrStmt")
+
+
+class Kernel:
+    def __init__(self, stmt: tirx.Stmt, arch: Arch, function: tirx.PrimFunc) -> None:
+        self.arch = arch
+        launches = _launches(stmt)
+        self.thread: tirx.Var = launches[_AXES[0]].node.var
+        self.threads = int(launches[_AXES[0]].value)
+        self.varying = {self.thread}
+        """Variables whose value may differ between threads."""
+        self.rows_of_threads = any(int(launches[t].value) > 1 for t in _AXES[1:] if t in launches)
+        blocks = ir.nodes(stmt, tirx.SBlock)
+        self.root: tirx.SBlock = next(
+            block for block in reversed(blocks) if block.name_hint == ROOT
+        )
+        self.buffers: list[tirx.Buffer] = [b for block in blocks for b in block.alloc_buffers]
+        self.added: list[tirx.Buffer] = []
+        """What the passes allocate."""
+
+        self.layouts: dict[tirx.Var, Layout] = {}
+        """The user's, by storage."""
+        for block in blocks:
+            self.layouts.update(block.annotations.get(LAYOUTS, {}))
+        annotated = {
+            key for block in ir.nodes(function.body, tirx.SBlock) for key in block.annotations
+        }
+        self.has_safe_values = "safe_value_map" in annotated
+        self.tensors_may_overlap = "tl.non_restrict_params" in annotated
+
+        effects = ir.Effects.of(stmt)
+        views: dict[tirx.Var, set[tirx.Buffer]] = defaultdict(set)
+        for buffer in (*self.buffers, *effects.buffers):
+            views[buffer.data].add(buffer)
+        self._pinned = effects.pointers | {data for data, seen in views.items() if len(seen) > 1}
+
+        self._analyzer = arith.Analyzer()
+        for launch in launches.values():
+            self.declare(launch.node.var, 0, launch.value)
+        for loop in reversed(ir.nodes(stmt, tirx.For)):
+            self.declare(loop.loop_var, loop.min, loop.extent)
+        for buffer in function.buffer_map.values():
+            for size in (*buffer.shape, *buffer.strides):
+                if isinstance(size, tirx.Var):
+                    self._analyzer.update(
+                        size, arith.ConstIntBound(0, (1 << size.dtype.bits - 1) - 1), True
+                    )
+
+    def declare(self, variable: tirx.Var, start: Index, extent: Index) -> None:
+        """Make a loop's range known."""
+        low = self.bounds(start)[0]
+        high = self.bounds(as_expr(start) + extent - 1)[1]
+        self._analyzer.update(variable, arith.ConstIntBound(low, max(low, high)), True)
+
+    def bounds(self, value: Index) -> tuple[int, int]:
+        found = self._analyzer.const_int_bound(as_expr(value))
+        return int(found.min_value), int(found.max_value)
+
+    def simplify(self, value: Index) -> Index:
+        if isinstance(value, int):
+            return value
+        simple = self._analyzer.simplify(value)
+        return simple.value if isinstance(simple, tirx.IntImm) else simple
+
+    def unproved(self, *conditions: Any) -> list[tirx.PrimExpr]:
+        """The conditions that may fail."""
+        simple = (self.simplify(c if isinstance(c, int) else tirx.convert(c)) for c in conditions)
+        return [
+            tirx.const(False) if isinstance(c, int) else c
+            for c in simple
+            if not isinstance(c, int) or not c
+        ]
+
+    def allocate(self, name: str, shape: Sequence[int], dtype: Any, scope: str) -> tirx.Buffer:
+        self.added.append(tirx.decl_buffer(tuple(shape), dtype, name, scope=scope))
+        return self.added[-1]
+
+    def movable(self, buffer: tirx.Buffer) -> bool:
+        """Whether every access to it is in sight, so that we may change how it is stored."""
+        whole_bytes = buffer.dtype.lanes == 1 and buffer.dtype.bits % 8 == 0
+        sized = ir.static_shape(buffer) is not None
+        return (
+            buffer.data not in self._pinned
+            and sized
+            and (whole_bytes or buffer.scope() == "local.fragment")
+        )

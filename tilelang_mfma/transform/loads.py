@@ -1,0 +1,345 @@
+"""The code of a fill: range-checked buffer loads, into registers or straight into LDS.
+
+A buffer load's descriptor is aimed at the tile's corner on every trip, with scalar arithmetic in 64
+bits. So a lane's offset never changes, and tensors may be of any size. Rows beyond the tensor's end
+are cut off by the descriptor's length; a lane that is outside it otherwise gets an offset that no
+length reaches. Either way it reads zero.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from math import prod
+
+import numpy as np
+from tvm import tirx
+
+from tilelang_mfma.arch import WAVE
+from tilelang_mfma.intrinsics import device
+from tilelang_mfma.intrinsics.transfer import Transfer, Window, element_size
+from tilelang_mfma.layout.distribution import Index
+from tilelang_mfma.layout.moves import WIDEST, Move, Pattern, find_moves
+from tilelang_mfma.layout.tir import as_expr, evaluate
+from tilelang_mfma.transform import ir
+from tilelang_mfma.transform.fills import LARGEST_OFFSET, Fill, TileRead
+from tilelang_mfma.transform.kernel import Kernel
+
+_NOWHERE = LARGEST_OFFSET + (1 << 15)
+
+Trip = Callable[[tirx.Stmt], tirx.Stmt]
+"""Turns a statement about the loop's current trip into one about some other trip."""
+
+
+def _int32(value: Index) -> tirx.PrimExpr:
+    return as_expr(value).astype("int32")
+
+
+class BufferLoads:
+    """The loads of one `TileRead`, by threads arranged in `pattern`."""
+
+    def __init__(
+        self, kernel: Kernel, fill: Fill, read: TileRead, pattern: Pattern, thread: Index
+    ) -> None:
+        self._kernel, self._fill, self._read, self._pattern, self._thread = (
+            kernel,
+            fill,
+            read,
+            pattern,
+            thread,
+        )
+        self._size = element_size(read.buffer)
+        self._descriptor = device.array(f"{read.buffer.name}_descriptor", 4, "int32")
+        self._limits = device.array(f"{read.buffer.name}_limits", 2 * len(read.origin), "int32")
+
+        # Only neighbours along the last axis may share a load, so the others get spacious strides.
+        grid = dict(zip(fill.variables, pattern.table(), strict=True))
+        offsets = np.zeros(pattern.table()[0].shape, np.int64)
+        for step, extent in zip(read.relative, read.extents, strict=True):
+            offsets = offsets * (extent // WIDEST + 2) * WIDEST + evaluate(as_expr(step), grid)
+        self.moves = find_moves(
+            pattern.distribution, offsets[None] * (1 if read.width > 1 else 2), self._size
+        )
+
+        self._whole_tile: list[tirx.PrimExpr] = []
+        self._lane_limits: list[tuple[int, bool]] = []
+        """(axis, whether it is the upper limit) for each limit that lanes must check."""
+        self._rows: int | None = None
+        """The axis whose upper limit the descriptor's length enforces."""
+        for dim in range(len(read.origin)):
+            self._guard(dim)
+
+    def _guard(self, dim: int) -> None:
+        kernel, read = self._kernel, self._read
+        start, extent, size = as_expr(read.origin[dim]), read.extents[dim], read.buffer.shape[dim]
+        on_grid = not kernel.unproved(start % extent == 0)
+        if below := kernel.unproved(start >= 0):
+            if on_grid:
+                self._whole_tile += below
+            else:
+                self._lane_limits.append((dim, False))
+        if kernel.unproved(start + extent <= size):
+            if not kernel.unproved((size - start) % extent == 0):
+                self._whole_tile += kernel.unproved(start < size)
+            elif self._is_outermost(dim):
+                self._rows = dim
+            else:
+                self._lane_limits.append((dim, True))
+
+    def _is_outermost(self, dim: int) -> bool:
+        """Whether all that lies beyond this axis's limit comes, in memory, after all within it."""
+        read, strides = self._read, self._read.strides
+        if any(extent > 1 for extent in read.extents[:dim]) or dim == len(strides) - 1:
+            return False
+        inner = range(dim + 1, len(strides))
+        nested = (strides[d - 1] >= read.buffer.shape[d] * strides[d] for d in inner)
+        return not self._kernel.unproved(
+            *nested, *(read.origin[d] >= 0 for d in inner if read.extents[d] > 1)
+        )
+
+    def declarations(self) -> list[tirx.Stmt]:
+        return [tirx.AllocBuffer(self._descriptor), tirx.AllocBuffer(self._limits)]
+
+    def aim(self, trip: Trip, active: Sequence[tirx.PrimExpr]) -> tirx.Stmt:
+        """Describe a trip's tile. Unless `active` holds, every load reads nothing and gives zero."""
+        read = self._read
+        corner = sum(
+            as_expr(o).astype("int64") * as_expr(s).astype("int64")
+            for o, s in zip(read.origin, read.strides, strict=True)
+        )
+        length, exists = as_expr(LARGEST_OFFSET), list(self._whole_tile)
+        if (dim := self._rows) is not None:
+            left = read.buffer.shape[dim] - read.origin[dim]
+            length = (
+                _int32(tirx.min(left, read.extents[dim])) * _int32(read.strides[dim]) * self._size
+            )
+            exists.append(left > 0)
+        live = tirx.Var("live", "bool")
+        length = tirx.Select(tirx.all(live, *exists), length, 0)
+        body = [
+            device.run(
+                device.template("describe"),
+                self._descriptor,
+                read.buffer,
+                corner * self._size,
+                length,
+            )
+        ]
+        for dim, upper in self._lane_limits:
+            limit = as_expr((read.buffer.shape[dim] if upper else 0) - read.origin[dim])
+            if limit.dtype.bits > 32:
+                limit = tirx.max(tirx.min(limit, read.extents[dim]), 0)
+            body.append(ir.store(self._limits, [2 * dim + upper], limit))
+        return ir.substitute(
+            trip(device.sequence(body)), {live: tirx.all(*active) if active else tirx.const(True)}
+        )
+
+    def _offset(self, move: Move) -> tirx.PrimExpr:
+        read = self._read
+        element = dict(
+            zip(
+                self._fill.variables,
+                self._pattern.element(self._thread, move.register),
+                strict=True,
+            )
+        )
+        steps = [_int32(ir.substitute(step, element)) for step in read.relative]
+        offset = sum(
+            step * _int32(stride)
+            for step, stride, n in zip(steps, read.strides, read.extents, strict=True)
+            if n > 1
+        )
+        inside = [ir.substitute(condition, element) for condition in self._fill.conditions]
+        for dim, upper in self._lane_limits:
+            limit = self._limits[2 * dim + upper]
+            inside.append(steps[dim] < limit if upper else steps[dim] >= limit)
+        offset = as_expr(offset * self._size)
+        return tirx.Select(tirx.all(*inside), offset, _NOWHERE) if inside else offset
+
+    def load(self, move: Move, registers: tirx.Buffer, trip: Trip) -> tirx.Stmt:
+        name = device.template(
+            "buffer_load", device.register_slice(self._size, move.count, move.stride)
+        )
+        return trip(
+            device.run(name, registers, move.register, self._descriptor, self._offset(move))
+        )
+
+    def load_to_lds(self, move: Move, address: Index, trip: Trip) -> tirx.Stmt:
+        name = device.template("buffer_load_to_lds", move.count * self._size, move is self.moves[0])
+        place = tirx.Var("place", "int32")
+        return ir.substitute(
+            trip(device.run(name, place, self._descriptor, self._offset(move))), {place: address}
+        )
+
+
+def each_vector(
+    fill: Fill,
+    pattern: Pattern,
+    thread: Index,
+    body: Callable[[Index], tirx.Stmt],
+    *,
+    vectorize: bool,
+    rolled: bool = False,
+) -> tirx.Stmt:
+    """Run `body(register)`, a statement about the fill's variables, for an LDS tile's pattern."""
+    found = pattern.distribution
+    blocks, height, width = found.counts
+
+    def vector(block: Index, row: Index) -> tirx.Stmt:
+        first = found.register((block, row, 0))
+        top, left = pattern.element(thread, first)
+
+        def element(lane: Index) -> tirx.Stmt:
+            return ir.substitute(
+                body(first + lane * found.strides[2]),
+                dict(zip(fill.variables, (top, left + lane), strict=True)),
+            )
+
+        return device.loop(
+            width, element, tirx.ForKind.VECTORIZED if vectorize else tirx.ForKind.UNROLLED
+        )
+
+    kind = tirx.ForKind.SERIAL if rolled else tirx.ForKind.UNROLLED
+    return device.loop(
+        blocks, lambda block: device.loop(height, lambda row: vector(block, row), kind), kind
+    )
+
+
+class Staging:
+    """A fill in two halves, with registers between them: `load`, and later `store`."""
+
+    def __init__(
+        self,
+        kernel: Kernel,
+        fill: Fill,
+        pattern: Pattern,
+        thread: Index,
+        window: Window | None,
+        elementwise: Callable[[tirx.Stmt, tirx.Var], tirx.Stmt],
+    ) -> None:
+        """`elementwise(body, register)` loops over the elements of a fragment's fill."""
+        self._fill, self._pattern, self._thread, self._elementwise = (
+            fill,
+            pattern,
+            thread,
+            elementwise,
+        )
+        target, count = fill.target.buffer, pattern.distribution.registers
+        self._loads = [BufferLoads(kernel, fill, read, pattern, thread) for read in fill.reads]
+        dtypes = [read.buffer.dtype for read in fill.reads] or [target.dtype]
+        self._staged = [device.array(f"{target.name}_next", count, dtype) for dtype in dtypes]
+        self._transfer = None if window is None else Transfer(pattern, window, thread)
+        self._ready = self._staged[0]
+        if window is not None and fill.reads and not fill.is_copy:
+            self._ready = device.array(f"{target.name}_ready", count, target.dtype)
+
+    @property
+    def registers(self) -> int:
+        return sum(int(array.shape[0]) * element_size(array) for array in self._staged) // 4
+
+    def declarations(self) -> list[tirx.Stmt]:
+        arrays = [tirx.AllocBuffer(array) for array in dict.fromkeys([*self._staged, self._ready])]
+        arrays += [self._transfer.declare()] if self._transfer else []
+        return arrays + [d for loads in self._loads for d in loads.declarations()]
+
+    def load(self, trip: Trip, active: Sequence[tirx.PrimExpr] = ()) -> list[tirx.Stmt]:
+        if not self._loads:
+            value = self._fill.value
+            return [
+                trip(
+                    self._each(lambda register: ir.store(self._staged[0], [register], value), True)
+                )
+            ]
+        body = [loads.aim(trip, active) for loads in self._loads]
+        for loads, registers in zip(self._loads, self._staged, strict=True):
+            body += [loads.load(move, registers, trip) for move in loads.moves]
+        return body
+
+    def store(self, trip: Trip) -> list[tirx.Stmt]:
+        fill, transfer = self._fill, self._transfer
+        if transfer is None:
+            return [
+                trip(
+                    self._each(
+                        lambda r: ir.store(fill.body.buffer, fill.body.indices, self._value(r)),
+                        False,
+                    )
+                )
+            ]
+        body = [trip(transfer.aim())]
+        if self._ready is not self._staged[0]:
+            body.append(
+                trip(self._each(lambda r: ir.store(self._ready, [r], self._value(r)), False))
+            )
+        return body + [transfer.write(move, self._ready) for move in transfer.moves]
+
+    def refills(
+        self, stored: Trip, loaded: Trip, active: Sequence[tirx.PrimExpr]
+    ) -> list[tirx.Stmt]:
+        """`store` and then `load`, in as many pieces as there are registers that can go alone."""
+        stores, loads = self.store(stored), self.load(loaded, active)
+        if not self._fill.is_copy or self._transfer is None:
+            return [device.sequence(stores + loads)]
+        waiting = dict(zip(self._loads[0].moves, loads[1:], strict=True))
+        pieces, piece, free = [], [stores[0], loads[0]], set()
+        for move, store in zip(self._transfer.moves, stores[1:], strict=True):
+            free.update(move.registers)
+            issued = [waiting.pop(m) for m in list(waiting) if free.issuperset(m.registers)]
+            piece += [store, *issued]
+            if issued:
+                pieces.append(device.sequence(piece))
+                piece = []
+        return pieces
+
+    def _value(self, register: Index) -> tirx.PrimExpr:
+        if not self._fill.reads:
+            return ir.load(self._staged[0], [register])
+        staged = {
+            ir.id_of(read.load): array
+            for read, array in zip(self._fill.reads, self._staged, strict=True)
+        }
+        return ir.rewrite(
+            self._fill.value,
+            lambda load: (
+                ir.load(staged[ir.id_of(load)], [register]) if ir.id_of(load) in staged else None
+            ),
+            "BufferLoad",
+        )
+
+    def _each(self, body: Callable[[Index], tirx.Stmt], vectorize: bool) -> tirx.Stmt:
+        if self._transfer is not None:
+            return each_vector(self._fill, self._pattern, self._thread, body, vectorize=vectorize)
+        register = tirx.Var("register", "int32")
+        return self._elementwise(body(register), register)
+
+
+class Direct:
+    """A fill that goes from global memory into one slot of a ring in LDS, a wave at a time."""
+
+    def __init__(self, kernel: Kernel, fill: Fill, pattern: Pattern) -> None:
+        self._fill, self._pattern = fill, pattern
+        self._loads = BufferLoads(kernel, fill, fill.reads[0], pattern, kernel.thread)
+        self._wave = device.call(device.template("uniform"), kernel.thread // WAVE, dtype="int32")
+
+    @property
+    def count(self) -> int:
+        """Instructions in each wave."""
+        return len(self._loads.moves)
+
+    def declarations(self) -> list[tirx.Stmt]:
+        return self._loads.declarations()
+
+    def refills(self, slot: Index, trip: Trip, active: Sequence[tirx.PrimExpr]) -> list[tirx.Stmt]:
+        found, ring = self._pattern.distribution, self._fill.target.buffer
+        vectors, width = found.shape[0], prod(found.shape[1:])
+        pieces = []
+        for move in self._loads.moves:
+            first = move.register // width * found.threads + self._wave * WAVE
+            if found.padded_shape[0] > vectors:
+                first = tirx.truncmod(first, vectors)
+            address = (
+                device.lds_address(ring)
+                + slot * self._fill.bytes
+                + first * (width * element_size(ring))
+            )
+            pieces.append(self._loads.load_to_lds(move, address, trip))
+        return [device.sequence([self._loads.aim(trip, active), pieces[0]]), *pieces[1:]]

@@ -1,0 +1,328 @@
+"""From a planned kernel to TIR in which only GEMM calls and TileLang's own operators are left."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tvm import tirx
+from tvm.ir import Op
+
+from tilelang_mfma.intrinsics import device
+from tilelang_mfma.intrinsics.nest import MOST_UNROLLED, Nest
+from tilelang_mfma.intrinsics.transfer import Transfer, Window
+from tilelang_mfma.layout.distribution import Distribution
+from tilelang_mfma.layout.moves import Pattern
+from tilelang_mfma.plan.kernel import Use
+from tilelang_mfma.tileop.call import GEMM, Region, is_fragment, is_shared
+from tilelang_mfma.tileop.gemm_mfma import PLAN, GemmPlan, sources, window
+from tilelang_mfma.transform import ir
+from tilelang_mfma.transform.fills import Fill
+from tilelang_mfma.transform.footprint import lds_in_use, phases
+from tilelang_mfma.transform.fragments import Fragments, Stored
+from tilelang_mfma.transform.graph import is_plain_statement
+from tilelang_mfma.transform.loads import Direct, Staging, each_vector
+from tilelang_mfma.transform.main_loop import MainLoop
+from tilelang_mfma.transform.planning import KernelPlan, TileCopy
+from tilelang_mfma.transform.prefetch import Pipeline
+from tilelang_mfma.transform.reductions import reduce
+from tilelang_mfma.transform.tree import Elementwise, Gemm, Node, Reduction, Scope
+
+LOWERED = "mfma.lowered"
+"""The attribute that stands in for finished code while TileLang infers the other layouts."""
+
+_MOST_GROWTH = 4
+"""A fragment is read in LDS rather than converted, if conversion would multiply its registers so."""
+
+Held = dict[tirx.Buffer, tuple[Stored, bool]]
+
+
+class Lowering:
+    def __init__(self, plan: KernelPlan, finished: list[tirx.Stmt]) -> None:
+        """Finished code is appended to `finished`, and stands in the result by its position."""
+        self._plan, self._kernel, self._finished = plan, plan.kernel, finished
+        self.fragments = Fragments(plan)
+        self.gemm_buffers: set[tirx.Buffer] = set()
+        """Those whose layouts `GemmMFMA` gives to TileLang."""
+        self.schedules: dict[Node, str] = {}
+        in_use = lds_in_use(plan.kernel, plan.nodes)
+        self._rooms = {
+            node: plan.kernel.arch.lds_bytes - used
+            for node, used in zip(phases(plan.nodes), in_use, strict=True)
+        }
+        self.body = self._block(plan.nodes)
+
+    def _ours(self, body: Sequence[tirx.Stmt], shown: tirx.Stmt | None = None) -> tirx.Stmt:
+        self._finished.append(device.sequence(body))
+        return tirx.AttrStmt(0, LOWERED, len(self._finished) - 1, shown or device.keep_order())
+
+    def _block(self, nodes: Sequence[Node]) -> tirx.Stmt:
+        return device.sequence(map(self._node, nodes))
+
+    def _node(self, node: Node) -> tirx.Stmt:
+        if node in self._rooms:
+            sharing = max(self._plan.layouts.conversions, 1) if isinstance(node, Scope) else 1
+            self.fragments.lds_room = self._rooms[node] // (2 * sharing)
+        if isinstance(node, Pipeline):
+            return self._pipeline(node)
+        if isinstance(node, Scope):
+            return node.rebuild([self._block(body) for body in node.bodies])
+        if isinstance(node, Gemm):
+            before, plan, after = self._gemm(node)
+            return device.sequence(
+                [self._ours(before), _call(plan), self._ours(after)]
+                if before or after
+                else [_call(plan)]
+            )
+        if isinstance(node, Fill):
+            return self._ours([self._fill(node)])
+        if copy := self._plan.tile_copy(node):
+            return self._ours(self._tile_copy(node, copy))
+        loop = self._plan.loop_layout(node)
+        if (
+            isinstance(node, Elementwise)
+            and loop
+            and not any("reducer" in call for call in node.effects.calls)
+        ):
+            return self._ours([self._elementwise(node, loop, node.body)])
+        return self._left_to_tilelang(node, loop)
+
+    def _window(self, region: Region) -> Window:
+        buffer = region.buffer
+        return window(region, self._plan.tiles.get(buffer), self._users_layout(buffer))
+
+    def _users_layout(self, buffer: tirx.Buffer) -> object:
+        layout = self._kernel.layouts.get(buffer.data)
+        if layout is not None and [*map(int, layout.get_input_shape())] != [
+            *map(int, buffer.shape)
+        ]:
+            return layout.reshape(buffer.shape)
+        return layout
+
+    def _gemm(self, node: Gemm) -> tuple[list[tirx.Stmt], GemmPlan, list[tirx.Stmt]]:
+        """The plan, with the conversions into and out of the layouts that it needs."""
+        call, tiling = node.call, self._plan.layouts.tilings[self._plan.graph.gemms[node]]
+        before: list[tirx.Stmt] = []
+        after: list[tirx.Stmt] = []
+
+        def fitted(region: Region, wanted: Distribution, role: str) -> Region:
+            stored = held = self.fragments.stored[region.buffer]
+            if held.distribution != wanted:
+                stored = self.fragments.allocate(region.buffer, wanted)
+                self.fragments.note(node, held, f"a GEMM needs it as {role} in another layout")
+                if role != "C" or not isinstance(call.clear, int) or not call.clear:
+                    before.append(self.fragments.convert(node, held, stored))
+                if role == "C":
+                    after.append(self.fragments.convert(node, stored, held))
+            return replace(region, buffer=stored.buffer)
+
+        operands = [
+            fitted(region, tiling.operand(index), "AB"[index % 2])
+            if region.in_registers
+            else region
+            for index, region in enumerate(call.operands)
+        ]
+        call = call.replacing(operands, fitted(call.c, tiling.c, "C"))
+        self.gemm_buffers.update(region.buffer for region in (*operands, call.c))
+        tiles = tuple(self._plan.tiles.get(region.buffer) for region in operands)
+        return before, GemmPlan(call, tiling, node.place.team, tiles), after
+
+    def _elementwise(
+        self,
+        node: Elementwise,
+        loop: Distribution,
+        body: tirx.Stmt,
+        register: tirx.Var | None = None,
+    ) -> tirx.Stmt:
+        fragments, touched = self.fragments, set(ir.Effects.of(body).buffers)
+        uses: dict[tirx.Buffer, list[Use]] = {}
+        for use in self._plan.graph.loops[node].uses:
+            if use.fragment.key in touched:
+                uses.setdefault(use.fragment.key, []).append(use)
+        before, after, mirrors = [], [], {}
+        held: Held = {}
+        for buffer, (first, *others) in uses.items():
+            stored, wanted = fragments.stored[buffer], first.wanted(loop)
+            writes = any(use.writes for use in (first, *others))
+            if all(use.served_by(stored.distribution, loop) for use in (first, *others)):
+                held[buffer] = (
+                    stored,
+                    all(u.wanted(loop) == stored.distribution for u in (first, *others)),
+                )
+            elif (
+                wanted
+                and not others
+                and wanted.registers <= _MOST_GROWTH * stored.distribution.registers
+            ):
+                fragments.note(node, stored, "an elementwise loop needs it in another layout")
+                held[buffer] = (converted := fragments.allocate(buffer, wanted), True)
+                if not _overwrites(node, first):
+                    before.append(fragments.convert(node, stored, converted))
+                after += [fragments.convert(node, converted, stored)] if writes else []
+            else:
+                fragments.note(node, stored, "a loop reads elements that other threads hold")
+                mirror, out, back = fragments.mirror(node, stored)
+                mirrors[buffer] = ir.onto(mirror)
+                before.append(out)
+                after += [back] if writes else []
+        body = ir.redirect(body, mirrors)
+        if isinstance(node, Reduction):
+            work = reduce(fragments, node, loop, held, body)
+        else:
+            work = fragments.loop(node, loop, node.variables, node.extents, body, held, register)
+        return device.sequence([*before, work, *after])
+
+    def _tile_copy(self, node: Node, copy: TileCopy) -> list[tirx.Stmt]:
+        stored, body = self.fragments.stored[copy.target], [device.touch(copy.source.buffer, "r")]
+        for rank, guards in self.fragments.holders(node, copy.target, stored.distribution.threads):
+            pattern, by_hardware = Pattern(stored.distribution), self._kernel.arch.transposed_reads
+            transfer = Transfer(
+                pattern,
+                self._window(copy.source),
+                rank,
+                transposed_reads=by_hardware and pattern.distribution.threads % 64 == 0,
+            )
+            reads = [transfer.read(move, stored.buffer) for move in transfer.moves]
+            body.append(
+                device.when(guards, device.sequence([transfer.declare(), transfer.aim(), *reads]))
+            )
+        return body
+
+    def _left_to_tilelang(self, node: Node, loop: Distribution | None) -> tirx.Stmt:
+        """TileLang can work on our fragments where they lie if they are unpadded and agree."""
+        buffers = [buffer for buffer in node.effects.buffers if is_fragment(buffer)]
+        ours = [
+            self.fragments.stored[buffer] for buffer in buffers if buffer in self.fragments.stored
+        ]
+        usable = [
+            s
+            for s in ours
+            if s.buffer.same_as(s.original) and s.distribution.threads == self._kernel.threads
+        ]
+        if is_plain_statement(node):
+            usable = [s for s in usable if not any(axis.digits for axis in s.distribution.axes)]
+        elif loop is not None:
+            uses = self._plan.graph.loops[node].uses
+            agree = all(use.served_by(self._plan.fragments[use.fragment.key], loop) for use in uses)
+            usable = usable if agree and len(usable) == len(ours) else []
+        elif len(buffers) > 1 or not ir.op_name(node.stmt) or node.stmt.value.annotations:
+            usable = []
+        before, after, targets = [], [], {}
+        for stored in (s for s in ours if s not in usable):
+            self.fragments.note(node, stored, "it is used by an operator that TileLang lays out")
+            mirror, out, back = self.fragments.mirror(node, stored)
+            original, into, out_of = stored.original, [], []
+            targets[original] = ir.onto(mirror)
+            if ir.op_name(node.stmt).startswith("tl.tileop."):  # Some of these take only fragments.
+                twin = self._kernel.allocate(
+                    original.name, stored.distribution.shape, original.dtype, original.scope()
+                )
+                targets[original], into, out_of = (
+                    ir.onto(twin),
+                    [_copy(mirror, twin)],
+                    [_copy(twin, mirror)],
+                )
+            before += [self._ours([out]), *into]
+            after += [*out_of, self._ours([back])] if original.data in node.effects.writes else []
+        return device.sequence([*before, ir.redirect(node.stmt, targets), *after])
+
+    def _staging(self, fill: Fill) -> Staging:
+        pattern = self._plan.fill_pattern(fill)
+        place = self._window(fill.target) if is_shared(fill.target.buffer) else None
+        return Staging(
+            self._kernel,
+            fill,
+            pattern,
+            self._kernel.thread % pattern.distribution.threads,
+            place,
+            lambda body, register: self._elementwise(fill, pattern.distribution, body, register),
+        )
+
+    def _fill(self, fill: Fill) -> tirx.Stmt:
+        """Wide loads where no vector straddles the tensor's edge, and else element by element."""
+        kernel, tile = self._kernel, fill.target.buffer
+        staging = self._staging(fill)
+        wide = device.sequence(
+            [*staging.declarations(), *staging.load(lambda s: s), *staging.store(lambda s: s)]
+        )
+        clean = [
+            c for read in fill.reads for c in (*read.reachable(kernel), *read.edge_is_clean(kernel))
+        ]
+        if clean:
+            pattern, place = self._plan.fill_pattern(fill), self._window(fill.target)
+            value = device.array("element", 1, tile.dtype)
+            address = device.lds_address(tile) + place.at(place.origin, *fill.variables) * (
+                tile.dtype.bits // 8
+            )
+            write = device.run(
+                device.template("lds_write", device.register_slice(tile.dtype.bits // 8, 1)),
+                value,
+                0,
+                address.astype("int32"),
+            )
+            body = device.sequence([ir.store(value, [0], fill.body.value), write])
+            narrow = each_vector(
+                fill, pattern, kernel.thread, lambda _: body, vectorize=False, rolled=True
+            )
+            wide = tirx.IfThenElse(
+                tirx.all(*clean), wide, device.sequence([tirx.AllocBuffer(value), narrow])
+            )
+        return device.sequence([device.touch(tile, "w"), wide])
+
+    def _pipeline(self, node: Pipeline) -> tirx.Stmt:
+        kernel, fills = self._kernel, node.fills
+        staged = {fill: self._staging(fill) for fill in fills if not fill.direct}
+        direct = [
+            Direct(kernel, fill, self._plan.fill_pattern(fill)) for fill in fills if fill.direct
+        ]
+        loop = MainLoop(kernel, node, staged, direct)
+        if node.gemm is not None and self._is_schedulable(node.gemm):
+            _, plan, _ = self._gemm(node.gemm)
+            layouts = {
+                region.buffer: self._users_layout(region.buffer) for region in plan.call.operands
+            }
+            nest = Nest(plan.tiling, sources(plan, layouts), plan.call.c.buffer, kernel.thread)
+            slot_bytes = {fill.target.buffer: fill.bytes for fill in fills if fill.direct}
+            rings = {
+                i: slot_bytes[r.buffer]
+                for i, r in enumerate(plan.call.operands)
+                if r.buffer in slot_bytes
+            }
+            others = [
+                device.touch(r.buffer, "r") for r in plan.call.operands if is_shared(r.buffer)
+            ]
+            lowered = self._ours([loop.scheduled(nest, plan.tiling, rings, others)], _call(plan))
+        else:
+            lowered = loop.in_place(self._node, self._ours)
+        self.schedules[node] = loop.schedule
+        return lowered
+
+    def _is_schedulable(self, node: Gemm) -> bool:
+        gemm = self._plan.graph.gemms[node]
+        tiling = self._plan.layouts.tilings[gemm]
+        in_place = all(self._plan.layouts.of[f] == wanted for f, wanted in gemm.demands(tiling))
+        return in_place and len(tiling.steps) * tiling.blocks[0] * tiling.blocks[1] <= MOST_UNROLLED
+
+
+def _overwrites(node: Elementwise, use: Use) -> bool:
+    """Whether the loop sets every element of the fragment and reads none."""
+    buffer = use.fragment.key
+    if not isinstance(node.body, tirx.BufferStore) or buffer.data in node.effects.reads:
+        return False
+    if isinstance(node, Reduction) and not node.clear:
+        return False
+    spans = (1 if s.variable is None else node.extents[s.variable] for s in use.subscripts or ())
+    return all(
+        isinstance(n, int) and n == size for n, size in zip(spans, use.fragment.shape, strict=True)
+    ) and all(s.divisor == 1 for s in use.subscripts or ())
+
+
+def _call(plan: GemmPlan) -> tirx.Stmt:
+    """A plain GEMM for TileLang to dispatch. Scales and options are in the plan that it carries."""
+    call = replace(plan.call, operands=plan.call.operands[:2]).to_tir()
+    return tirx.Evaluate(tirx.Call("handle", Op.get(GEMM), call.args, {PLAN: plan}))
+
+
+def _copy(source: tirx.Buffer, target: tirx.Buffer) -> tirx.Stmt:
+    regions = [Region.of(source).argument(1), Region.of(target).argument(2)]
+    return tirx.Evaluate(tirx.Call("handle", Op.get("tl.tileop.copy"), regions))

@@ -1,0 +1,230 @@
+"""The code around and inside a loop whose fills are loaded ahead.
+
+Nothing is peeled. A load for a trip beyond the last gets an empty descriptor, so it reads no memory,
+and a loop may have fewer trips than stages, or none.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+
+from tvm import tirx
+
+from tilelang_mfma.arch import MAX_VGPRS, SIMDS_PER_CU, WAVE
+from tilelang_mfma.intrinsics import device
+from tilelang_mfma.intrinsics.nest import Nest
+from tilelang_mfma.intrinsics.tiling import Tiling
+from tilelang_mfma.intrinsics.transfer import element_size
+from tilelang_mfma.layout.distribution import Index, ceil_div
+from tilelang_mfma.layout.tir import as_expr
+from tilelang_mfma.plan import schedule
+from tilelang_mfma.plan.gemm import register_budget
+from tilelang_mfma.plan.schedule import Do
+from tilelang_mfma.tileop.call import is_shared
+from tilelang_mfma.transform import ir
+from tilelang_mfma.transform.fills import Fill
+from tilelang_mfma.transform.kernel import Kernel
+from tilelang_mfma.transform.loads import Direct, Staging, Trip
+from tilelang_mfma.transform.prefetch import Pipeline
+
+_ADDRESS_REGISTERS = 24
+
+
+def _wait(in_flight: int) -> tirx.Stmt:
+    return device.run(device.template("wait_for_loads", in_flight))
+
+
+class MainLoop:
+    def __init__(
+        self,
+        kernel: Kernel,
+        pipeline: Pipeline,
+        staged: Mapping[Fill, Staging],
+        direct: Sequence[Direct],
+    ) -> None:
+        self._kernel, self._pipeline, self._staged, self._direct = kernel, pipeline, staged, direct
+        self._header: tirx.For = pipeline.stmt
+        self._now = self._header.loop_var - self._header.min
+        """Trips done so far."""
+        self.schedule = "compiler"
+
+    def _trip(self, number: Index, fill: Fill) -> Trip:
+        """A fill that reads a table, or that no descriptor guards, repeats the last trip instead."""
+        header = self._header
+        tables = len(ir.nodes(fill.body.value, tirx.BufferLoad)) > len(fill.reads)
+        if tables:
+            number = tirx.min(as_expr(number).astype(header.extent.dtype), header.extent - 1)
+        return lambda stmt: ir.substitute(stmt, {header.loop_var: header.min + number})
+
+    def _exists(self, number: Index) -> list[tirx.PrimExpr]:
+        return self._kernel.unproved(number < self._header.extent)
+
+    def _load(self, fill: Fill, number: Index) -> list[tirx.Stmt]:
+        return self._staged[fill].load(self._trip(number, fill), self._exists(number))
+
+    def _direct_loads(self, number: Index, slot: Index) -> list[tirx.Stmt]:
+        fills = (fill for fill in self._pipeline.fills if fill.direct)
+        pairs = zip(fills, self._direct, strict=True)
+        return [
+            piece
+            for fill, direct in pairs
+            for piece in direct.refills(slot, self._trip(number, fill), self._exists(number))
+        ]
+
+    def _slot(self, number: Index) -> Index:
+        return as_expr(number).astype("int32") % self._pipeline.slots
+
+    def _start(self, tiles_ahead: int) -> list[tirx.Stmt]:
+        """Declare the registers, and issue the first loads."""
+        parts: list[Staging | Direct] = [*self._staged.values(), *self._direct]
+        body = [declaration for part in parts for declaration in part.declarations()]
+        first = [load for fill in self._staged for load in self._load(fill, 0)]
+        body.append(
+            device.when(self._exists(0), device.sequence(first))
+            if any(not f.reads for f in self._staged)
+            else device.sequence(first)
+        )
+        body += [
+            device.touch(fill.target.buffer, "w") for fill in self._pipeline.fills if fill.direct
+        ]
+        for number in range(tiles_ahead):
+            body += self._direct_loads(number, number)
+        return body
+
+    def _in_flight(self, tiles: int) -> int:
+        return tiles * sum(direct.count for direct in self._direct)
+
+    def _finish(self) -> list[tirx.Stmt]:
+        """Loads into LDS must land before anything else may use its space."""
+        rings = [
+            device.touch(fill.target.buffer, "r") for fill in self._pipeline.fills if fill.direct
+        ]
+        return [_wait(0), *rings, device.barrier()] if rings else []
+
+    def in_place(
+        self, lower: Callable[[object], tirx.Stmt], ours: Callable[[Sequence[tirx.Stmt]], tirx.Stmt]
+    ) -> tirx.Stmt:
+        """The user's statements in the user's order. `ours` marks code as already lowered."""
+        slots, body = self._pipeline.slots, []
+        if self._direct:
+            ahead = self._now + (slots - 1)
+            top = [
+                _wait(self._in_flight(slots - 2)),
+                device.barrier(),
+                *self._direct_loads(ahead, self._slot(ahead)),
+            ]
+            body.append(ours([*top, device.keep_order()]))
+        for node in self._pipeline.bodies[0]:
+            if not (isinstance(node, Fill) and node.prefetched):
+                body.append(lower(node))
+            elif not node.direct:
+                tile = node.target.buffer
+                mark = [device.touch(tile, "w")] if is_shared(tile) else []
+                stores = self._staged[node].store(lambda stmt: stmt)
+                body.append(
+                    ours([*mark, *stores, *self._load(node, self._now + 1), device.keep_order()])
+                )
+        loop = ir.with_loop(self._header, body=device.sequence(body), annotations={})
+        return device.sequence([ours(self._start(slots - 1)), loop, ours(self._finish())])
+
+    def scheduled(
+        self, nest: Nest, tiling: Tiling, rings: Mapping[int, int], marks: Sequence[tirx.Stmt]
+    ) -> tirx.Stmt:
+        """A loop of fills and one GEMM.
+
+        `rings` has the bytes in a slot, by operand; `marks` tell TileLang what the GEMM reads.
+        """
+        slots, now = self._pipeline.slots, self._now
+        refills = [
+            piece
+            for fill, staging in self._staged.items()
+            for piece in staging.refills(
+                self._trip(now + 1, fill), self._trip(now + 2, fill), self._exists(now + 2)
+            )
+        ]
+        refills += self._direct_loads(now + slots, self._slot(now))
+        waves = self._kernel.threads // WAVE
+        self.schedule, events = self._order(nest, tiling, len(refills), waves)
+
+        early = {i: nest.reads[i] for do, i in events if do is Do.READ_NEXT}
+        spare = {
+            r.registers: device.array(
+                f"{r.registers.name}_next", int(r.registers.shape[0]), r.registers.dtype
+            )
+            for r in early.values()
+        }
+        landed = [_wait(self._in_flight(slots - 1))] if self._direct else []
+        wrap = tirx.EQ(self._slot(now), slots - 1)
+        turn_rings = [
+            transfer.advance(tirx.Select(wrap, (1 - slots) * rings[operand], rings[operand]))
+            for (operand, _), transfer in nest.transfers.items()
+            if operand in rings
+        ]
+        bare_barrier = device.run(device.template("bare_barrier"))
+
+        body = [
+            device.run(
+                device.template("copy", r.transfer.slice(r.move)),
+                r.registers,
+                spare[r.registers],
+                r.move.register,
+            )
+            for r in early.values()
+        ]
+        for do, i in events:
+            if do is Do.MULTIPLY:
+                body.append(nest.products[i])
+            elif do is Do.READ:
+                body.append(nest.reads[i].issue())
+            elif do is Do.READ_NEXT:
+                body.append(early[i].issue(spare[early[i].registers]))
+            elif do is Do.REFILL:
+                body.append(refills[i])
+            elif do is Do.RELEASE:
+                body.append(device.barrier())
+            elif do is Do.PUBLISH:
+                body += [*turn_rings, *landed, device.barrier()]
+            else:
+                body.append(bare_barrier)
+            body.append(device.keep_order())
+
+        start = (
+            self._start(slots) + nest.declarations() + [tirx.AllocBuffer(a) for a in spare.values()]
+        )
+        for fill, staging in self._staged.items():
+            start += [device.touch(fill.target.buffer, "w"), *staging.store(self._trip(0, fill))]
+            start.append(
+                device.when(
+                    [] if fill.reads else self._exists(0), device.sequence(self._load(fill, 1))
+                )
+            )
+        first_slot = {self._header.loop_var: self._header.min}
+        start += [ir.substitute(transfer.aim(), first_slot) for transfer in nest.transfers.values()]
+        start += [*landed, device.barrier(), *(r.issue(spare[r.registers]) for r in early.values())]
+        end = [*marks, *(self._finish() or [device.barrier()])]
+        if self.schedule == "ping-pong":
+            wave = device.call(
+                device.template("uniform"), self._kernel.thread // WAVE, dtype="int32"
+            )
+            start.append(device.when([wave >= waves // 2], bare_barrier))
+            end.insert(0, device.when([wave < waves // 2], bare_barrier))
+        loop = ir.with_loop(self._header, body=device.sequence(body), annotations={})
+        return device.sequence([*start, device.keep_order(), loop, *end])
+
+    def _order(
+        self, nest: Nest, tiling: Tiling, refills: int, waves: int
+    ) -> tuple[str, list[schedule.Event]]:
+        taken = tiling.c.registers * tiling.instructions[0].accumulator.size // 4
+        taken += sum(staging.registers for staging in self._staged.values()) + _ADDRESS_REGISTERS
+        budget = register_budget(waves)
+        trip = schedule.Trip(
+            products=len(nest.products),
+            cycles=tiling.cycles // len(nest.products) * ceil_div(waves, SIMDS_PER_CU),
+            reads=[
+                schedule.ReadSpan(r.due, r.last, r.move.count * element_size(r.registers) / 4)
+                for r in nest.reads
+            ],
+            refills=refills,
+            spare_registers=(budget if taken > MAX_VGPRS else min(budget, MAX_VGPRS)) - taken,
+        )
+        return schedule.choose(trip, waves)

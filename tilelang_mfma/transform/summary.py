@@ -1,0 +1,168 @@
+"""The record of what was decided for a kernel, as JSON. Reports and kernel names read it."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from tilelang_mfma.intrinsics.tiling import Tiling
+from tilelang_mfma.intrinsics.transfer import element_size
+from tilelang_mfma.layout.distribution import Distribution
+from tilelang_mfma.layout.tir import offset_function
+from tilelang_mfma.plan import gemm as gemm_planner
+from tilelang_mfma.plan.lds import FillPattern, TileUse
+from tilelang_mfma.tileop.call import NAMES
+from tilelang_mfma.transform.lowering import Lowering
+from tilelang_mfma.transform.planning import KernelPlan
+from tilelang_mfma.transform.prefetch import stages_of
+from tilelang_mfma.transform.tree import Gemm, Node, Scope, walk
+
+VERSION = 1
+
+
+def summarize(plan: KernelPlan, lowering: Lowering) -> str:
+    loops = [node for node in walk(plan.nodes) if stages_of(node)]
+    record = {
+        "version": VERSION,
+        "arch": plan.kernel.arch.name,
+        "threads": plan.kernel.threads,
+        "gemms": [
+            _gemm(plan, node, loops.index(loop) if loop else None, loop)
+            for node, loop in _gemms(plan.nodes, None)
+        ],
+        "loops": [
+            {
+                "variable": loop.stmt.loop_var.name,
+                "stages": stages_of(loop),
+                "schedule": lowering.schedules.get(loop),
+                "fills": [asdict(verdict) for verdict in plan.verdicts.get(loop.stmt.loop_var, ())],
+            }
+            for loop in loops
+        ],
+        "conversions": [asdict(conversion) for conversion in lowering.fragments.conversions],
+        "fragments": [
+            {"name": buffer.name, "dtype": str(buffer.dtype), **_distribution(found)}
+            for buffer, found in plan.fragments.items()
+        ],
+        "tiles": list(_tiles(plan)),
+    }
+    return json.dumps(record)
+
+
+def _gemms(nodes: Sequence[Node], loop: Node | None) -> Iterator[tuple[Gemm, Node | None]]:
+    """Each GEMM, with the innermost pipelined loop around it."""
+    for node in nodes:
+        if isinstance(node, Gemm) and not node.place.repeat:
+            yield node, loop
+        elif isinstance(node, Scope):
+            for body in node.bodies:
+                yield from _gemms(body, node if stages_of(node) else loop)
+
+
+def _distribution(found: Distribution) -> dict[str, Any]:
+    axes = [[[digit.size, digit.stride] for digit in axis.digits] for axis in found.axes]
+    return {"shape": found.shape, "axes": axes, "threads": found.threads}
+
+
+def _gemm(
+    plan: KernelPlan, node: Gemm, loop_number: int | None, loop: Node | None
+) -> dict[str, Any]:
+    gemm = plan.graph.gemms[node]
+    tiling = plan.layouts.tilings[gemm]
+    problem, call = tiling.problem, node.call
+    return {
+        "m": problem.m,
+        "n": problem.n,
+        "k": problem.k,
+        "a_type": problem.formats[0].name,
+        "b_type": problem.formats[1].name,
+        "multiplied_as": [f.name for f in problem.multiplied_as],
+        "instruction": tiling.steps[0].instruction.shape,
+        "instructions": list(dict.fromkeys(step.instruction.name for step in tiling.steps)),
+        "waves": tiling.waves,
+        "replicas": tiling.c.replicas,
+        "policy": gemm.request.policy.name,
+        "dataflow": "".join("SR"[held] for held in gemm.request.in_registers[:2]),
+        "cycles": tiling.cycles,
+        "multiply_adds": tiling.multiply_adds,
+        "loop": loop_number,
+        "stages": stages_of(loop) if loop else 0,
+        "why": _why(gemm.request, tiling),
+        "c": {"name": call.c.buffer.name, **_distribution(tiling.c)},
+        "operands": [
+            {
+                "role": NAMES[index],
+                "name": region.buffer.name,
+                "in_registers": region.in_registers,
+                "k_dim": problem.k_dim(index),
+                **_distribution(tiling.operand(index)),
+            }
+            for index, region in enumerate(call.operands)
+        ],
+    }
+
+
+def _why(request: gemm_planner.Request, tiling: Tiling) -> list[str]:
+    alone = gemm_planner.candidates(request)[0][1]
+    first, problem = tiling.instructions[0], tiling.problem
+    reasons = [f"instruction={request.instruction!r} was asked for"] if request.instruction else []
+    if (alone.waves, alone.swapped, alone.instructions) != (
+        tiling.waves,
+        tiling.swapped,
+        tiling.instructions,
+    ):
+        reasons.append(
+            "it shares layouts with the fragments around it; alone it would use "
+            f"{alone.steps[0].instruction.shape} on {alone.waves[0]}×{alone.waves[1]} waves"
+        )
+    else:
+        wish = (
+            "the fewest LDS reads" if request.policy is gemm_planner.Policy.SQUARE else "the policy"
+        )
+        reasons.append(
+            f"this wave grid takes the fewest matrix-core cycles, and then follows {wish}"
+        )
+        if not request.instruction:
+            reasons.append(
+                "16×16 is as fast as any other shape here, and draws less power"
+                if first.m == 16
+                else f"{first.shape} costs less than 16×16 on a {problem.m}×{problem.n}×{problem.k} tile"
+            )
+    if len({step.instruction for step in tiling.steps}) > 1:
+        reasons.append(f"the tail of K uses the shorter {tiling.steps[-1].instruction.shape}")
+    return reasons
+
+
+def _tiles(plan: KernelPlan) -> Iterator[dict[str, Any]]:
+    """The LDS tiles that GEMMs and fills touch, with every kind of access that they make."""
+    for buffer, uses in plan.tile_uses.items():
+        layout = plan.tiles.get(buffer)
+        record = {
+            "name": buffer.name,
+            "dtype": str(buffer.dtype),
+            "shape": [int(n) for n in buffer.shape],
+            "size": element_size(buffer),
+        }
+        record["uses"] = [_use(use) for use in uses]
+        if layout is not None:
+            record["layout"] = {
+                "transposed": layout.transposed,
+                "line_bytes": layout.line_bytes,
+                "masks": layout.masks,
+            }
+        elif (users := plan.kernel.layouts.get(buffer.data)) is not None:
+            *leading, rows, columns = (int(n) for n in users.get_input_shape())
+            offsets = offset_function(users)(*[0] * len(leading), *np.indices((rows, columns)))
+            record["offsets"] = np.ravel(offsets).tolist()
+        yield record
+
+
+def _use(use: TileUse) -> dict[str, Any]:
+    record = {"write": use.write, "origin": use.origin, **_distribution(use.pattern.distribution)}
+    if isinstance(use.pattern, FillPattern):
+        record["fill"] = {"tile": use.pattern.tile, "across": use.pattern.across}
+    return record
