@@ -64,7 +64,9 @@ def compile_stock(func: Any, out_idx: Any = None, target: Any = "auto", **option
         chip = enabled_chip()
         _switch(chip or _DEFAULT_CHIP, (_runtime,))
         try:
-            return tilelang.compile(func, out_idx, target=target, **options)
+            kernel = tilelang.compile(func, out_idx, target=target, **options)
+            adapter.executable_of(kernel)  # Lowers a GPU's kernel again while that gives stock's.
+            return kernel
         finally:
             _switch(chip, _EVERYTHING)
 
@@ -89,8 +91,7 @@ def _compiler(patches: Patches, chip: str) -> None:
     for dialect in ("tilelang.language", "tilelang.rocm.language"):
         patches.add(f"{dialect}:gemm_v2", language.gemm_v2)
     patches.edit("tilelang.tileop.gemm.registry:_GEMM_IMPLS", _with_our_gemm)
-    pipelines = {"hip": PassPipeline("hip", _lower)}
-    _edit_rocm(patches, lambda stock: dataclasses.replace(stock, pipelines=pipelines, **_STAMP))
+    _edit_rocm(patches, lambda stock: dataclasses.replace(stock, pipelines={"hip": _PIPELINE}))
 
 
 def _with_our_gemm(entries: list[Any]) -> list[Any]:
@@ -104,11 +105,7 @@ def _lower(mod: Any, target: Any) -> Any:
         return skip_empty_launches(name_kernels(transform.lower_module(mod, target), mod))
 
 
-def _stamp(execution_backend: str, pass_configs: Any) -> dict[str, str]:
-    return {_NAME: adapter.package_stamp(), "compiler": toolchain.find_compiler().identity}
-
-
-_STAMP = {"toolchain_stamp": _stamp}
+_PIPELINE = PassPipeline("hip", _lower)
 
 
 def _edit_rocm(patches: Patches, change: Callable[[Any], Any]) -> None:
@@ -149,6 +146,11 @@ class _Backend(BackendModule):
     def extending(cls, stock: Any) -> _Backend:
         fields = {f.name: getattr(stock, f.name) for f in dataclasses.fields(stock) if f.init}
         fields["execution_backends"] += (adapter.SIMULATOR,)
+        fields["toolchain_stamp"] = lambda: {  # TileLang adds this to the key of each kernel.
+            _NAME: adapter.package_stamp(),
+            "lowering": "ours" if stock.pipelines["hip"] is _PIPELINE else "stock",
+            "compiler": toolchain.find_compiler().identity,
+        }
         return cls(**fields)
 
     def resolve_execution_backend(self, requested: str | None, target: Any) -> Any:

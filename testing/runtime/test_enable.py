@@ -310,6 +310,9 @@ def test_with_a_gpu_tilelangs_own_runtime_gets_our_code(monkeypatch):
     assert kernel.execution_backend == "tvm_ffi"
     assert kernel.get_kernel_source() == executable_of(kernel).lowered.source
     assert executable_of(kernel).program.arch.name == "gfx950"
+    stock = backend.compile_stock(matmul(), out_idx=[2])
+    assert stock.get_kernel_source() == executable_of(stock).lowered.source
+    assert stock.backend_context.toolchain_stamp() != kernel.backend_context.toolchain_stamp()
     with pytest.raises(ValueError, match=r"A is on cpu, but must be on cuda"):
         kernel.adapter(integers(64, 64), integers(64, 64))
     assert tilelang.compile(add_constant(1), target=hip("gfx942")).execution_backend == "simulator"

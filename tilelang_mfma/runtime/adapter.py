@@ -19,7 +19,6 @@ from tilelang.rocm.backend import hip_compile_flags
 from tilelang.rocm.target import target_get_mcpu
 from tilelang.transform.pass_config import PassConfigKey, normalize_pass_configs
 
-from tilelang_mfma import toolchain
 from tilelang_mfma.toolchain.store import Store, digest, digest_files
 
 from .executable import Executable
@@ -54,7 +53,7 @@ class SimulatorAdapter(BaseKernelAdapter):
         chip = target_get_mcpu(kernel.target)
         signature = Signature(kernel.prim_func, self.result_idx, chip)
         flags = device_flags(kernel.pass_configs, kernel.compile_flags)
-        self.executable = Executable(lowered, signature, chip, flags)
+        self.simulated = Executable(lowered, signature, chip, flags)
         # The profiler makes its tensors from these, so they name the chip's own fp8.
         self.params = kernel.artifact.params = [
             KernelParam(tvm.DataType(ours.dtype), theirs.shape)
@@ -62,10 +61,10 @@ class SimulatorAdapter(BaseKernelAdapter):
         ]
 
     def _convert_torch_func(self) -> Callable[..., Any]:
-        return lambda *inputs: self.executable(*inputs)
+        return lambda *inputs: self.simulated(*inputs)
 
     def get_kernel_source(self, kernel_only: bool = True) -> str:
-        return self.executable.lowered.source
+        return self.simulated.lowered.source
 
 
 class SimulatorCache:
@@ -92,9 +91,7 @@ class SimulatorCache:
             str(options["out_idx"]),
             str(options["compile_flags"]),
             context.toolchain_stamp(pass_configs),
-            package_stamp(),
             tilelang.__version__,
-            toolchain.find_compiler().identity,
         )
         if _post_processed() or not env.is_cache_enabled():
             return key + "-uncached", None
@@ -114,7 +111,7 @@ class SimulatorCache:
     def _compile(self, key: str, func: Any, **options: Any) -> Any:
         kernel = tilelang.JITKernel(func, **options)
         if not _post_processed():
-            _STORE.put(key, kernel.adapter.executable.lowered.dumps())
+            _STORE.put(key, kernel.adapter.simulated.lowered.dumps())
         return kernel
 
     def _load(self, key: str, func: Any, options: Mapping[str, Any]) -> Any:
@@ -140,18 +137,19 @@ CACHE = SimulatorCache()
 
 def executable_of(kernel: Any) -> Executable:
     """The simulator's view of a compiled kernel. One built for a GPU is lowered again."""
-    if not isinstance(kernel.adapter, SimulatorAdapter):
+    if not hasattr(kernel.adapter, "simulated"):
         context = kernel.backend_context
         if SIMULATOR not in context.module.execution_backends:
             raise ValueError(
                 f"this kernel for {context.target.kind.name} was not compiled by tilelang-mfma: "
                 "call tilelang_mfma.enable() first, and give an AMD target"
             )
-        kernel = CACHE.cached(
+        twin = CACHE.cached(
             kernel.prim_func,
             kernel.out_idx,
             backend_context=dataclasses.replace(context, execution_backend=SIMULATOR),
             pass_configs=kernel.pass_configs,
             compile_flags=kernel.compile_flags,
         )
-    return kernel.adapter.executable
+        kernel.adapter.simulated = twin.adapter.simulated
+    return kernel.adapter.simulated

@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tilelang_mfma import transform
-from tilelang_mfma.arch import REGISTERS_PER_LANE, SIMDS_PER_CU, WAVE
+from tilelang_mfma.arch import WAVE
+from tilelang_mfma.plan.gemm import register_budget
 from tilelang_mfma.runtime.expressions import tvm
 from tilelang_mfma.transform.naming import PARAMETERS
 
@@ -25,11 +26,11 @@ def prune(
         try:
             with tvm.transform.PassContext(opt_level=3, config=options), target:
                 survey = transform.survey(func.without_attr(PARAMETERS), target)
-        except ValueError as error:
+        except (ValueError, RuntimeError) as error:
             reasons[index] = summary(error)
             continue
         twin = first.setdefault((survey.fingerprint, str(sorted(options.items()))), index)
-        budget = REGISTERS_PER_LANE // -(-survey.threads // (WAVE * SIMDS_PER_CU))
+        budget = register_budget(max(1, -(-survey.threads // WAVE)))
         if twin != index:
             reasons[index] = _same_code(configs[index], configs[twin])
         elif survey.registers > budget:
