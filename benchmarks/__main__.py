@@ -17,6 +17,7 @@ import tilelang_mfma
 from benchmarks import report, store
 from benchmarks.gemm_rows import gemm_rows
 from benchmarks.measure import COMPILERS, has_gpu, measure
+from benchmarks.model_rows import model_rows
 from benchmarks.results import Result
 from benchmarks.rows import Row
 from benchmarks.targets import verdicts
@@ -25,7 +26,7 @@ ARCHS = ("gfx942", "gfx950")
 
 
 def all_rows() -> list[Row]:
-    return [row for rows in (gemm_rows,) for arch in ARCHS for row in rows(arch)]
+    return [row for rows in (gemm_rows, model_rows) for arch in ARCHS for row in rows(arch)]
 
 
 def _parser() -> argparse.ArgumentParser:

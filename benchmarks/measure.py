@@ -61,19 +61,19 @@ def _cost(result: Result) -> float:
 
 
 @lru_cache(maxsize=2)
-def _tensors(row: Row, small: bool) -> Sequence[torch.Tensor]:
+def _arguments(row: Row, small: bool) -> Sequence[Any]:
     torch.manual_seed(0)
     return row.arguments(small)
 
 
 def _compile(
-    row: Row, compiler: str, config: dict[str, Any], small: bool, tensors: Sequence[torch.Tensor]
+    row: Row, compiler: str, config: dict[str, Any], small: bool, arguments: Sequence[Any]
 ) -> Launch:
     if compiler.startswith("triton"):
-        launch = row.triton_call(*tensors).compile(row.arch, **config)
+        launch = row.triton_call(*arguments).compile(row.arch, **config)
     else:
         function = row.prim_func(small, config.get("num_stages", 2))
-        launch = compile_tilelang(function, row.arch, tensors, ours=compiler == "ours")
+        launch = compile_tilelang(function, row.arch, arguments, ours=compiler == "ours")
     if launch.lds_bytes > get_arch(row.arch).lds_bytes:
         raise ValueError(f"it needs {launch.lds_bytes} bytes of LDS")
     return launch
@@ -82,14 +82,14 @@ def _compile(
 def _attempt(row: Row, compiler: str, config: dict[str, Any]) -> Result:
     result = Result(row.name, compiler, config)
     try:
-        tensors = _tensors(row, small=False)
-        launch = _compile(row, compiler, config, False, tensors)
+        arguments = _arguments(row, small=False)
+        launch = _compile(row, compiler, config, False, arguments)
         result = replace(result, source=launch.source, assembly=launch.assembly)
         counted, estimated = judge(launch.trace(), row.workgroup_macs, row.whole)
         result = replace(result, counted=counted, estimated=estimated)
         if has_gpu(row.arch):
             result = replace(result, microseconds=_time(launch.on_gpu()))
-            if matmul := row.torch_call(*on_gpu(tensors)):
+            if matmul := row.torch_call(*on_gpu(arguments)):
                 result = replace(result, torch_microseconds=_time(matmul))
     except Exception as error:  # A compiler's refusal is a result, and the other rows go on.
         return replace(result, problem=_summary(error))
@@ -102,7 +102,7 @@ def _time(call: Callable[[], object]) -> float:
 
 def _check(row: Row, compiler: str, config: dict[str, Any]) -> str:
     """What is wrong at the small size, if anything. Only the simulator can see a race."""
-    *inputs, output = _tensors(row, small=True)
+    *inputs, output = _arguments(row, small=True)
     output = torch.full_like(output, 77)
     try:
         _compile(row, compiler, config, True, [*inputs, output]).simulate(progress=False)

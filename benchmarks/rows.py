@@ -33,18 +33,18 @@ class Row(ABC):
         """The multiply-adds of one workgroup's tiles. Any more is a compiler's own padding."""
 
     @abstractmethod
-    def arguments(self, small: bool) -> list[torch.Tensor]:
+    def arguments(self, small: bool) -> list[Any]:
         """The inputs and then the output, in the order that the TileLang kernel takes them."""
 
     @abstractmethod
-    def reference(self, *inputs: torch.Tensor) -> torch.Tensor:
-        """The output, in float64."""
+    def reference(self, *inputs: Any) -> torch.Tensor:
+        """The output, by torch."""
 
     @abstractmethod
     def prim_func(self, small: bool, num_stages: int) -> Any: ...
 
     @abstractmethod
-    def triton_call(self, *tensors: torch.Tensor) -> TritonCall: ...
+    def triton_call(self, *arguments: Any) -> TritonCall: ...
 
     def triton_knobs(self) -> Mapping[str, Sequence[Any]]:
         """What Triton may choose from. The search starts at the first value of each."""
@@ -54,7 +54,7 @@ class Row(ABC):
             "kpack": (1,) if self.arch == "gfx950" else (2, 1),
         }
 
-    def torch_call(self, *tensors: torch.Tensor) -> Callable[[], object] | None:
+    def torch_call(self, *arguments: Any) -> Callable[[], object] | None:
         """The same job through `torch.matmul`, where it can do it."""
         return None
 

@@ -35,7 +35,7 @@ def _key(row: Row, compiler: str, options: object) -> str:
 def kept(
     row: Row, compiler: str, options: object, measure: Callable[[], Result], fresh: bool
 ) -> Result:
-    """The stored result, or else `measure()`. One with a problem is tried again each time."""
+    """The stored result, or else `measure()`. One with a problem is never stored."""
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     path = folder / "tilelang-mfma" / "benchmarks" / f"{_key(row, compiler, options)}.json"
     if path.exists() and not fresh:

@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any
 
 import tilelang
-import torch
 
 from benchmarks.launches import Launch, on_gpu
 from tilelang_mfma.backend import compile_stock
@@ -16,18 +15,16 @@ from tilelang_mfma.runtime import executable_of
 from tilelang_mfma.toolchain import SpillWarning
 
 
-def compile_tilelang(
-    function: Any, arch: str, tensors: Sequence[torch.Tensor], ours: bool
-) -> Launch:
+def compile_tilelang(function: Any, arch: str, arguments: Sequence[Any], ours: bool) -> Launch:
     """Needs `tilelang_mfma.enable()`."""
     compiler = tilelang.compile if ours else compile_stock
     with warnings.catch_warnings(action="ignore", category=SpillWarning):  # The table shows it.
         kernel = compiler(function, target={"kind": "hip", "mcpu": arch})
-        (launch,) = executable_of(kernel).launches(tensors)
+        (launch,) = executable_of(kernel).launches(arguments)
     return Launch(
         source=kernel.get_kernel_source(),
         assembly=launch.assembly,
         lds_bytes=launch.kernel.resources.lds_bytes + launch.dynamic_lds,
         simulate=launch.run,
-        on_gpu=lambda: partial(kernel, *on_gpu(tensors)),
+        on_gpu=lambda: partial(kernel, *on_gpu(arguments)),
     )

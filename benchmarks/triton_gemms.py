@@ -10,7 +10,7 @@ import triton.language as tl
 
 
 @triton.jit
-def tile_of_program(M, N, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr):
+def _tile_of_program(M, N, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr):
     """Walks C in bands of four tile rows, so that neighbouring programs share operands in L2."""
     BAND: tl.constexpr = 4
     pid = tl.program_id(0)
@@ -31,7 +31,7 @@ def _load(pointers, offset, mask, MASKED: tl.constexpr):
 
 
 @triton.jit
-def store_tile(C, tile, rows, cols, M, N, MASKED: tl.constexpr):
+def _store_tile(C, tile, rows, cols, M, N, MASKED: tl.constexpr):
     pointers = C + rows[:, None] * N + cols[None, :]
     mask = (rows[:, None] < M) & (cols[None, :] < N) if MASKED else None
     tl.store(pointers, tile.to(C.dtype.element_ty), mask=mask)
@@ -56,7 +56,7 @@ def gemm(
     tl.assume(stride_ak > 0)
     tl.assume(stride_bk > 0)
     tl.assume(stride_bn > 0)
-    rows, cols = tile_of_program(M, N, BLOCK_M, BLOCK_N)
+    rows, cols = _tile_of_program(M, N, BLOCK_M, BLOCK_N)
     ks = tl.arange(0, BLOCK_K)
     first_a = A + (rows % M if RAGGED else rows)[:, None] * stride_am + ks[None, :] * stride_ak
     first_b = B + ks[:, None] * stride_bk + (cols % N if RAGGED else cols)[None, :] * stride_bn
@@ -72,7 +72,7 @@ def gemm(
     if PEEL:
         end = K // BLOCK_K * BLOCK_K
         total = _step(total, first_a, first_b, stride_ak, stride_bk, end, K - end, True)
-    store_tile(C, total, rows, cols, M, N, RAGGED)
+    _store_tile(C, total, rows, cols, M, N, RAGGED)
 
 
 @triton.jit
@@ -99,7 +99,7 @@ def gemm_mxfp4(
     BLOCKS: tl.constexpr = BLOCK_K // 32
     tl.assume(pairs > 0)
     tl.assume(blocks > 0)
-    rows, cols = tile_of_program(M, N, BLOCK_M, BLOCK_N)
+    rows, cols = _tile_of_program(M, N, BLOCK_M, BLOCK_N)
     a_rows = rows % M if RAGGED else rows
     b_rows = cols % N if RAGGED else cols
     first = (
@@ -120,4 +120,4 @@ def gemm_mxfp4(
             sb += BLOCKS
     if PEEL:
         total = _scaled_step(total, *first, pairs // PAIRS, pairs % PAIRS, blocks % BLOCKS, True)
-    store_tile(C, total, rows, cols, M, N, RAGGED)
+    _store_tile(C, total, rows, cols, M, N, RAGGED)
