@@ -7,10 +7,10 @@ github.com/ROCm/gfx950-gluon-tutorials. None was reproduced here.
 from __future__ import annotations
 
 import argparse
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import product
+from itertools import groupby, product
 from statistics import fmean
 
 import torch
@@ -41,6 +41,10 @@ class Case:
     @cached_property
     def run(self) -> Run:
         return self.trace()
+
+    @property
+    def group(self) -> tuple[str, str]:
+        return "fit" if self.fitted else "check", self.run.kernel.arch.name
 
     def error(self, **changes: int) -> float:
         """Of the estimated loop cycles, as a share of the measured ones."""
@@ -83,25 +87,27 @@ def fit() -> dict[str, int]:
     return min(grid, key=lambda point: sum(c.error(**point) ** 2 for c in CASES if c.fitted))
 
 
+def table() -> Iterator[str]:
+    yield "| Half | Chip | Kernel | Run as | Busy, measured | Busy, estimated | Error in cycles |"
+    yield "|---|---|---|---|--:|--:|--:|"
+    for case in CASES:
+        measured, error = fmean(case.busy_percent), case.error()
+        yield (
+            f"| {' | '.join(case.group)} | {case.kernel} "
+            f"| {'stand-in' if case.stand_in else 'itself'} "
+            f"| {measured:.1f}% | {measured / (1 + error):.1f}% | {error:+.1%} |"
+        )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.calibration", description=__doc__)
     parser.add_argument("--fit", action="store_true", help="repeat the fit first; changes nothing")
     if parser.parse_args().fit:
         print(f"Best fit: {fit()}\n")
-    print("| Half | Chip | Kernel | Run as | Busy, measured | Busy, estimated | Error in cycles |")
-    print("|---|---|---|---|--:|--:|--:|")
-    errors: dict[tuple[str, str], list[float]] = {}
-    for case in CASES:
-        half, arch = "fit" if case.fitted else "check", case.run.kernel.arch.name
-        measured, error = fmean(case.busy_percent), case.error()
-        errors.setdefault((half, arch), []).append(abs(error))
-        print(
-            f"| {half} | {arch} | {case.kernel} | {'stand-in' if case.stand_in else 'itself'} "
-            f"| {measured:.1f}% | {measured / (1 + error):.1f}% | {error:+.1%} |"
-        )
-    print()
-    for (half, arch), sizes in errors.items():
-        print(f"{half}, {arch}: mean error {fmean(sizes):.1%}, largest {max(sizes):.1%}")
+    print(*table(), "", sep="\n")
+    for group, cases in groupby(CASES, key=lambda case: case.group):
+        errors = [abs(case.error()) for case in cases]
+        print(f"{', '.join(group)}: mean error {fmean(errors):.1%}, largest {max(errors):.1%}")
 
 
 if __name__ == "__main__":

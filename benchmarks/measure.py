@@ -115,4 +115,5 @@ def _check(row: Row, compiler: str, config: dict[str, Any]) -> str:
 
 
 def _summary(error: Exception) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())}"[:400]
+    message = str(error).partition("-->")[0]  # TileLang goes on to quote the source.
+    return f"{type(error).__name__}: {' '.join(message.split())}"[:400]

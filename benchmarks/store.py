@@ -18,6 +18,11 @@ _HERE = Path(__file__).parent
 _PACKAGE = Path(tilelang_mfma.__file__).parent
 
 
+def folder() -> Path:
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return cache / "tilelang-mfma" / "benchmarks"
+
+
 def _key(row: Row, compiler: str, options: object) -> str:
     """Covers the kernel's text, its compiler and the judge. `--fresh` covers the rest."""
     files = [_PACKAGE / "arch.py", _HERE / "results.py", *_PACKAGE.glob("sim/timing/*.py")]
@@ -36,8 +41,7 @@ def kept(
     row: Row, compiler: str, options: object, measure: Callable[[], Result], fresh: bool
 ) -> Result:
     """The stored result, or else `measure()`. One with a problem is never stored."""
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    path = folder / "tilelang-mfma" / "benchmarks" / f"{_key(row, compiler, options)}.json"
+    path = folder() / f"{_key(row, compiler, options)}.json"
     if path.exists() and not fresh:
         return Result.from_json(json.loads(path.read_text())["result"])
     result = measure()
