@@ -7,10 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .backend import disable, enable
+    from .intrinsics.preshuffle import preshuffle
     from .runtime.tuning import gemm_configs
+    from .tools.plot import plot_layout
+    from .tools.reporting import report
     from .transform.naming import named_by
 
-__all__ = ["disable", "enable", "gemm_configs", "named_by"]
+__all__ = ["disable", "enable", "gemm_configs", "named_by", "plot_layout", "preshuffle", "report"]
 
 # Each name is imported on first use: TileLang takes seconds to load, and the simulator needs none
 # of it.
@@ -19,6 +22,9 @@ _HOMES = {
     "enable": "backend",
     "gemm_configs": "runtime.tuning",
     "named_by": "transform.naming",
+    "plot_layout": "tools.plot",
+    "preshuffle": "intrinsics.preshuffle",
+    "report": "tools.reporting",
 }
 _TILELANG = "0.1.16"
 
@@ -40,7 +46,8 @@ def _require_tilelang() -> None:
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    _require_tilelang()
+    if name != "plot_layout":  # It draws instructions without TileLang.
+        _require_tilelang()
     globals()[name] = value = getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
     return value
 

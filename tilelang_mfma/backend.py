@@ -27,6 +27,7 @@ from .runtime import adapter, devices, gpu, targets, tuning
 from .runtime.host import skip_empty_launches
 from .runtime.lowered import Lowered
 from .runtime.patches import Patches
+from .tileop.gemm_mfma import check_target
 from .transform.naming import name_kernels
 
 _DEFAULT_CHIP = "gfx942"
@@ -91,6 +92,7 @@ def _compiler(patches: Patches, chip: str) -> None:
     for dialect in ("tilelang.language", "tilelang.rocm.language"):
         patches.add(f"{dialect}:gemm_v2", language.gemm_v2)
     patches.edit("tilelang.tileop.gemm.registry:_GEMM_IMPLS", _with_our_gemm)
+    patches.around("tilelang.tileop.gemm:Gemm._select_gemm_instruction", _select_instruction)
     _edit_rocm(patches, lambda stock: dataclasses.replace(stock, pipelines={"hip": _PIPELINE}))
 
 
@@ -98,6 +100,12 @@ def _with_our_gemm(entries: list[Any]) -> list[Any]:
     index = [entry.inst_name for entry in entries].index("rocm.mfma")
     entries[index] = dataclasses.replace(entries[index], impl_class=tileop.GemmMFMA)
     return entries
+
+
+def _select_instruction(stock: Callable[..., Any], self: Any, thread_nums: Any, target: Any) -> Any:
+    """Every backend's GEMM passes here, so none can ignore an argument that only MFMA takes."""
+    check_target(target, self.annotations or {})
+    return stock(self, thread_nums, target)
 
 
 def _lower(mod: Any, target: Any) -> Any:

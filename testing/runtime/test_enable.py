@@ -139,6 +139,20 @@ def test_value_error_from_a_gemm_reaches_the_user(monkeypatch):
         tilelang.compile(matmul(K=96), target=hip())
 
 
+def test_cuda_refuses_an_argument_that_only_mfma_takes():
+    @T.prim_func
+    def gemm(A: T.Tensor((32, 32), "float16"), C: T.Tensor((32, 32), "float32")):
+        with T.Kernel(1, threads=64):
+            a, c = T.alloc_shared((32, 32), "float16"), T.alloc_fragment((32, 32), "float32")
+            T.copy(A, a)
+            T.gemm_v2(a, a, c, clear_accum=True, instruction="32x32x8")
+            T.copy(c, C)
+
+    target = tilelang.tvm.target.Target({"kind": "cuda", "arch": "sm_80"})
+    with target, pytest.raises(ValueError, match=r"32x32x8.*cuda does not take"):
+        tilelang.lower(gemm, target=target)
+
+
 def test_stock_and_ours_never_share_a_cache_entry():
     ours = tilelang.compile(matmul(), out_idx=[2], target=hip())
     stock = backend.compile_stock(matmul(), out_idx=[2], target=hip())
