@@ -171,11 +171,33 @@ PATTERNS = {
         out[t] = x;""",
         "missing-wait",
     ),
+    "vmcnt_overflows": ("out[t] = load_under<63>(in + t);", T),
+    "vmcnt_just_full": ("out[t] = load_under<62>(in + t);", "missing-wait"),
+    "lgkmcnt_overflows": ("s[t] = t; out[t] = read_under<15>(4 * t);", T),
+    "lgkmcnt_just_full": ("s[t] = t; out[t] = read_under<14>(4 * t);", "missing-wait"),
     "scratch_overrun": ("volatile int x[4]; x[t] = 1;", "scratch-out-of-bounds"),
     "transposed_read_askew": ("out[t] = transposed(8 * t + 4);", "misaligned-lds"),
     "transposed_read_masked": ("if (t % 2) out[t] = transposed(8 * t);", "partial-wave"),
 }
-PATTERN_SOURCE = "".join(
+# A load that is used, with no wait, after N later accesses.
+BURIED = """
+template <int N> __device__ int load_under(int* p) {
+    int x, y;
+    asm volatile("global_load_dword %0, %1, off" : "=&v"(x) : "v"(p));
+    _Pragma("unroll") for (int i = 0; i < N; i++)
+        asm volatile("global_store_dword %0, %1, off" :: "v"(p), "v"(threadIdx.x));
+    asm volatile("v_mov_b32 %0, %1" : "=v"(y) : "v"(x));
+    return y;
+}
+template <int N> __device__ int read_under(int at) {
+    int x, y;
+    asm volatile("ds_read_b32 %0, %1" : "=&v"(x) : "v"(at));
+    _Pragma("unroll") for (int i = 0; i < N; i++) asm volatile("ds_write_b32 %0, %0" :: "v"(at));
+    asm volatile("v_mov_b32 %0, %1" : "=v"(y) : "v"(x));
+    return y;
+}
+"""
+PATTERN_SOURCE = BURIED + "".join(
     f"""KERNEL {name}(int* in, int* out) {{
         extern __shared__ int lds[]; int t = threadIdx.x;
         auto s = (volatile __attribute__((address_space(3))) int*)lds;

@@ -17,8 +17,9 @@ Rows = slice | np.ndarray
 """Some of a cohort's waves: `ALL`, or a flag for each."""
 
 ALL = slice(None)
-_DEPTH = 64
-"""No counter holds this many, so a wave that issues more has stalled for the oldest."""
+MAX_VMCNT, MAX_LGKMCNT = 63, 15
+UNORDERED = 1 << 62
+"""The depth for scalar loads: a stall does not say which of them has returned."""
 
 
 @dataclass(slots=True, eq=False)
@@ -31,7 +32,7 @@ class Pending:
     """Its place in each wave's order of issue."""
     registers: int
     """The registers that it will write, as a bit set."""
-    retire: Callable[[Rows], None] | None
+    retire: Callable[[Rows], None]
     left: np.ndarray | None = None
     """The rows still waiting, once some have retired without the others."""
 
@@ -41,43 +42,48 @@ class Pending:
 
 
 class Counter:
-    """Accesses that retire in the order of issue, for every wave of a batch."""
+    """Accesses that retire in the order of issue, for every wave of a batch.
 
-    def __init__(self, name: str, waves: int) -> None:
+    A wave with `depth` accesses in flight stalls until the oldest retires. Compilers rely on that,
+    and leave out the wait.
+    """
+
+    def __init__(self, name: str, waves: int, depth: int) -> None:
+        self._depth = depth
         self.name = name
         self.queue: list[Pending] = []
         self.registers = 0
         self._issued = np.zeros(waves, np.int64)
+        self._full_at = self._issued + depth
 
     def issue(
         self, c: Cohort, registers: int = 0, retire: Callable[[Rows], None] | None = None
     ) -> None:
         tickets = self._issued[c.sel] + 1
         self._issued[c.sel] = tickets
-        self.queue.append(Pending(c, c.instruction, tickets, registers, retire))
-        self.registers |= registers
-        c.machine.watched |= registers
-        if len(self.queue) % (2 * _DEPTH) == 0:
-            self.wait(c, _DEPTH)
+        if retire:
+            self.queue.append(Pending(c, c.instruction, tickets, registers, retire))
+            self.registers |= registers
+            c.machine.watched |= registers
+        if (tickets > self._full_at[c.sel]).any():
+            self.wait(c, self._depth)
 
     def wait(self, c: Cohort, allowed: int) -> None:
         """Retires all but the `allowed` newest accesses of each of the cohort's waves."""
-        if not self.queue:
-            return
         due = self._issued - allowed
-        first_due = int(due[c.waves[0]])
+        self._full_at[c.sel] = np.maximum(self._full_at, due + self._depth)[c.sel]
+        first_due = due.item(c.waves[0])
         kept = []
         for entry in self.queue:
             if entry.cohort is c and entry.left is None:
                 if entry.tickets.item(0) > first_due:
                     kept.append(entry)
-                elif entry.retire:
+                else:
                     entry.retire(ALL)
                 continue
             rows = entry.rows_in(c) & (entry.tickets <= due[entry.cohort.waves])
             if rows.any():
-                if entry.retire:
-                    entry.retire(rows)
+                entry.retire(rows)
                 left = ~rows if entry.left is None else entry.left & ~rows
                 if not left.any():
                     continue

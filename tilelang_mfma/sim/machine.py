@@ -14,7 +14,7 @@ from functools import cached_property
 import numpy as np
 
 from tilelang_mfma.arch import MAX_VGPRS, REGISTERS_PER_LANE, WAVE
-from tilelang_mfma.sim.counters import Counter
+from tilelang_mfma.sim.counters import MAX_LGKMCNT, MAX_VMCNT, UNORDERED, Counter
 from tilelang_mfma.sim.errors import Fault, Finding, SanitizerError
 from tilelang_mfma.sim.lds import Lds, PatternCache
 from tilelang_mfma.sim.memory import Bytes, GlobalMemory
@@ -68,9 +68,9 @@ class Machine:
         self.v[: self.kernel.resources.vgprs] = _STALE
         self.v[MAX_VGPRS : MAX_VGPRS + self.kernel.resources.agprs] = _STALE
         self.s = np.full((self.size, SCALAR_SLOTS), _STALE, np.uint32)
-        self.vm = Counter("vmcnt", self.size)
-        self.ds = Counter("lgkmcnt", self.size)
-        self.smem = Counter("lgkmcnt(0)", self.size)
+        self.vm = Counter("vmcnt", self.size, MAX_VMCNT)
+        self.ds = Counter("lgkmcnt", self.size, MAX_LGKMCNT)
+        self.smem = Counter("lgkmcnt(0)", self.size, UNORDERED)
         self.watched = 0
         """Registers that await a load or hold tainted data: using one takes the careful path."""
         self.taint = Taint(self)
