@@ -86,6 +86,7 @@ def flash_attention(
             total = T.alloc_fragment((block_M,), "float32")
             start, row = Starts[b], bx * block_M
             length = Starts[b + 1] - start
+            T.assume(start >= 0)
             state = (q, K, V, out, top, total, h // (heads // kv_heads), start, length, row)
 
             if row < length:

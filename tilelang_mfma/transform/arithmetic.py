@@ -21,14 +21,14 @@ from tilelang_mfma.intrinsics.formats import OPERAND_FORMATS
 
 from .headers import with_headers
 from .integers import element, values
-from .packing import NAMESPACE, conversion, helper, pack_stores
+from .packing import NAMESPACE, helper, lanewise, pack_stores
 
 _ARITHMETIC = (tirx.Add, tirx.Sub, tirx.Mul, tirx.Div)
 _CHOICES = (tirx.Min, tirx.Max)
 _COMPARISONS = (tirx.EQ, tirx.NE, tirx.LT, tirx.LE, tirx.GT, tirx.GE)
 _NODES = (*_ARITHMETIC, *_CHOICES, *_COMPARISONS, tirx.Cast, tirx.Call, tirx.Broadcast)
 _KINDS = ["ir.FloatImm", *(f"tirx.{node.__name__}" for node in _NODES)]
-_FAST = {f"tirx.{name}": f"tl_mfma::fast::{name}" for name in ("exp", "exp2", "log2")}
+_FAST = {f"tirx.{name}": f"{name.capitalize()}::of" for name in ("exp", "exp2", "log2")}
 _FUNCTIONS = {
     *_FAST,
     *(f"tirx.{name}" for name in ("exp10", "log", "log10", "log1p", "pow", "sqrt", "rsqrt")),
@@ -53,7 +53,7 @@ def _rewrite(body: tirx.Stmt, arch: Arch) -> tirx.Stmt:
     headers = widening.headers
     if not packed.same_as(body):
         headers |= {"float16", "integers"}
-    if headers - {"fast"}:
+    if headers:
         headers.add("lanes")
     return with_headers(packed, sorted(headers, key=lambda name: (name != "lanes", name)))
 
@@ -113,7 +113,7 @@ class _Widening:
         arguments = [self._widen(argument) for argument in call.args]
         if op in _FAST:
             self.headers.add("fast")
-            wide = tirx.call_pure_extern(_float32(call), _FAST[op], *arguments)
+            wide = helper(_float32(call), _FAST[op], *arguments)
         else:
             wide = tirx.Call(_float32(call), call.op, arguments, call.annotations)
         return self._narrow(wide, call) if is_narrow else wide
@@ -123,7 +123,7 @@ class _Widening:
             return tirx.Broadcast(self._widen(expr.value), expr.lanes)
         if element(expr) not in self.formats:
             return expr if element(expr) == "float32" else tirx.Cast(_float32(expr), expr)
-        name = conversion(expr)
+        name = lanewise(expr)
         if name.endswith("::exact>"):
             return expr.args[1]
         if name.startswith("Bf16::narrow"):

@@ -33,8 +33,8 @@ def helper(dtype: str, name: str, *arguments: tirx.PrimExpr) -> tirx.Call:
     return tirx.call_pure_extern(dtype, NAMESPACE + name, *arguments)
 
 
-def conversion(expr: tirx.PrimExpr) -> str:
-    """The name of the `widen`, `narrow` or `round` that `expr` calls, or else nothing."""
+def lanewise(expr: tirx.PrimExpr) -> str:
+    """The name of the helper that `expr` calls, if that takes vectors too; else nothing."""
     if not is_call(expr, "tirx.call_pure_extern") or not expr.args[0].value.startswith(NAMESPACE):
         return ""
     name = expr.args[0].value.removeprefix(NAMESPACE)
@@ -51,14 +51,14 @@ def pack_stores(body: tirx.Stmt) -> tirx.Stmt:
 def _group_size(expr: tirx.PrimExpr) -> int:
     """How many lanes of `expr` are best computed together."""
     dtype = element(expr)
-    if name := conversion(expr):
-        own = 4 if name.startswith("Float8") else 1 if name.endswith("widen") else 2
+    if name := lanewise(expr):
+        own = 4 if name.startswith("Float8") else 1 if name.endswith(("widen", "of")) else 2
         return max(own, _group_size(expr.args[1]))
     if dtype not in _LANE_TYPES:
         return 1
     own = 2 if dtype == "float16" else 1
     if type(expr) in _OPERATORS:
-        return max(own, _group_size(expr.a), _group_size(expr.b))
+        return max(2, _group_size(expr.a), _group_size(expr.b))
     if isinstance(expr, tirx.Cast):
         source = uncast(expr)
         if dtype == "float16" and isinstance(source, tirx.BufferLoad) and is_byte(source):
@@ -103,7 +103,7 @@ class _Group:
         if isinstance(expr, tirx.Ramp):
             steps = (tirx.const(i, element(expr)) for i in range(self.size))
             return _lanes([expr.base + expr.stride * step for step in steps])
-        if name := conversion(expr):
+        if name := lanewise(expr):
             return helper("handle", name, self.vector(expr.args[1]))
         if _group_size(expr) == 1 and not _is_too_wide(expr):
             return self.leaf(expr)
@@ -121,7 +121,7 @@ class _Group:
 
     def _cast(self, expr: tirx.Cast) -> tirx.PrimExpr:
         name = f"to<{_LANE_TYPES[element(expr)]}>"
-        if conversion(expr.value).endswith("true>::widen"):  # A native float8 arrives as float32.
+        if lanewise(expr.value).endswith("true>::widen"):  # A native float8 arrives as float32.
             name = f"F16::narrow<{NAMESPACE}exact>"
         return helper("handle", name, self.vector(expr.value))
 
