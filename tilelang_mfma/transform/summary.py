@@ -5,17 +5,18 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
+from math import prod
 from typing import Any
 
 import numpy as np
 
 from tilelang_mfma.intrinsics.tiling import Tiling
-from tilelang_mfma.intrinsics.transfer import element_size
+from tilelang_mfma.intrinsics.transfer import element_size, possible_values
 from tilelang_mfma.layout.distribution import Distribution
 from tilelang_mfma.layout.tir import offset_function
 from tilelang_mfma.plan import gemm as gemm_planner
 from tilelang_mfma.plan.lds import FillPattern, TileUse
-from tilelang_mfma.tileop.call import NAMES
+from tilelang_mfma.tileop.call import NAMES, Region
 from tilelang_mfma.transform.lowering import Lowering
 from tilelang_mfma.transform.planning import KernelPlan
 from tilelang_mfma.transform.prefetch import stages_of
@@ -26,6 +27,7 @@ VERSION = 1
 
 def summarize(plan: KernelPlan, lowering: Lowering) -> str:
     loops = [node for node in walk(plan.nodes) if stages_of(node)]
+    planned = {buffer.name for buffer in (*plan.fragments, *plan.tile_uses)}
     record = {
         "version": VERSION,
         "arch": plan.kernel.arch.name,
@@ -45,10 +47,16 @@ def summarize(plan: KernelPlan, lowering: Lowering) -> str:
         ],
         "conversions": [asdict(conversion) for conversion in lowering.fragments.conversions],
         "fragments": [
-            {"name": buffer.name, "dtype": str(buffer.dtype), **_distribution(found)}
+            {
+                "name": buffer.name,
+                "dtype": str(buffer.dtype),
+                "team": plan.teams[buffer][0].waves,
+                **_distribution(found),
+            }
             for buffer, found in plan.fragments.items()
         ],
         "tiles": list(_tiles(plan)),
+        "unplanned": [b.name for b in plan.kernel.buffers if b.name not in planned],
     }
     return json.dumps(record)
 
@@ -84,6 +92,7 @@ def _gemm(
         "instruction": tiling.steps[0].instruction.shape,
         "instructions": list(dict.fromkeys(step.instruction.name for step in tiling.steps)),
         "waves": tiling.waves,
+        "team": node.place.team.waves,
         "replicas": tiling.c.replicas,
         "policy": gemm.request.policy.name,
         "dataflow": "".join("SR"[held] for held in gemm.request.in_registers[:2]),
@@ -92,18 +101,33 @@ def _gemm(
         "loop": loop_number,
         "stages": stages_of(loop) if loop else 0,
         "why": _why(gemm.request, tiling),
-        "c": {"name": call.c.buffer.name, **_distribution(tiling.c)},
+        "c": {**_buffer(plan, call.c), **_distribution(tiling.c)},
         "operands": [
             {
                 "role": NAMES[index],
-                "name": region.buffer.name,
+                **_buffer(plan, region),
                 "in_registers": region.in_registers,
                 "k_dim": problem.k_dim(index),
                 **_distribution(tiling.operand(index)),
+                "segments": [
+                    _distribution(tiling.operand(index, segment))
+                    for segment in range(len(tiling.segments))
+                ],
             }
             for index, region in enumerate(call.operands)
         ],
     }
+
+
+def _buffer(plan: KernelPlan, region: Region) -> dict[str, Any]:
+    """Its place among the record's fragments or tiles, since names may repeat."""
+    buffer = region.buffer
+    fragment, tile = (
+        list(known).index(buffer) if buffer in known else None
+        for known in (plan.fragments, plan.tile_uses)
+    )
+    corner = [possible_values(start, 0).start for start in region.origin[-2:] if tile is not None]
+    return {"name": buffer.name, "fragment": fragment, "tile": tile, "corner": corner}
 
 
 def _why(request: gemm_planner.Request, tiling: Tiling) -> list[str]:
@@ -155,9 +179,9 @@ def _tiles(plan: KernelPlan) -> Iterator[dict[str, Any]]:
                 "masks": layout.masks,
             }
         elif (users := plan.kernel.layouts.get(buffer.data)) is not None:
-            *leading, rows, columns = (int(n) for n in users.get_input_shape())
-            offsets = offset_function(users)(*[0] * len(leading), *np.indices((rows, columns)))
-            record["offsets"] = np.ravel(offsets).tolist()
+            first_tile = np.arange(prod(map(int, buffer.shape[-2:])))
+            at = np.unravel_index(first_tile, [int(n) for n in users.get_input_shape()])
+            record["offsets"] = np.ravel(offset_function(users)(*at)).tolist()
         yield record
 
 

@@ -1,0 +1,219 @@
+"""The buffers of a compiled kernel: ours from its plan, the others from TileLang's inference."""
+
+from __future__ import annotations
+
+import json
+import warnings
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from math import prod
+from typing import Any
+
+import numpy as np
+import tilelang
+from tilelang.layout import Layout
+from tilelang.transform.pass_config import normalize_pass_configs
+from tvm import IRModule, tirx
+from tvm.ir.instrument import pass_instrument
+
+from tilelang_mfma.arch import Arch, get_arch
+from tilelang_mfma.layout.distribution import Axis, Digit, Distribution
+from tilelang_mfma.layout.moves import Pattern
+from tilelang_mfma.layout.swizzle import TileLayout
+from tilelang_mfma.plan.lds import FillPattern, TileUse
+from tilelang_mfma.runtime import executable_of
+from tilelang_mfma.tileop.call import is_fragment, is_shared
+from tilelang_mfma.tools.layouts import layout_view
+from tilelang_mfma.tools.views import AXES, Holders, Memory, View, default_axes, times
+from tilelang_mfma.transform import ir
+from tilelang_mfma.transform.kernel import LAYOUTS, ROOT
+
+Record = Mapping[str, Any]
+
+_NO_PLAN: Record = {"gemms": [], "loops": [], "conversions": [], "fragments": [], "tiles": []}
+_APPLIES_LAYOUTS = "tl.LowerTileOp"
+
+
+class Compiled:
+    """What `tilelang.compile` returns, as one `Part` for each `T.Kernel` in it."""
+
+    def __init__(self, kernel: Any) -> None:
+        if not isinstance(kernel, tilelang.JITKernel):
+            raise TypeError(
+                f"a {type(kernel).__name__} is not a compiled kernel: pass what tilelang.compile "
+                "returns, or what the .compile(...) of a @tilelang.jit function does"
+            )
+        self._kernel = kernel
+        self.executable = executable_of(kernel)
+        self.arch: Arch = get_arch(self.executable.build.arch)
+        host = self.executable.lowered.host.script()
+        symbols = sorted(self.executable.lowered.kernels, key=lambda s: host.find(f'"{s}"'))
+        self.parts = [Part(self, index, symbol) for index, symbol in enumerate(symbols)]
+
+    def buffer(self, name: str) -> View:
+        """The plans are looked in first, since asking TileLang means lowering again."""
+        if name not in (views := _by_name(v for p in self.parts for v in p.planned)):
+            views = self.buffers()
+        if name not in views:
+            raise ValueError(
+                f"{self.executable.signature.name} has no fragment or shared buffer named "
+                f"{name!r}: " + (f"use one of {', '.join(views)}" if views else "it has none")
+            )
+        return views[name]
+
+    def buffers(self) -> dict[str, View]:
+        planned = [view for part in self.parts for view in part.planned]
+        return _by_name([*planned, *(view for part in self.parts for view in part.inferred)])
+
+    @cached_property
+    def roots(self) -> list[tirx.SBlock]:
+        """Each kernel's outermost block, once TileLang has inferred its layouts."""
+        kernel, seen = self._kernel, []
+
+        @pass_instrument
+        class Watcher:
+            def run_before_pass(self, mod: IRModule, info: Any) -> None:
+                if info.name == _APPLIES_LAYOUTS:
+                    seen.extend(function.body for function in mod.functions.values())
+
+        config = normalize_pass_configs(kernel.pass_configs)
+        context = tilelang.transform.PassContext(
+            opt_level=3, config=config, instruments=[Watcher()]
+        )
+        with warnings.catch_warnings(action="ignore"), context, kernel.backend_context.target:
+            kernel.backend_context.lower(IRModule({"main": kernel.prim_func}))
+        return [b for body in seen for b in ir.nodes(body, tirx.SBlock) if b.name_hint == ROOT]
+
+
+def _by_name(views: Iterator[View] | Sequence[View]) -> dict[str, View]:
+    """A name's second bearer becomes `name#2`."""
+    named, bearers = {}, Counter[str]()
+    for view in views:
+        bearers[view.name] += 1
+        name = view.name + f"#{bearers[view.name]}" * (bearers[view.name] > 1)
+        named[name] = replace(view, name=name)
+    return named
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    whole: Compiled
+    index: int
+    symbol: str
+
+    @cached_property
+    def plan(self) -> Record:
+        text = self.whole.executable.lowered.kernels[self.symbol].plan
+        return json.loads(text) if text else _NO_PLAN
+
+    @property
+    def planned(self) -> list[View]:
+        return [*self._tiles, *self._fragments]
+
+    @cached_property
+    def inferred(self) -> list[View]:
+        """The user's buffers that no GEMM reaches."""
+        root = self.whole.roots[self.index]
+        blocks = ir.nodes(root, tirx.SBlock)
+        layouts = {
+            getattr(key, "data", key): (key, layout)
+            for block in blocks
+            for key, layout in block.annotations.get(LAYOUTS, {}).items()
+        }
+        names = self.plan.get("unplanned")
+        views = []
+        for buffer in (buffer for block in blocks for buffer in block.alloc_buffers):
+            layout, shape = layouts.get(buffer.data, (None, None))[1], ir.static_shape(buffer)
+            if layout is None and is_shared(buffer) and shape:
+                layout = Layout(list(shape), lambda *at: list(at))
+            wanted = (names is None or buffer.name in names) and layout is not None
+            if wanted and (is_shared(buffer) or is_fragment(buffer)):
+                name, dtype = buffer.name, str(buffer.dtype)
+                views.append(layout_view(name, layout, dtype, self.whole.arch, self._base(name)))
+        return views
+
+    def operands(self, gemm: Record) -> list[View]:
+        """Which lanes take each element of a GEMM's operands, and from which bank; then C."""
+        views = []
+        for operand in gemm["operands"]:
+            parts = [Holders.of(_distribution(s), gemm["team"]) for s in operand["segments"]]
+            before = np.cumsum([0, *(part.register.max() + 1 for part in parts)])
+            along = 1 + operand["k_dim"]
+            holders = Holders(
+                np.concatenate([part.thread for part in parts], along),
+                np.concatenate(
+                    [p.register + n for p, n in zip(parts, before, strict=False)], along
+                ),
+            )
+            shape, memory = holders.thread.shape[1:], None
+            if operand["tile"] is not None and (tile := self._tiles[operand["tile"]].memory):
+                starts = operand["corner"]
+                at = np.ix_(*(start + np.arange(n) for start, n in zip(starts, shape, strict=True)))
+                memory = replace(tile, offsets=tile.offsets[at], uses=())
+            name = f"{operand['role']} ({operand['name']})"
+            views.append(View(name, shape, None, _axes(operand), holders, memory))
+        c = Holders.of(_distribution(gemm["c"]), gemm["team"])
+        return [*views, View(f"C ({gemm['c']['name']})", c.thread.shape[1:], None, AXES["C"], c)]
+
+    @cached_property
+    def _fragments(self) -> list[View]:
+        return [
+            View(
+                record["name"],
+                tuple(record["shape"]),
+                record["dtype"],
+                self._axes_of("fragment", index, len(record["shape"])),
+                Holders.of(_distribution(record), record["team"]),
+            )
+            for index, record in enumerate(self.plan["fragments"])
+        ]
+
+    @cached_property
+    def _tiles(self) -> list[View]:
+        views = []
+        for index, record in enumerate(self.plan["tiles"]):
+            *stack, rows, columns = record["shape"]
+            if "offsets" in record:
+                offsets = np.reshape(record["offsets"], (rows, columns))
+            else:
+                layout = TileLayout((rows, columns), record["size"], **record.get("layout", {}))
+                offsets = layout.offset(*np.indices((rows, columns)))
+            name, uses = record["name"], tuple(map(_use, record["uses"]))
+            memory = Memory(offsets, 8 * record["size"], self.whole.arch, self._base(name), uses)
+            view = View(name, (rows, columns), record["dtype"], self._axes_of("tile", index, 2))
+            if prod(stack) > 1:
+                view = view.noting(f"This is the first of {times(stack)} such tiles.")
+            views.append(replace(view, memory=memory))
+        return views
+
+    def _base(self, name: str) -> int:
+        return self.whole.executable.lowered.kernels[self.symbol].lds_offsets.get(name, 0)
+
+    def _axes_of(self, kind: str, index: int, rank: int) -> tuple[str, str]:
+        """Named after the first GEMM that uses the buffer."""
+        for gemm in self.plan["gemms"] if rank == 2 else ():
+            for operand in (*gemm["operands"], gemm["c"]):
+                if operand.get(kind) == index:
+                    return _axes(operand)
+        return default_axes(rank)
+
+
+def _axes(operand: Record) -> tuple[str, str]:
+    if "role" not in operand:
+        return AXES["C"]
+    role = operand["role"]
+    outer, k = "MN"[role.upper().endswith("B")], "K" if role in AXES else "K / 32"
+    return (outer, k) if operand["k_dim"] else (k, outer)
+
+
+def _distribution(record: Record) -> Distribution:
+    axes = tuple(Axis(tuple(Digit(*digit) for digit in axis)) for axis in record["axes"])
+    return Distribution(tuple(record["shape"]), axes, record["threads"])
+
+
+def _use(record: Record) -> TileUse:
+    found, fill = _distribution(record), record.get("fill")
+    pattern = FillPattern(found, tuple(fill["tile"]), fill["across"]) if fill else Pattern(found)
+    return TileUse(pattern, tuple(record["origin"]), record["write"])
