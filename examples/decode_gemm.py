@@ -1,6 +1,6 @@
 """The GEMM of token-by-token decoding: C = A @ W.T, where A has 1 to 16 rows.
 
-The tile has exactly M rows, and the compiler picks the instruction that wastes least on them.
+The tile has exactly M rows, however many the instruction has: the compiler pads and masks it.
 Reading W is the whole cost, and no wave needs another's rows of it, so it skips shared memory.
 """
 

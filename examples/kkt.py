@@ -34,28 +34,29 @@ def kkt(
         Spans: T.Tensor((chunks, 2), "int32"),  # None unless varlen.
         A: T.Tensor((batch, tokens, HV, BT), "float32"),
     ):
-        with T.Kernel(chunks if varlen else T.ceildiv(tokens, BT), HV, batch, threads=threads) as (
-            chunk,
-            h,
-            b,
-        ):
+        blocks = chunks if varlen else T.ceildiv(tokens, BT)
+        with T.Kernel(blocks, HV, batch, threads=threads) as (chunk, h, b):
             k = T.alloc_shared((BT, BK), dtype)
+            g = T.alloc_shared((BT,), "float32")
+            beta = T.alloc_fragment((BT,), "float32")
             a = T.alloc_fragment((BT, BT), "float32")
             start = Spans[chunk, 0] if varlen else chunk * BT
             end = Spans[chunk, 1] if varlen else tokens
 
+            T.copy(Beta[b, start : start + BT, h], beta)
+            if gated:
+                T.copy(G[b, start : start + BT, h], g)
             T.clear(a)
             for step in T.Pipelined(T.ceildiv(K, BK), num_stages=num_stages):
                 T.copy(Keys[b, start : start + BT, h // (HV // H), step * BK : (step + 1) * BK], k)
                 T.gemm_v2(k, k, a, transpose_B=True)
             for i, j in T.Parallel(BT, BT):
-                a[i, j] *= Beta[b, start + i, h]
-                if gated:
-                    a[i, j] *= T.exp2((G[b, start + i, h] - G[b, start + j, h]) * math.log2(math.e))
+                gate = T.exp2((g[i] - g[j]) * math.log2(math.e)) if gated else 1
+                # Above the diagonal the gate may be infinite, and 0 times that would be NaN.
+                a[i, j] = T.if_then_else(i > j, beta[i] * a[i, j] * gate, 0)
             for i, j in T.Parallel(BT, BT):
                 if start + i < end:
-                    # Above the diagonal the gate may overflow, so a mask of zeros would give NaN.
-                    A[b, start + i, h, j] = T.if_then_else(i > j, a[i, j], 0)
+                    A[b, start + i, h, j] = a[i, j]
 
     return kkt
 

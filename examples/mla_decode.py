@@ -1,0 +1,100 @@
+"""Multi-head latent attention for one new token a sequence, on a paged KV cache.
+
+All heads share one cached row a token: `dim` latent numbers, which are both key and value, then
+`rope_dim` that are only key. Token t of sequence b is row `t % page_size` of page
+`Table[b, t // page_size]`. Every sequence has at least one token.
+"""
+
+import math
+
+import tilelang
+import tilelang.language as T
+import torch
+
+import tilelang_mfma
+
+
+def mla_decode(
+    heads, page_size, scale, dim=512, rope_dim=64, dtype="bfloat16", block_H=16, block_N=32
+):
+    batch, pages, longest = T.dynamic("batch"), T.dynamic("pages"), T.dynamic("longest")
+    scale *= math.log2(math.e)
+
+    @T.prim_func
+    def mla_decode(
+        Q: T.Tensor((batch, heads, dim + rope_dim), dtype),
+        Cache: T.Tensor((pages, page_size, dim + rope_dim), dtype),
+        Table: T.Tensor((batch, longest), "int32"),
+        Lengths: T.Tensor((batch,), "int32"),
+        Out: T.Tensor((batch, heads, dim), dtype),
+    ):
+        with T.Kernel(T.ceildiv(heads, block_H), batch, threads=256) as (bx, b):
+            q = T.alloc_fragment((block_H, dim + rope_dim), dtype)
+            kv = T.alloc_shared((block_N, dim + rope_dim), dtype)
+            s = T.alloc_fragment((block_H, block_N), "float32")
+            p = T.alloc_shared((block_H, block_N), dtype)
+            out = T.alloc_fragment((block_H, dim), "float32")
+            top = T.alloc_fragment((block_H,), "float32")
+            total = T.alloc_fragment((block_H,), "float32")
+            decay = T.alloc_fragment((block_H,), "float32")
+            added = T.alloc_fragment((block_H,), "float32")
+            length = Lengths[b]
+
+            T.copy(Q[b, bx * block_H, 0], q)
+            T.clear(out)
+            T.clear(total)
+            T.fill(top, -T.infinity("float32"))
+            for step in T.Pipelined(T.ceildiv(length, block_N), num_stages=2):
+                for j, d in T.Parallel(block_N, dim + rope_dim):
+                    # Repeat the last token: what follows it in the cache may be NaN.
+                    t = T.min(step * block_N + j, length - 1)
+                    kv[j, d] = Cache[Table[b, t // page_size], t % page_size, d]
+                T.gemm_v2(q, kv, s, transpose_B=True, clear_accum=True)
+                for i, j in T.Parallel(block_H, block_N):
+                    seen = step * block_N + j < length
+                    s[i, j] = T.if_then_else(seen, s[i, j] * scale, -T.infinity("float32"))
+                T.copy(top, decay)
+                T.reduce_max(s, top, dim=1, clear=False)
+                for i, j in T.Parallel(block_H, block_N):
+                    s[i, j] = T.exp2(s[i, j] - top[i])
+                T.reduce_sum(s, added, dim=1)
+                for i in T.Parallel(block_H):
+                    decay[i] = T.exp2(decay[i] - top[i])
+                    total[i] = total[i] * decay[i] + added[i]
+                for i, d in T.Parallel(block_H, dim):
+                    out[i, d] *= decay[i]
+                T.copy(s, p)
+                T.gemm_v2(p, kv[:, :dim], out, policy=T.GemmWarpPolicy.FullCol)
+            for i, d in T.Parallel(block_H, dim):
+                out[i, d] /= total[i]
+            T.copy(out, Out[b, bx * block_H, 0])
+
+    return mla_decode
+
+
+def reference(q, cache, table, lengths, scale, dim):
+    def attend(query, pages, length):
+        kv = cache[pages].flatten(0, 1)[:length].float()
+        return (query.float() @ kv.T * scale).softmax(-1) @ kv[:, :dim]
+
+    return torch.stack(list(map(attend, q, table, lengths))).to(q.dtype)
+
+
+def main(lengths=(200, 1, 45), heads=16, page_size=16, dim=512, rope_dim=64, target="auto"):
+    tilelang_mfma.enable()
+    batch, longest, scale = len(lengths), -(-max(lengths) // page_size), (dim + rope_dim) ** -0.5
+    func = mla_decode(heads, page_size, scale, dim, rope_dim)
+    kernel = tilelang.compile(func, out_idx=[4], target=target)
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        q = torch.randn(batch, heads, dim + rope_dim).bfloat16()
+        cache = torch.randn(batch * longest, page_size, dim + rope_dim).bfloat16()
+        table = torch.randperm(batch * longest, dtype=torch.int32).view(batch, longest)
+        inputs = q, cache, table, torch.tensor(lengths, dtype=torch.int32)
+    expected = reference(*inputs, scale, dim)
+    torch.testing.assert_close(kernel(*inputs), expected, rtol=1e-2, atol=1e-2)
+    print("Latent attention matches torch")
+    return kernel
+
+
+if __name__ == "__main__":
+    main()

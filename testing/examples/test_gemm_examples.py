@@ -1,0 +1,97 @@
+"""Each example's `main` compares with torch. Sizes here end inside a tile on every axis."""
+
+import pytest
+import torch
+from kernels import assert_exact, integers, plan_of, target
+
+from examples import (
+    dataflows,
+    decode_gemm,
+    emitter_gemm,
+    fp8_block_scales,
+    gemm,
+    grouped_gemm,
+    mxfp4,
+    preshuffled_weights,
+    split_k,
+)
+
+both_chips = pytest.mark.parametrize("chip", ["gfx942", "gfx950"])
+
+
+def assert_streams(kernel):
+    """Every tile is loaded ahead, and no fragment changes its layout."""
+    plan = plan_of(kernel)
+    (loop,) = plan["loops"]
+    assert loop["fills"] and all(fill["route"] for fill in loop["fills"]), loop
+    assert not plan["conversions"]
+
+
+@pytest.mark.parametrize("where", ["auto", target("gfx950")], ids=["auto", "gfx950"])
+def test_gemm(where):
+    kernel = gemm.main(target=where)
+    assert_streams(kernel)
+    assert plan_of(kernel)["loops"][0]["schedule"] == "interleaved"
+
+
+@both_chips
+def test_dataflows(chip):
+    kernels = dataflows.main(70, 100, 200, target(chip))
+    assert list(kernels) == ["SS", "SR", "RS", "RR"]
+    for flow, kernel in kernels.items():
+        assert plan_of(kernel)["gemms"][0]["dataflow"] == flow
+        assert_streams(kernel)
+
+
+@both_chips
+@pytest.mark.parametrize(("K", "splits"), [(1000, 3), (100, 4)], ids=["uneven", "empty parts"])
+def test_split_k(chip, K, splits):
+    assert_streams(split_k.main(70, 90, K, splits, target(chip)))
+
+
+@both_chips
+@pytest.mark.parametrize(("M", "dtype"), [(1, "float16"), (7, "bfloat16"), (16, "float16")])
+def test_decode_gemm(chip, M, dtype):
+    assert_streams(decode_gemm.main(M, 100, 400, dtype, target(chip)))
+
+
+@both_chips
+def test_grouped_gemm(chip):
+    kernel = grouped_gemm.main(40, 5, 2, 136, 200, target(chip))
+    assert_streams(kernel)
+
+    # Expert 0 gets exactly one tile, 2 one token, 4 a tile and a bit, and the others nothing.
+    choices = torch.tensor([[4, 0]] * 64 + [[2, 4]])
+    experts, slots = grouped_gemm.route(choices)
+    assert experts.tolist() == [0, 2, 4, 4]
+    x, w = integers((65, 200), "bfloat16"), integers((5, 136, 200), "bfloat16")
+    w[1] = w[3] = torch.nan
+    assert_exact(kernel(x, w, experts, slots), grouped_gemm.reference(x, w, choices))
+
+
+@both_chips
+def test_fp8_block_scales(chip):
+    kernel = fp8_block_scales.main(70, 200, 400, target(chip))
+    assert_streams(kernel)
+    (product,) = plan_of(kernel)["gemms"]
+    assert product["multiplied_as"] == [product["a_type"], product["b_type"]]
+
+
+def test_mxfp4():
+    assert_streams(mxfp4.main(70, 136, 608, target("gfx950")))
+
+
+def test_mxfp4_names_the_chip_that_it_needs():
+    with pytest.raises(ValueError, match=r"gfx942 has no block-scaled .* need gfx950"):
+        mxfp4.main(target=target("gfx942"))
+
+
+@both_chips
+def test_preshuffled_weights(chip):
+    kernel = preshuffled_weights.main(70, 150, 204, target(chip))
+    assert [tile["name"] for tile in plan_of(kernel)["tiles"]] == ["a"]
+
+
+@both_chips
+def test_emitter_gemm(chip):
+    emitter_gemm.main(140, 136, 200, target(chip))
