@@ -295,7 +295,7 @@ def _write(axes: Axes, labels: Iterable[Label], size: float) -> None:
         edges = np.cumsum([0, *(_glyph(character)[1] for character in text)])
         fitted = min(size, np.floor(0.86 * _CELL / max(edges[-1], 1) * 200) / 200)
         for character, edge in zip(text, edges - edges[-1] / 2, strict=False):
-            stamps[character, fitted].append(inches.transform(centres) + (edge * fitted, 0))
+            stamps[character, fitted].append(np.add(inches.transform(centres), (edge * fitted, 0)))
     for (character, fitted), places in stamps.items():
         if not character.isspace():
             offsets = inches.inverted().transform(np.vstack(places))

@@ -101,16 +101,10 @@ def bank_colours(memory: Memory, banks: np.ndarray) -> np.ndarray:
 
 
 def describe_conflicts(memory: Memory) -> str:
-    phase = memory.worst_phase
-    if phase is None:
-        return "Its accesses are not planned by a GEMM, so no conflicts are marked."
-    verb = "write" if phase.write else "read"
-    example = f"what lanes {spans(phase.lanes)} {verb} together, {phase.width} bytes each"
-    if phase.cycles == 1:
-        return f"No bank conflicts. Outlined: {example}, in one cycle."
+    if (phase := memory.worst_phase) is None:
+        return "No planned GEMM reads it, so conflicts are not marked: the report counts them."
     return (
-        f"Bank conflicts, up to {phase.cycles}-way. Outlined: {example}, in {phase.cycles} cycles "
-        "instead of one."
+        f"Bank conflicts, up to {phase.cycles}-way." if phase.cycles > 1 else "No bank conflicts."
     )
 
 
@@ -126,6 +120,11 @@ def _memory_grid(view: View, memory: Memory) -> Grid:
         f"banks of {BANK_BYTES} bytes.",
         describe_conflicts(memory),
     ]
+    if phase:
+        notes[-1] += (
+            f" Outlined: what lanes {spans(phase.lanes)} {'write' if phase.write else 'read'} "
+            f"together, {phase.width} bytes each, in {counted(phase.cycles, 'cycle')}."
+        )
     return Grid(
         f"{view.title} in LDS",
         [*notes, *view.notes],

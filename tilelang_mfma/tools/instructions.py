@@ -20,9 +20,11 @@ _SCALES = {"SCALE_A": "M", "SCALE_B": "N"}
 def find_instruction(name: str) -> Instruction:
     """By its catalogue name, its mnemonic, or an ending of either that only it has."""
     bare = name.strip().lower().removeprefix("v_").removeprefix("mfma_")
-    endings = [known for known in BY_NAME if known.endswith(f"_{bare}")]
-    if bare in BY_NAME or len(endings) == 1:
-        return BY_NAME[bare if bare in BY_NAME else endings[0]]
+    if bare in BY_NAME:
+        return BY_NAME[bare]
+    endings = [i for i in INSTRUCTIONS if any(s.endswith(f"_{bare}") for s in (i.name, i.builtin))]
+    if len(endings) == 1:
+        return endings[0]
     near = [known for known in BY_NAME if bare and bare in known]
     near = near or difflib.get_close_matches(bare, BY_NAME)
     raise ValueError(
@@ -116,12 +118,12 @@ def peak_rate(arch: Arch, a: Format, b: Format) -> int:
 def operands_of(instruction: Instruction) -> list[str]:
     return [
         *AXES,
-        *(name.replace("SCALE", "scale").lower() for name in _SCALES if instruction.scaled),
+        *(name.lower() for name in _SCALES if instruction.scaled),
     ]
 
 
 def operand_view(instruction: Instruction, operand: str, dtype: str | None = None) -> View:
-    role = operand.upper().replace("D", "C")
+    role = "C" if operand.upper() == "D" else operand.upper()
     if role not in map(str.upper, operands_of(instruction)):
         raise ValueError(
             f"{instruction.name} has no operand {operand!r}: use one of "

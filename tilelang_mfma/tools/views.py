@@ -1,4 +1,4 @@
-"""A layout as plain tables, whatever it came from. Pictures and the report's page both show these."""
+"""A layout as plain tables, whatever it came from, for pictures and the report's page."""
 
 from __future__ import annotations
 
@@ -160,7 +160,7 @@ def times(sizes: Iterable[int]) -> str:
 
 
 def counted(number: float, noun: str) -> str:
-    return f"{number:g} {noun}{'' if number == 1 else 's'}"
+    return f"{number:.10g} {noun}{'' if number == 1 else 's'}"
 
 
 def spans(numbers: Iterable[int]) -> str:

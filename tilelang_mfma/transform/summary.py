@@ -132,7 +132,7 @@ def _buffer(plan: KernelPlan, region: Region) -> dict[str, Any]:
 
 def _why(request: gemm_planner.Request, tiling: Tiling) -> list[str]:
     alone = gemm_planner.candidates(request)[0][1]
-    first, problem = tiling.instructions[0], tiling.problem
+    first = tiling.instructions[0]
     reasons = [f"instruction={request.instruction!r} was asked for"] if request.instruction else []
     if (alone.waves, alone.swapped, alone.instructions) != (
         tiling.waves,
@@ -145,16 +145,16 @@ def _why(request: gemm_planner.Request, tiling: Tiling) -> list[str]:
         )
     else:
         wish = (
-            "the fewest LDS reads" if request.policy is gemm_planner.Policy.SQUARE else "the policy"
+            "reads the least"
+            if request.policy is gemm_planner.Policy.SQUARE
+            else "follows the policy"
         )
-        reasons.append(
-            f"this wave grid takes the fewest matrix-core cycles, and then follows {wish}"
-        )
+        reasons.append(f"of the wave grids with the fewest matrix-core cycles, this one {wish}")
         if not request.instruction:
             reasons.append(
                 "16×16 is as fast as any other shape here, and draws less power"
                 if first.m == 16
-                else f"{first.shape} costs less than 16×16 on a {problem.m}×{problem.n}×{problem.k} tile"
+                else f"{first.shape} costs less than 16×16 on this tile"
             )
     if len({step.instruction for step in tiling.steps}) > 1:
         reasons.append(f"the tail of K uses the shorter {tiling.steps[-1].instruction.shape}")

@@ -1,0 +1,118 @@
+"""A report as one HTML page. `page.js` draws the layouts from the tables that are packed here."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import json
+import zlib
+from collections.abc import Iterator, Sequence
+from html import escape
+from importlib.resources import files
+from typing import Any
+
+import numpy as np
+from matplotlib.colors import to_hex
+
+from tilelang_mfma.arch import WAVE
+from tilelang_mfma.tools import prose
+from tilelang_mfma.tools.compiled import Compiled, Record
+from tilelang_mfma.tools.grids import describe_conflicts, grid_of
+from tilelang_mfma.tools.views import View
+
+
+def as_page(facts: Record, compiled: Compiled) -> str:
+    style, script = (
+        (files(__package__) / f"page.{kind}").read_text("utf-8") for kind in ("css", "js")
+    )
+    allowed = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    policy = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; "
+    policy += f"script-src 'sha256-{allowed}'"
+    return "\n".join(
+        [
+            '<!doctype html>\n<html lang="en">\n<meta charset="utf-8">',
+            '<meta name="viewport" content="width=device-width, initial-scale=1">',
+            f'<meta http-equiv="Content-Security-Policy" content="{policy}">',
+            '<link rel="icon" href="data:,">',
+            _element("title", prose.heading(facts)),
+            f'<style>{style}</style>\n<main data-wave="{WAVE}">',
+            *_body(facts, compiled),
+            '</main>\n<div id="tip" role="status" hidden></div>',
+            f"<script>{script}</script>\n</html>",
+        ]
+    )
+
+
+def _element(tag: str, text: str, attributes: str = "") -> str:
+    return f"<{tag}{attributes}>{escape(text)}</{tag}>"
+
+
+def _body(facts: Record, compiled: Compiled) -> Iterator[str]:
+    yield _element("h1", prose.heading(facts))
+    yield _element("p", prose.preamble(facts), ' class="note"')
+    yield (
+        '<p class="note">Point at an element of a tile, or use the arrow keys on it, to see its '
+        'wave, lane, register and bank. <a href="#advice">What to change</a> is at the end.</p>'
+    )
+    buffers = compiled.buffers()
+    for kernel, part in zip(facts["kernels"], compiled.parts, strict=True):
+        yield _element("h2", kernel["symbol"])
+        for section, gemm in zip(prose.gemm_sections(kernel), part.plan["gemms"], strict=True):
+            yield _section(section, part.operands(gemm))
+        yield from map(_section, prose.kernel_sections(facts, kernel))
+    if buffers:
+        yield _element("h2", "Buffers")
+        yield _section(prose.Section("Fragments and shared tiles", []), list(buffers.values()))
+    yield _section(prose.advice_section(facts), attributes=' id="advice"')
+
+
+def _section(section: prose.Section, views: Sequence[View] = (), attributes: str = "") -> str:
+    rows = (
+        _element("dt", label) * bool(label) + _element("dd", text) for label, text in section.rows
+    )
+    parts = [_element("h3", section.title), f"<dl>{''.join(rows)}</dl>" * bool(section.rows)]
+    if views:
+        parts.append(f'<div class="tiles">{"".join(map(_figure, views))}</div>')
+    return f"<section{attributes}>{''.join(parts)}</section>"
+
+
+def _figure(view: View) -> str:
+    grid, (rows, columns) = grid_of(view), view.cells
+    tables: dict[str, Any] = {}
+    if view.holders:
+        tables |= {"thread": view.holders.thread, "register": view.holders.register}
+    if view.memory:
+        tables |= {
+            "bank": view.memory.banks,
+            "offset": view.memory.offsets,
+            "ways": view.memory.ways,
+        }
+    colours = grid.colours
+    if grid.shape != (rows, columns):  # A vector's picture has a row to a replica; here it has one.
+        colours = colours[:1]
+    tables["pixels"] = (colours * 255).round().astype(np.int64) @ (1, 1 << 8, 1 << 16) - (1 << 24)
+    data = {
+        "name": view.name,
+        "rows": rows,
+        "columns": columns,
+        "shape": view.shape,
+        "axes": view.axes,
+        "tables": {name: _packed(table) for name, table in tables.items()},
+    }
+    notes = list(view.notes)
+    if view.memory and not view.holders:
+        notes.insert(0, describe_conflicts(view.memory))
+    legend = "".join(
+        f'<span><i style="background: {to_hex(colour)}"></i>{escape(text)}</span>'
+        for colour, text in grid.legend
+    )
+    axes = f"{view.axes[0]} down, {view.axes[1]} across. " * (len(view.shape) > 1)
+    return (
+        f'<figure data-view="{escape(json.dumps(data))}">{_element("figcaption", grid.title)}'
+        f'<canvas tabindex="0" role="img" aria-label="{escape(grid.title)}"></canvas>'
+        f'<p class="legend">{legend}</p>{_element("p", axes + " ".join(notes))}</figure>'
+    )
+
+
+def _packed(table: np.ndarray) -> str:
+    return base64.b64encode(zlib.compress(table.astype("<i4").tobytes())).decode()

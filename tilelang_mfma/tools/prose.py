@@ -1,0 +1,237 @@
+"""A report's facts in words: sections that the text and the page both show."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Iterator
+from dataclasses import dataclass
+from math import prod
+
+from tilelang_mfma.arch import ARCHS, WAVE, Arch
+from tilelang_mfma.tools.compiled import Record
+from tilelang_mfma.tools.views import counted, times
+
+Row = tuple[str, str]
+"""A label and a line. A row with no label continues the one above."""
+
+_WIDTH, _LABEL = 100, 16
+_SHOWN_LINES = 3
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    rows: list[Row]
+
+
+def heading(facts: Record) -> str:
+    return f"{facts['name']} on {facts['arch']} ({ARCHS[facts['arch']].product})"
+
+
+def preamble(facts: Record) -> str:
+    """What was run to get the figures."""
+    text = "One workgroup of each kernel ran on the simulator, "
+    text += "on the given inputs." if facts["inputs"] == "given" else "on tensors of zeros."
+    for verb, key in (("given", "sizes"), ("assumed", "assumed_sizes")):
+        if facts[key]:
+            text += f" Sizes {verb}: {', '.join(f'{n}={v}' for n, v in facts[key].items())}."
+    return text
+
+
+def gemm_sections(kernel: Record) -> list[Section]:
+    return [
+        Section(
+            f"GEMM {number}: {times(gemm[size] for size in 'mnk')}, "
+            f"{gemm['a_type']} × {gemm['b_type']}",
+            list(_gemm(kernel, gemm)),
+        )
+        for number, gemm in enumerate(kernel["gemms"])
+    ]
+
+
+def kernel_sections(facts: Record, kernel: Record) -> list[Section]:
+    sections = [Section("Resources", list(_resources(kernel, ARCHS[facts["arch"]])))]
+    if kernel["gemms"]:
+        rows = _listed("Conversions", [_conversion(c) for c in kernel["conversions"]] or ["none"])
+    elif kernel["resources"]["mfma"]:
+        rows = [("GEMMs", "none was planned: its MFMAs come from an emitter, or stock TileLang")]
+    else:
+        rows = [("GEMMs", "none")]
+    sections[0].rows.extend(rows)
+    sample = kernel["sample"] or {}
+    if sample.get("faults"):
+        sections.append(Section("Faults", _listed("Found", sample["faults"])))
+    if sample.get("counted"):
+        title = f"Counted in workgroup ({', '.join(map(str, sample['workgroup']))})"
+        sections.append(Section(title, list(_counts(sample))))
+        sections.append(
+            Section("Estimated by the cycle model, not measured", list(_estimate(sample)))
+        )
+    return sections
+
+
+def advice_section(facts: Record) -> Section:
+    """The best comes last, where a terminal leaves it in view."""
+    several = len(facts["kernels"]) > 1
+    best, *others = (
+        f"In {hint['kernel']}: {hint['text']}" if several and hint["kernel"] else hint["text"]
+        for hint in facts["advice"]
+    )
+    return Section("What to change", [*_listed("Later", others[:_SHOWN_LINES]), ("Next", best)])
+
+
+def as_text(facts: Record) -> str:
+    blocks = [f"{heading(facts)}\n{textwrap.fill(preamble(facts), _WIDTH)}"]
+    for kernel in facts["kernels"]:
+        blocks.append(f"Kernel {kernel['symbol']}\n{'=' * min(len(kernel['symbol']) + 7, _WIDTH)}")
+        blocks += map(_block, [*gemm_sections(kernel), *kernel_sections(facts, kernel)])
+    return "\n\n".join([*blocks, _block(advice_section(facts))])
+
+
+def _block(section: Section) -> str:
+    lines = (
+        textwrap.fill(
+            text,
+            _WIDTH,
+            initial_indent=f"  {label:<{_LABEL}}",
+            subsequent_indent=" " * (_LABEL + 4),
+            break_on_hyphens=False,
+        )
+        for label, text in section.rows
+    )
+    return "\n".join([section.title, *lines])
+
+
+def _listed(label: str, lines: list[str]) -> list[Row]:
+    return [("" if index else label, line) for index, line in enumerate(lines)]
+
+
+def _gemm(kernel: Record, gemm: Record) -> Iterator[Row]:
+    names = " and ".join(gemm["instructions"])
+    yield "Instruction", f"{names}; {gemm['mfma_cycles']} matrix-core cycles in each wave"
+    if [gemm["a_type"], gemm["b_type"]] != gemm["multiplied_as"]:
+        yield "Widened to", " × ".join(gemm["multiplied_as"])
+    repeated = f", repeated by {gemm['replicas']} sets of waves" * (gemm["replicas"] > 1)
+    yield "Wave grid", f"{times(gemm['waves'])} along M×N{repeated}"
+    yield from _listed("Why", gemm["why"])
+    for operand in gemm["operands"]:
+        yield operand["role"], _operand(operand)
+    waste = f"{gemm['waste']:.1%} of the multiply-adds go to padding"
+    yield "Padding", waste + " and replicas" * (gemm["replicas"] > 1) if gemm["waste"] else "none"
+    if gemm["loop"] is None:
+        yield "Prefetch", "none: it is not in a T.Pipelined loop with num_stages of 1 or more"
+        return
+    loop = kernel["loops"][gemm["loop"]]
+    order = {None: "", "compiler": ", in the compiler's order"}.get(
+        loop["schedule"], f", on the {loop['schedule']} schedule"
+    )
+    fills = [
+        f"{fill['buffer']}: {'' if fill['route'] else 'not loaded ahead, because '}{fill['reason']}"
+        for fill in loop["fills"]
+    ]
+    head = f"the loop over {loop['variable']} has {counted(loop['stages'], 'stage')}{order}"
+    yield from _listed("Prefetch", [head, *(fills or ["it loads no tile from global memory"])])
+
+
+def _operand(operand: Record) -> str:
+    place = "in registers"
+    if tile := operand["lds"]:
+        kind = "in your layout" if tile["layout"] == "annotated" else tile["layout"]
+        ways = tile["conflict_ways"]
+        conflicts = f"{ways}-way bank conflicts" if ways > 1 else "no bank conflicts"
+        place = f"in LDS, {'transposed and ' * tile['transposed']}{kind}, {conflicts}"
+    runs = f", in runs of {operand['run']} along {operand['run_axis']}" * (operand["run"] > 1)
+    return (
+        f"{operand['buffer']}, {times(operand['shape'])} {place}; {operand['elements_per_lane']} "
+        f"a lane{runs}"
+    )
+
+
+def _conversion(conversion: Record) -> str:
+    where = "in a loop" if conversion["depth"] else "once"
+    size = _size(conversion["bytes"])
+    return f"{conversion['buffer']}, {size} through LDS {where}: {conversion['reason']}"
+
+
+def _size(count: int) -> str:
+    return f"{count / 1024:.4g} KiB" if count >= 1024 else counted(count, "byte")
+
+
+def _resources(kernel: Record, arch: Arch) -> Iterator[Row]:
+    used, occupancy = kernel["resources"], kernel["occupancy"]
+    if kernel["grid"]:
+        waves = counted(-(-kernel["threads"] // WAVE), "wave")
+        again = f", launched {kernel['launches']} times" * (kernel["launches"] > 1)
+        total = counted(prod(kernel["grid"]), "workgroup")
+        yield (
+            "Grid",
+            f"{times(kernel['grid'])}: {total} of {waves}, on {arch.compute_units} compute "
+            f"units{again}",
+        )
+    else:
+        yield "Grid", "not launched at these sizes"
+    yield "Registers", f"{used['vgprs']} VGPRs, {used['agprs']} AGPRs, {used['sgprs']} SGPRs"
+    spills = (
+        f"{used['spilled_vgprs']} VGPRs and {used['spilled_sgprs']} SGPRs; "
+        f"{used['scratch_bytes']} bytes of scratch a lane"
+    )
+    spilled = any(used[key] for key in ("spilled_vgprs", "spilled_sgprs", "scratch_bytes"))
+    yield "Spills", spills if spilled else "none"
+    if occupancy:
+        sizes = [*used["lds_buffers"].items()]
+        if sizes and (rest := used["lds_bytes"] - sum(size for _, size in sizes)) > 0:
+            sizes.append(("the rest", rest))
+        parts = ", ".join(f"{name} {_size(size)}" for name, size in sizes)
+        yield (
+            "LDS",
+            f"{_size(used['lds_bytes'])} of {_size(arch.lds_bytes)}" + f": {parts}" * bool(parts),
+        )
+        yield (
+            "Occupancy",
+            f"{counted(occupancy['workgroups_per_cu'], 'workgroup')} a compute unit, "
+            f"{counted(occupancy['waves_per_simd'], 'wave')} a SIMD; limited by "
+            f"{' and '.join(occupancy['limited_by'])}",
+        )
+
+
+def _assembly(lines: list[Record]) -> list[str]:
+    return [f"{n['cycles']:g} at line {n['line']}: {n['text']}" for n in lines[:_SHOWN_LINES]]
+
+
+def _counts(sample: Record) -> Iterator[Row]:
+    counts, conflicts = sample["counted"], sample["bank_conflicts"]
+    first, last = counts["lines"]
+    looped = counts["trips"] > 1
+    extent = f"{counts['trips']} trips, at lines {first} to {last} of the assembly"
+    yield "Main loop", extent if looped else "none, so the whole kernel counts as one trip"
+    kinds = {"lds": "LDS", "valu": "VALU", "salu": "scalar", "global_loads": "load"}
+    kinds |= {"barriers": "barrier", "scratch": "scratch"}
+    amounts = ", ".join(
+        f"{round(counts[key], 1):g} {kind}" for key, kind in kinds.items() if counts[key]
+    )
+    yield (
+        "A wave's trip",
+        f"{counts['mfma_cycles']:g} MFMA cycles; {amounts or 'no other'} instructions",
+    )
+    if counts["least_in_flight"] is not None and counts["macs"] and looped:
+        yield "Loads in flight", f"for at least {counts['least_in_flight']} MFMA cycles"
+    lost = (
+        f"{conflicts['cycles']} LDS cycles in the whole workgroup"
+        if conflicts["cycles"]
+        else "none"
+    )
+    yield from _listed("Bank conflicts", [lost, *_assembly(conflicts["instructions"])])
+
+
+def _estimate(sample: Record) -> Iterator[Row]:
+    estimate, counts = sample["estimated"], sample["counted"]
+    busy = f", matrix cores {estimate['mfma_busy']:.1%} busy" * bool(counts["macs"])
+    yield "A trip", f"{estimate['loop_cycles']:,.0f} cycles{busy}"
+    yield (
+        "The launch",
+        f"{estimate['kernel_cycles']:,.0f} cycles: {estimate['workgroup_cycles']:,.0f} a "
+        f"workgroup, with {estimate['workgroups_per_cu']} on a compute unit",
+    )
+    if counts["macs"]:
+        idle = ", ".join(f"{why} {n:.0f}" for why, n in estimate["idle_cycles"].items())
+        yield from _listed("Idle cycles", [idle or "none", *_assembly(estimate["stalls"])])

@@ -1,0 +1,80 @@
+"""`report`."""
+
+from __future__ import annotations
+
+import html
+import json
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from tilelang_mfma.tools.advice import advise
+from tilelang_mfma.tools.compiled import Compiled
+from tilelang_mfma.tools.facts import gather
+from tilelang_mfma.tools.prose import as_text
+
+
+class Report:
+    """What `report` found. Printing it gives the text."""
+
+    def __init__(self, compiled: Compiled, facts: Mapping[str, Any]) -> None:
+        self._compiled = compiled
+        self._json = json.dumps(facts, indent=1, default=lambda number: number.item())
+
+    def text(self) -> str:
+        return as_text(json.loads(self._json))
+
+    __str__ = __repr__ = text
+
+    def json(self) -> str:
+        return self._json
+
+    def html(self) -> str:
+        """One page, which loads nothing else."""
+        from tilelang_mfma.tools.page import as_page  # Only the page needs matplotlib's colours.
+
+        return as_page(json.loads(self._json), self._compiled)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """As text, JSON or a page, by the ending: .txt, .json or .html."""
+        forms = {".txt": self.text, ".json": self.json, ".html": self.html}
+        if (form := forms.get(Path(path).suffix.lower())) is None:
+            raise ValueError(
+                f"cannot tell the format of {str(path)!r}: end it in .txt, .json or .html"
+            )
+        Path(path).write_text(form() + "\n", encoding="utf-8")
+
+    def _repr_html_(self) -> str:
+        frame = 'sandbox="allow-scripts" style="width: 100%; height: 48em; border: 0"'
+        return f'<iframe {frame} srcdoc="{html.escape(self.html())}"></iframe>'
+
+
+def report(
+    kernel: Any,
+    inputs: Sequence[Any] | None = None,
+    *,
+    sizes: Mapping[str, float] | None = None,
+    workgroup: Sequence[int] | None = None,
+) -> Report:
+    """Says how a kernel was compiled and why, what it uses, and what to change next.
+
+    It needs no GPU: one workgroup of each `T.Kernel` runs on the simulator.
+
+    Args:
+        kernel: What `tilelang.compile` returns.
+        inputs: The arguments of a call, which are left unchanged. Without them the tensors hold
+            zeros, which will not do where lengths or indices come from a tensor.
+        sizes: In place of `inputs`, the dynamic sizes and scalars by name. The report assumes
+            any that are missing, and says so.
+        workgroup: The one to run, as (x, y, z). The default is the middle of the grid.
+    """
+    if inputs is not None and not isinstance(inputs, list | tuple):
+        raise TypeError(f"inputs is a {type(inputs).__name__}: give a list of the call's arguments")
+    if inputs is not None and sizes:
+        raise ValueError("inputs and sizes are both given, but the inputs fix every size: drop one")
+    if workgroup is not None and not (isinstance(workgroup, Sequence) and 1 <= len(workgroup) <= 3):
+        raise ValueError(f"workgroup is {workgroup!r}: give its place in the grid, as (0, 0, 0)")
+    compiled = Compiled(kernel)
+    facts = gather(compiled, inputs, sizes or {}, workgroup)
+    return Report(compiled, facts | {"advice": advise(facts)})
