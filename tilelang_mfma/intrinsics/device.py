@@ -37,8 +37,11 @@ def run(name: str, *arguments: Any) -> tirx.Stmt:
     return tirx.Evaluate(call(name, *arguments))
 
 
-def lds_address(buffer: tirx.Buffer) -> tirx.PrimExpr:
-    return call(template("lds_address"), buffer, dtype="int32")
+LDS_ADDRESS = NAMESPACE + "lds_address"
+
+
+def lds_address(buffer: tirx.Buffer | tirx.Var) -> tirx.PrimExpr:
+    return call(LDS_ADDRESS, buffer, dtype="int32")
 
 
 def exchange(value: tirx.PrimExpr, mask: int) -> tirx.PrimExpr:

@@ -78,7 +78,7 @@ class Transfer:
         self, pattern: Pattern, window: Window, thread: Index, *, transposed_reads: bool = False
     ) -> None:
         self._pattern, self._window, self._thread = pattern, window, thread
-        self._size = element_size(window.buffer)
+        self.buffer, self._size = window.buffer, element_size(window.buffer)
         distribution = pattern.distribution
         starts = window.starts(pattern.shape)
         cases = prod(map(len, starts))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
+from math import prod
 from typing import Any
 
 from tilelang.layout import Layout
@@ -115,6 +116,9 @@ class Kernel:
                     self._analyzer.update(
                         size, arith.ConstIntBound(0, (1 << size.dtype.bits - 1) - 1), True
                     )
+
+        grid = (launch.value for tag, launch in launches.items() if tag not in _AXES)
+        self.most_workgroups = prod(self.bounds(extent)[1] for extent in grid)
 
     def declare(self, variable: tirx.Var, start: Index, extent: Index) -> None:
         """Make a loop's range known."""

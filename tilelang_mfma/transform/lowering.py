@@ -46,6 +46,7 @@ class Lowering:
         """Those whose layouts `GemmMFMA` gives to TileLang."""
         self.schedules: dict[Node, str] = {}
         in_use = lds_in_use(plan.kernel, plan.nodes)
+        self._lds_bytes = max(in_use)
         self._rooms = {
             node: plan.kernel.arch.lds_bytes - used
             for node, used in zip(phases(plan.nodes), in_use, strict=True)
@@ -272,10 +273,8 @@ class Lowering:
     def _pipeline(self, node: Pipeline) -> tirx.Stmt:
         kernel, fills = self._kernel, node.fills
         staged = {fill: self._staging(fill) for fill in fills if not fill.direct}
-        direct = [
-            Direct(kernel, fill, self._plan.fill_pattern(fill)) for fill in fills if fill.direct
-        ]
-        loop = MainLoop(kernel, node, staged, direct)
+        direct = {f: Direct(kernel, f, self._plan.fill_pattern(f)) for f in fills if f.direct}
+        loop = MainLoop(kernel, node, staged, direct, self._lds_bytes)
         if node.gemm is not None and self._is_schedulable(node.gemm):
             _, plan, _ = self._gemm(node.gemm)
             layouts = {

@@ -10,12 +10,12 @@ from collections.abc import Callable, Mapping, Sequence
 
 from tvm import tirx
 
-from tilelang_mfma.arch import MAX_VGPRS, SIMDS_PER_CU, WAVE
+from tilelang_mfma.arch import MAX_VGPRS, WAVE
 from tilelang_mfma.intrinsics import device
 from tilelang_mfma.intrinsics.nest import Nest
 from tilelang_mfma.intrinsics.tiling import Tiling
 from tilelang_mfma.intrinsics.transfer import element_size
-from tilelang_mfma.layout.distribution import Index, ceil_div
+from tilelang_mfma.layout.distribution import Index
 from tilelang_mfma.layout.tir import as_expr
 from tilelang_mfma.plan import schedule
 from tilelang_mfma.plan.gemm import register_budget
@@ -40,8 +40,12 @@ class MainLoop:
         kernel: Kernel,
         pipeline: Pipeline,
         staged: Mapping[Fill, Staging],
-        direct: Sequence[Direct],
+        direct: Mapping[Fill, Direct],
+        lds_bytes: int,
     ) -> None:
+        arch = kernel.arch
+        crowded = kernel.most_workgroups >= 2 * arch.compute_units
+        self._shares_unit = crowded and 2 * lds_bytes <= arch.lds_bytes
         self._kernel, self._pipeline, self._staged, self._direct = kernel, pipeline, staged, direct
         self._header: tirx.For = pipeline.stmt
         self._now = self._header.loop_var - self._header.min
@@ -62,12 +66,10 @@ class MainLoop:
     def _load(self, fill: Fill, number: Index) -> list[tirx.Stmt]:
         return self._staged[fill].load(self._trip(number, fill), self._exists(number))
 
-    def _direct_loads(self, number: Index, slot: Index) -> list[tirx.Stmt]:
-        fills = (fill for fill in self._pipeline.fills if fill.direct)
-        pairs = zip(fills, self._direct, strict=True)
+    def _direct_loads(self, number: Index, slot: Index) -> list[tuple[Fill, tirx.Stmt]]:
         return [
-            piece
-            for fill, direct in pairs
+            (fill, piece)
+            for fill, direct in self._direct.items()
             for piece in direct.refills(slot, self._trip(number, fill), self._exists(number))
         ]
 
@@ -76,7 +78,7 @@ class MainLoop:
 
     def _start(self, tiles_ahead: int) -> list[tirx.Stmt]:
         """Declare the registers, and issue the first loads."""
-        parts: list[Staging | Direct] = [*self._staged.values(), *self._direct]
+        parts: list[Staging | Direct] = [*self._staged.values(), *self._direct.values()]
         body = [declaration for part in parts for declaration in part.declarations()]
         first = [load for fill in self._staged for load in self._load(fill, 0)]
         body.append(
@@ -88,11 +90,11 @@ class MainLoop:
             device.touch(fill.target.buffer, "w") for fill in self._pipeline.fills if fill.direct
         ]
         for number in range(tiles_ahead):
-            body += self._direct_loads(number, number)
+            body += [piece for _, piece in self._direct_loads(number, number)]
         return body
 
     def _in_flight(self, tiles: int) -> int:
-        return tiles * sum(direct.count for direct in self._direct)
+        return tiles * sum(direct.count for direct in self._direct.values())
 
     def _finish(self) -> list[tirx.Stmt]:
         """Loads into LDS must land before anything else may use its space."""
@@ -111,7 +113,7 @@ class MainLoop:
             top = [
                 _wait(self._in_flight(slots - 2)),
                 device.barrier(),
-                *self._direct_loads(ahead, self._slot(ahead)),
+                *(piece for _, piece in self._direct_loads(ahead, self._slot(ahead))),
             ]
             body.append(ours([*top, device.keep_order()]))
         for node in self._pipeline.bodies[0]:
@@ -136,7 +138,7 @@ class MainLoop:
         """
         slots, now = self._pipeline.slots, self._now
         refills = [
-            piece
+            (fill, piece)
             for fill, staging in self._staged.items()
             for piece in staging.refills(
                 self._trip(now + 1, fill), self._trip(now + 2, fill), self._exists(now + 2)
@@ -144,7 +146,8 @@ class MainLoop:
         ]
         refills += self._direct_loads(now + slots, self._slot(now))
         waves = self._kernel.threads // WAVE
-        self.schedule, events = self._order(nest, tiling, len(refills), waves)
+        order = self._order(nest, tiling, [fill.target.buffer for fill, _ in refills])
+        self.schedule, events = order.name, order.events
 
         early = {i: nest.reads[i] for do, i in events if do is Do.READ_NEXT}
         spare = {
@@ -179,11 +182,13 @@ class MainLoop:
             elif do is Do.READ_NEXT:
                 body.append(early[i].issue(spare[early[i].registers]))
             elif do is Do.REFILL:
-                body.append(refills[i])
+                body.append(refills[i][1])
             elif do is Do.RELEASE:
                 body.append(device.barrier())
             elif do is Do.PUBLISH:
                 body += [*turn_rings, *landed, device.barrier()]
+            elif do is Do.PRIORITY:
+                body.append(device.run(device.template("set_priority", i)))
             else:
                 body.append(bare_barrier)
             body.append(device.keep_order())
@@ -191,18 +196,22 @@ class MainLoop:
         start = (
             self._start(slots) + nest.declarations() + [tirx.AllocBuffer(a) for a in spare.values()]
         )
-        for fill, staging in self._staged.items():
+        # The compiler counts its waits exactly only if these loads are in the loop's own order.
+        in_order = dict.fromkeys(refills[i][0] for do, i in events if do is Do.REFILL)
+        for fill in (fill for fill in in_order if not fill.direct):
+            staging = self._staged[fill]
             start += [device.touch(fill.target.buffer, "w"), *staging.store(self._trip(0, fill))]
             start.append(
                 device.when(
-                    [] if fill.reads else self._exists(0), device.sequence(self._load(fill, 1))
+                    [] if fill.reads else self._exists(0),
+                    device.sequence([*self._load(fill, 1), device.keep_order()]),
                 )
             )
         first_slot = {self._header.loop_var: self._header.min}
         start += [ir.substitute(transfer.aim(), first_slot) for transfer in nest.transfers.values()]
         start += [*landed, device.barrier(), *(r.issue(spare[r.registers]) for r in early.values())]
         end = [*marks, *(self._finish() or [device.barrier()])]
-        if self.schedule == "ping-pong":
+        if order.name == schedule.PING_PONG:
             wave = device.call(
                 device.template("uniform"), self._kernel.thread // WAVE, dtype="int32"
             )
@@ -211,20 +220,23 @@ class MainLoop:
         loop = ir.with_loop(self._header, body=device.sequence(body), annotations={})
         return device.sequence([*start, device.keep_order(), loop, *end])
 
-    def _order(
-        self, nest: Nest, tiling: Tiling, refills: int, waves: int
-    ) -> tuple[str, list[schedule.Event]]:
+    def _order(self, nest: Nest, tiling: Tiling, refills: list[tirx.Buffer]) -> schedule.Schedule:
+        waves = self._kernel.threads // WAVE
         taken = tiling.c.registers * tiling.instructions[0].accumulator.size // 4
         taken += sum(staging.registers for staging in self._staged.values()) + _ADDRESS_REGISTERS
         budget = register_budget(waves)
         trip = schedule.Trip(
+            waves=waves,
             products=len(nest.products),
-            cycles=tiling.cycles // len(nest.products) * ceil_div(waves, SIMDS_PER_CU),
+            cycles=tiling.cycles // len(nest.products),
             reads=[
-                schedule.ReadSpan(r.due, r.last, r.move.count * element_size(r.registers) / 4)
+                schedule.ReadSpan(
+                    r.transfer.buffer, r.due, r.last, r.move.count * element_size(r.registers) / 4
+                )
                 for r in nest.reads
             ],
             refills=refills,
             spare_registers=(budget if taken > MAX_VGPRS else min(budget, MAX_VGPRS)) - taken,
+            has_neighbour=self._shares_unit and taken <= MAX_VGPRS and not self._direct,
         )
-        return schedule.choose(trip, waves)
+        return schedule.schedule(trip)

@@ -232,7 +232,7 @@ class _Passes:
                 records.append(self._records[int(stmt.value.args[1])])
             return tirx.Evaluate(0) if name in (_RECORD, device.TOUCH) else None
 
-        body = ir.rewrite(function.body, unmarked, "Evaluate")
+        body = _fold_lds_addresses(ir.rewrite(function.body, unmarked, "Evaluate"))
         buffers = (allocation.buffer for allocation in ir.nodes(body, tirx.AllocBuffer))
         sized = (b for b in buffers if is_shared(b) and ir.static_shape(b))
         check_lds(self._arch, sum(prod(map(int, b.shape)) * element_size(b) for b in sized))
@@ -241,6 +241,24 @@ class _Passes:
         )
         function = function.with_body(body)
         return function.with_attr(PLAN, records[0]) if records else function
+
+
+def _fold_lds_addresses(body: tirx.Stmt) -> tirx.Stmt:
+    """Add a buffer's offset to the address of all LDS, not to a pointer.
+
+    The compiler does not fold the latter, and would convert the pointer anew on every trip.
+    """
+    aliases = {bind.var: bind.value for bind in ir.nodes(body, tirx.Bind)}
+
+    def fold(call: tirx.Call) -> tirx.PrimExpr | None:
+        if ir.extern_name(call) != device.LDS_ADDRESS:
+            return None
+        pointer = aliases.get(call.args[1], call.args[1])
+        if ir.op_name(pointer) != "tirx.handle_add_byte_offset":
+            return None
+        return device.lds_address(pointer.args[0]) + pointer.args[1].astype("int32")
+
+    return ir.rewrite(body, fold, "Call")
 
 
 def _warn_of_widening(problem: Problem) -> None:
