@@ -39,6 +39,8 @@ _LINE = 0.2
 _LEAST_WIDTH, _WIDEST_ROW = 4.4, 19.0
 _CHARACTERS_PER_INCH = 14.5
 _WHOLE_CELLS, _WHOLE_SIDE = 1024, 64
+_LINES = {2: ((-0.14, 0.125), (0.26, 0.095)), 3: ((-0.3, 0.085), (0, 0.12), (0.3, 0.085))}
+"""By the number of lines in a cell: how far each is below its centre, in cells, and its size."""
 _FONT = FontProperties(family="DejaVu Sans", weight="normal", style="normal", size=1)
 _CORNER = Path([(0.5, -0.5), (0.5, -0.14), (0.14, -0.5), (0.5, -0.5)], closed=True)
 
@@ -50,8 +52,8 @@ class Grid:
     axes: tuple[str, str]
     colours: np.ndarray
     """RGB, of [row, column, stripe]: a cell may be striped."""
-    label: Callable[[int, int], tuple[str, str]]
-    """A cell's large line and its small one."""
+    label: Callable[[int, int], tuple[str, ...]]
+    """A cell's lines: two or three, of which the last but one is large."""
     groups: np.ndarray
     """A border runs between neighbours that differ here."""
     legend: Sequence[tuple[Sequence[float] | str, str]] = ()
@@ -188,8 +190,8 @@ def _draw_detail(axes: Axes, grid: Grid, window: Window) -> None:
         corners = np.argwhere(grid.flagged[part])[:, ::-1] + (columns.start, rows.start)
         _stamp(axes, _CORNER, corners, (_CELL, -_CELL), ALARM)
     cells = [(column, row, grid.label(row, column)) for row in rows for column in columns]
-    _write(axes, ((x, y - 0.14 * bool(small), large) for x, y, (large, small) in cells), 0.125)
-    _write(axes, ((x, y + 0.26, small) for x, y, (_, small) in cells), 0.095)
+    for line, (drop, size) in enumerate(_LINES[len(cells[0][2])]):
+        _write(axes, ((x, y + drop, label[line]) for x, y, label in cells), size)
 
 
 def _draw_overview(axes: Axes, grid: Grid, window: Window, size: tuple[float, float]) -> None:

@@ -151,7 +151,7 @@ class Part:
             if operand["tile"] is not None and (tile := self._tiles[operand["tile"]].memory):
                 starts = operand["corner"]
                 at = np.ix_(*(start + np.arange(n) for start, n in zip(starts, shape, strict=True)))
-                memory = replace(tile, offsets=tile.offsets[at], uses=())
+                memory = replace(tile, offsets=tile.offsets[at], uses=(), whole=tile)
             name = f"{operand['role']} ({operand['name']})"
             views.append(View(name, shape, None, _axes(operand), holders, memory))
         c = Holders.of(_distribution(gemm["c"]), gemm["team"])

@@ -56,10 +56,10 @@ def _holders_grid(view: View, holders: Holders) -> Grid:
     hue = _HUES[key[np.arange(stripes) * len(key) // stripes] % len(_HUES)]
     colours = _tinted(hue, _TINTS[group[0]] if several else _TINTS[1])
 
-    def label(row: int, column: int) -> tuple[str, str]:
+    def label(row: int, column: int) -> tuple[str, ...]:
         at = (slice(None), row, column)
-        place = f"w{_brief(wave[at])} " if several else ""
-        return _brief(lane[at]), f"{place}r{register[at][0]}"
+        lines = _brief(lane[at]), f"r{register[at][0]}"
+        return (f"w{_brief(wave[at])}", *lines) if several else lines
 
     if several:
         legend = [(_tinted(_HUES[w % len(_HUES)], _TINTS[0]), f"wave {w}") for w in waves]
@@ -69,7 +69,7 @@ def _holders_grid(view: View, holders: Holders) -> Grid:
             for g in np.unique(group)
         ]
     notes = [
-        f"Each cell: lane, over {'wave (w) and ' if several else ''}register (r), counted in "
+        f"Each cell: {'wave (w), ' if several else ''}lane and register (r), which counts "
         f"elements. Outlined: all that thread {thread.min()} holds."
         + (" Higher lanes are paler." if several else "")
     ]
@@ -116,7 +116,7 @@ def _memory_grid(view: View, memory: Memory) -> Grid:
         for first, colour in zip(firsts, bank_colours(memory, firsts), strict=True)
     ]
     notes = [
-        f"Each cell: bank, over offset in elements. {memory.arch.name} has {memory.bank_count} "
+        f"Each cell: bank, and offset in elements. {memory.arch.name} has {memory.bank_count} "
         f"banks of {BANK_BYTES} bytes.",
         describe_conflicts(memory),
     ]

@@ -70,6 +70,8 @@ class Memory:
     """The tile's address in bytes."""
     uses: tuple[lds.TileUse, ...] = ()
     """Empty where it is not known how the tile is accessed."""
+    whole: Memory | None = None
+    """The tile that `uses` are of, if this is only a part of it."""
 
     @property
     def size(self) -> int:
@@ -93,8 +95,9 @@ class Memory:
     @property
     def ways(self) -> np.ndarray:
         """For each element, the most dwords that are ever wanted from its bank along with it."""
-        ways = np.ones(self.dwords.max() + 1 + self.bank_count, int)
-        for _, dwords, sharing in self._phases:
+        whole = self.whole or self
+        ways = np.ones(whole.dwords.max() + 1 + self.bank_count, int)
+        for _, dwords, sharing in whole._phases:
             np.maximum.at(ways, dwords.ravel(), sharing.ravel())
         return ways[self.dwords]
 
