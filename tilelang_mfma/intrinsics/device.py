@@ -44,9 +44,9 @@ def lds_address(buffer: tirx.Buffer | tirx.Var) -> tirx.PrimExpr:
     return call(LDS_ADDRESS, buffer, dtype="int32")
 
 
-def exchange(value: tirx.PrimExpr, mask: int) -> tirx.PrimExpr:
-    """The value in lane `lane ^ mask`."""
-    return tirx.call_extern(value.dtype, template("exchange", mask), value)
+def pair(value: tirx.PrimExpr, mask: int) -> list[tirx.PrimExpr]:
+    """The value in this lane and that in lane `lane ^ mask`, in either order."""
+    return [tirx.call_extern(value.dtype, template("of_pair", mask, i), value) for i in (0, 1)]
 
 
 def keep_order() -> tirx.Stmt:

@@ -29,10 +29,13 @@ def for_each(
     thread: Index,
     body: Callable[[Element], tirx.Stmt],
     *,
-    vectorize: bool = False,
+    lanes: Callable[[int, Callable[[Index], tirx.Stmt]], tirx.Stmt] = device.loop,
     extents: Sequence[Index] | None = None,
 ) -> tirx.Stmt:
-    """Run `body` on each element of `thread` that is inside `extents`, by default the shape."""
+    """Run `body` on each element of `thread` that is inside `extents`, by default the shape.
+
+    `lanes` makes the innermost loop, over elements that are neighbours in the tile.
+    """
     axes, order = distribution.axes, distribution.order
     limits = distribution.shape if extents is None else extents
     positions: list[Index] = [0] * len(axes)
@@ -61,9 +64,8 @@ def for_each(
             found = Element(shifted(at, lane), shifted(first, lane), shifted(positions, lane))
             return device.when([] if static else inside(minor, at[minor] + lane), body(found))
 
-        kind = tirx.ForKind.VECTORIZED if vectorize else tirx.ForKind.UNROLLED
         guards = [g for i in order if static or i != minor for g in inside(i, at[i])]
-        return device.when(guards, device.loop(run, element, kind))
+        return device.when(guards, lanes(run, element))
 
     def nest(level: int) -> tirx.Stmt:
         if level == len(order):

@@ -74,37 +74,82 @@ template <int Bytes> TL_DEVICE void clear(void *array) { __builtin_memset(array,
 
 TL_DEVICE int lds_address(const void *lds) { return (int)(unsigned long long)(TL_MFMA_LDS char *)lds; }
 
-TL_DEVICE TL_MFMA_LDS char *lds_pointer(int address) {
-  return (TL_MFMA_LDS char *)(unsigned long long)(unsigned)address;
+// Added to the pointer, a constant offset stays in the instruction. Added to the integer, it is
+// regrouped with whatever a loop leaves unchanged, and costs an addition for each access.
+TL_DEVICE TL_MFMA_LDS char *lds_pointer(int address, int offset) {
+  return (TL_MFMA_LDS char *)(unsigned long long)(unsigned)address + offset;
 }
 
-template <class S> TL_DEVICE void lds_read(void *array, int at, int address) {
+template <class S> TL_DEVICE void lds_read(void *array, int at, int address, int offset = 0) {
   typedef Bits<S::bytes> __attribute__((may_alias)) V;
-  S::put(array, at, (Bits<S::bytes>)*(TL_MFMA_LDS V *)lds_pointer(address));
+  S::put(array, at, (Bits<S::bytes>)*(TL_MFMA_LDS V *)lds_pointer(address, offset));
 }
 
-template <class S> TL_DEVICE void lds_write(const void *array, int at, int address) {
+template <class S> TL_DEVICE void lds_write(const void *array, int at, int address, int offset = 0) {
   typedef Bits<S::bytes> __attribute__((may_alias)) V;
-  *(TL_MFMA_LDS V *)lds_pointer(address) = S::template get<Bits<S::bytes>>(array, at);
+  *(TL_MFMA_LDS V *)lds_pointer(address, offset) = S::template get<Bits<S::bytes>>(array, at);
 }
 
-template <class S> TL_DEVICE void lds_read_transposed(void *array, int at, int address) {
+template <class S> TL_DEVICE void lds_read_transposed(void *array, int at, int address, int offset = 0) {
 #ifdef __gfx950__
   if constexpr (S::size == 2)
-    S::put(array, at, __builtin_amdgcn_ds_read_tr16_b64_v4i16((TL_MFMA_LDS Vector<short, 4> *)lds_pointer(address)));
+    S::put(array, at, __builtin_amdgcn_ds_read_tr16_b64_v4i16((TL_MFMA_LDS Vector<short, 4> *)lds_pointer(address, offset)));
   else
-    S::put(array, at, __builtin_amdgcn_ds_read_tr8_b64_v2i32((TL_MFMA_LDS Vector<int, 2> *)lds_pointer(address)));
+    S::put(array, at, __builtin_amdgcn_ds_read_tr8_b64_v2i32((TL_MFMA_LDS Vector<int, 2> *)lds_pointer(address, offset)));
 #endif
+}
+
+// Vectors of a tensor, aligned only to their elements. One that is not `inside` reads as zero,
+// without a branch, and is not stored.
+#define TL_MFMA_GLOBAL __attribute__((address_space(1)))
+
+static __device__ unsigned int zeros[4];
+
+template <class S> TL_DEVICE void global_load(void *array, int at, const void *tensor, long long offset, bool inside) {
+  typedef Bits<S::bytes> __attribute__((may_alias, aligned(S::size))) V;
+  const auto element = (const TL_MFMA_GLOBAL char *)tensor + offset * S::size;
+  S::put(array, at, (Bits<S::bytes>)*(const TL_MFMA_GLOBAL V *)(inside ? element : (const TL_MFMA_GLOBAL char *)zeros));
+}
+
+template <class S> TL_DEVICE void global_store(const void *array, int at, const void *tensor, long long offset, bool inside) {
+  typedef Bits<S::bytes> __attribute__((may_alias, aligned(S::size))) V;
+  if (inside) *(V *)((char *)tensor + offset * S::size) = S::template get<Bits<S::bytes>>(array, at);
+}
+
+// The part of a vector, which starts at column `start`, that is within a row of `length`.
+template <class S> TL_DEVICE void global_load_part(void *array, int at, const void *tensor, long long offset, long long start, long long length) {
+  typedef Bits<S::size> __attribute__((may_alias)) Element;
+  unsigned __int128 bits = 0;
+#pragma nounroll
+  for (int i = S::bytes / S::size - 1; i >= 0; --i) {
+    unsigned long long element = 0;
+    if (start + i >= 0 && start + i < length) Slice<S::size, 1, 1>::put(&element, 0, (Bits<S::size>)((const Element *)tensor)[offset + i]);
+    bits = bits << 8 * S::size | element;
+  }
+  S::put(array, at, bits);
+}
+
+template <class S> TL_DEVICE void global_store_part(const void *array, int at, const void *tensor, long long offset, long long start, long long length) {
+  typedef Bits<S::size> __attribute__((may_alias)) Element;
+  auto bits = S::template get<unsigned __int128>(array, at);
+#pragma nounroll
+  for (int i = 0; i < S::bytes / S::size && start + i < length; ++i, bits >>= 8 * S::size)
+    if (start + i >= 0) ((Element *)tensor)[offset + i] = Slice<S::size, 1, 1>::template get<Bits<S::size>>(&bits, 0);
 }
 
 // Buffer loads. Whatever lies at or beyond `bytes` from the descriptor's base reads as zero.
 typedef Vector<int, 4> Descriptor;
 
+// Unlike `&&` and `?:`, it never becomes a branch.
+template <class... B> TL_DEVICE int zero_unless_all(int value, B... holds) {
+  return (bool(holds) & ...) ? value : 0;
+}
+
 TL_DEVICE void describe(void *descriptor, const void *tensor, long long byte_offset, int bytes) {
   const unsigned long long base = (unsigned long long)tensor + byte_offset;
   Slice<4, 4, 1>::put(descriptor, 0, Descriptor{
       (int)__builtin_amdgcn_readfirstlane((int)base),
-      (int)__builtin_amdgcn_readfirstlane((int)(base >> 32) & 0xffff),
+      (int)__builtin_amdgcn_readfirstlane((int)(base >> 32)),
       (int)__builtin_amdgcn_readfirstlane(bytes), 0x00020000});
 }
 
@@ -125,16 +170,16 @@ template <class S> TL_DEVICE void buffer_load(void *array, int at, const void *d
   else S::put(array, at, buffer_load_1(d, offset, 0, 0));
 }
 
-// A whole wave's load, straight into LDS from `address` on. It is assembly because the compiler
-// would wait for the builtin before every LDS read, so `wait_for_loads` must follow. `s_nop` gives
-// M0 its wait state; the first load with a descriptor also gives five to a VALU that wrote it.
-template <int Bytes, bool First>
+// A whole wave's load, straight into LDS from `address + Offset` on. It is assembly because the
+// compiler would wait for the builtin before every LDS read, so `wait_for_loads` must follow. `s_nop`
+// gives M0 its wait state; the first load with a descriptor also gives five to a VALU that wrote it.
+template <int Bytes, int Offset, bool First>
 TL_DEVICE void buffer_load_to_lds(int address, const void *descriptor, int offset) {
   const auto d = Slice<4, 4, 1>::get<Descriptor>(descriptor, 0);
-  const int m0 = __builtin_amdgcn_readfirstlane(address);
 #define TL_MFMA_DIRECT(Op) \
-  asm volatile("s_mov_b32 m0, %0\n\ts_nop %3\n\t" Op " %1, %2, 0 offen lds" \
-               : : "s"(m0), "v"(offset), "s"(d), "n"(First ? 3 : 0) : "memory")
+  asm volatile("s_add_u32 m0, %0, %4\n\ts_nop %3\n\t" Op " %1, %2, 0 offen lds" \
+               : : "s"(__builtin_amdgcn_readfirstlane(address)), "v"(offset), "s"(d), "n"(First ? 3 : 0), "n"(Offset) \
+               : "memory", "scc")
   if constexpr (Bytes == 16) TL_MFMA_DIRECT("buffer_load_dwordx4");
   else TL_MFMA_DIRECT("buffer_load_dword");
 }
@@ -150,16 +195,25 @@ TL_DEVICE void keep_order() { __builtin_amdgcn_sched_barrier(0); }
 TL_DEVICE void bare_barrier() { __builtin_amdgcn_s_barrier(); }
 template <int Level> TL_DEVICE void set_priority() { __builtin_amdgcn_s_setprio(Level); }
 
-// The value that lane `lane ^ Mask` holds.
-template <int Mask, class T> TL_DEVICE T exchange(T value) {
+// Lanes `lane` and `lane ^ Mask` hold two values between them: one is Which = 0, the other 1.
+template <int Mask, int Which> TL_DEVICE int word_of_pair(int own) {
+#ifdef __gfx950__
+  if constexpr (Mask == 32) return __builtin_amdgcn_permlane32_swap(own, own, false, false)[Which];
+  if constexpr (Mask == 16) return __builtin_amdgcn_permlane16_swap(own, own, false, false)[Which];
+#endif
+  constexpr int dpp = Mask == 1 ? 0xb1 : Mask == 2 ? 0x4e : 0x128; // Two quad_perms, and row_ror:8.
+  if constexpr (Which == 0) return own;
+  else if constexpr (Mask < 16 && Mask != 4) return __builtin_amdgcn_mov_dpp(own, dpp, 0xf, 0xf, true);
+  else if constexpr (Mask < 32) return __builtin_amdgcn_ds_swizzle(own, Mask << 10 | 0x1f);
+  else return __builtin_amdgcn_ds_bpermute((threadIdx.x % 64 ^ Mask) * 4, own);
+}
+
+template <int Mask, int Which, class T> TL_DEVICE T of_pair(T value) {
   constexpr int words = (sizeof(T) + 3) / 4;
   int bits[words] = {};
   __builtin_memcpy(bits, &value, sizeof(T));
 #pragma unroll
-  for (int i = 0; i < words; ++i) {
-    if constexpr (Mask < 32) bits[i] = __builtin_amdgcn_ds_swizzle(bits[i], Mask << 10 | 0x1f);
-    else bits[i] = __builtin_amdgcn_ds_bpermute((threadIdx.x % 64 ^ Mask) * 4, bits[i]);
-  }
+  for (int i = 0; i < words; ++i) bits[i] = word_of_pair<Mask, Which>(bits[i]);
   __builtin_memcpy(&value, bits, sizeof(T));
   return value;
 }
@@ -174,15 +228,19 @@ template <int Mask, class T> TL_DEVICE T exchange(T value) {
   }
 
 // With no scales given, both are the constant 0, which selects the unscaled instruction.
+// LLVM does not know that the scaled one needs every lane, and would sink it into a branch that only
+// some take, such as a ragged store. The empty asm holds it in place.
 #define TL_MFMA_MIXED_INSTRUCTION(Name, Builtin, In, InCount, Out, OutCount)                       \
   template <class X, class Y, class D, int XFormat, int YFormat, class XScales = void,             \
             int XByte = 0, class YScales = void, int YByte = 0>                                    \
   TL_DEVICE void Name(const void *x, int xi, const void *y, int yi, void *d, int di,               \
                       const void *xs = nullptr, int xsi = 0, const void *ys = nullptr, int ysi = 0) { \
-    D::put(d, di, Builtin(X::template get<Vector<In, InCount>>(x, xi),                             \
-                          Y::template get<Vector<In, InCount>>(y, yi),                             \
-                          D::template get<Vector<Out, OutCount>>(d, di), XFormat, YFormat,         \
-                          XByte, scales<XScales>(xs, xsi), YByte, scales<YScales>(ys, ysi)));      \
+    const auto sum = Builtin(X::template get<Vector<In, InCount>>(x, xi),                          \
+                             Y::template get<Vector<In, InCount>>(y, yi),                          \
+                             D::template get<Vector<Out, OutCount>>(d, di), XFormat, YFormat,      \
+                             XByte, scales<XScales>(xs, xsi), YByte, scales<YScales>(ys, ysi));    \
+    if constexpr (!__is_same(XScales, void)) asm volatile("" ::"v"(sum));                          \
+    D::put(d, di, sum);                                                                            \
   }
 
 template <class S> TL_DEVICE int scales(const void *array, int at) {

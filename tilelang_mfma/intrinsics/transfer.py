@@ -140,4 +140,4 @@ class Transfer:
     def _call(self, helper: str, move: Move, registers: tirx.Buffer) -> tirx.Stmt:
         base, distance = self._addresses[move]
         name = device.template(helper, self.slice(move))
-        return device.run(name, registers, move.register, self._bases[base] + distance * self._size)
+        return device.run(name, registers, move.register, self._bases[base], distance * self._size)

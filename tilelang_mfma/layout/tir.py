@@ -102,7 +102,7 @@ def to_layout(tile: TileLayout, leading: tuple[int, ...] = ()) -> Layout:
 
 def offset_function(layout: Layout) -> Callable[..., Index]:
     """The element offset that `layout` gives to indices, be they arrays or expressions."""
-    variables = list(layout.get_forward_vars())
+    variables = list(layout.get_forward_vars())[-len(layout.get_input_shape()) :]
     extents = [int(extent) for extent in layout.get_output_shape()]
     flat = sum(index * prod(extents[i + 1 :]) for i, index in enumerate(layout.index))
 

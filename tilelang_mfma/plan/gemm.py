@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import lru_cache
 from itertools import product
+from math import prod
 
 from tilelang_mfma.arch import MAX_VGPRS, REGISTERS_PER_LANE, SIMDS_PER_CU, WAVE
 from tilelang_mfma.intrinsics.catalogue import Instruction
@@ -29,6 +30,8 @@ _LDS_READ = 2.0
 _REGISTER_OPERAND = 4.0
 """Elementwise work spent on each element that arrives in registers."""
 _SPILL = 64.0
+_EXCHANGE = 32.0
+"""One step of a reduction across lanes, with its share of the work on each result."""
 
 
 class Policy(IntEnum):
@@ -52,6 +55,10 @@ class Request:
     """Bytes in the narrowest element that C is converted to."""
     k_major: tuple[bool, bool] = (True, True)
     """For each side, whether its neighbours along K will be neighbours in LDS."""
+    unpacked: int = 1
+    """Numbers along K that one 128-bit read of packed words turns into, for an operand in registers."""
+    reductions: tuple[int, int] = (0, 0)
+    """How many run along each axis of C, for each execution of the GEMM."""
 
 
 @lru_cache(maxsize=256)
@@ -116,7 +123,17 @@ def cost(request: Request, tiling: Tiling) -> float:
     # Ties go to 16×16, which draws less power, and to results that can be stored in wide rows.
     run = tiling.c.axes[1].run(problem.n) * request.result_size
     ties = (first.m != 16) * (matrix / 32 + 1) + 1 - min(run, WIDEST) / WIDEST
-    return matrix + operands + spills + ties + tiling.c.registers / 64
+    exchanges = _exchanges(request, tiling.c) * sharing
+    return matrix + operands + spills + exchanges + ties + tiling.c.registers / 64
+
+
+def _exchanges(request: Request, c: Distribution) -> float:
+    """The cost of reducing C: each row that a lane has a part of is combined with the others'."""
+    steps = 0
+    for dim, count in enumerate(request.reductions):
+        sharers = prod(digit.size for digit in c.axes[dim].thread_digits)
+        steps += count * c.counts[1 - dim] * (sharers - 1).bit_length()
+    return _EXCHANGE * steps
 
 
 def _read_width(request: Request, tiling: Tiling, side: int) -> float:
@@ -224,6 +241,8 @@ def _segments(
     longest = max(shortest, 8 * WIDEST // narrowest if narrowest >= 8 else 0)
     if narrowest >= 8 and first.depth <= longest:
         longest = max(longest, request.k_pack * first.depth)
+    if narrowest >= 8:
+        longest = max(longest, request.unpacked)
     if problem.scaled and not keeps_hardware_order(problem, first):
         longest *= 4
     runs = [run for run in (1 << i for i in range(8, -1, -1)) if shortest <= run <= longest]

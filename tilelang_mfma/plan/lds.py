@@ -68,10 +68,15 @@ def _blocks(count: int, height: int, width: int, team: int) -> Distribution:
     return Distribution((count, height, width), (Axis.of(threads(team, 1)), Axis(), Axis()), team)
 
 
-def fill_pattern(shape: tuple[int, int], size: int, team: int, transposed: bool) -> FillPattern:
+def fill_pattern(
+    shape: tuple[int, int], size: int, team: int, transposed: bool, gathered: bool
+) -> FillPattern:
+    """In a `gathered` tile each row costs a look-up, so a thread keeps to few rows."""
     rows, columns = shape
     width = gcd(columns, WIDEST // size)
     height, across = 1, columns // width
+    if gathered:
+        across = gcd(across, max(_CACHE_LINE // (width * size), team // rows))
     if transposed:
         height, across = gcd(rows, WIDEST // size), gcd(across, _CACHE_LINE // (width * size))
         while rows * columns < height * width * team and height * size > BANK_BYTES:

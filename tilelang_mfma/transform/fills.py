@@ -31,6 +31,8 @@ class TileRead:
     relative: tuple[Index, ...]
     extents: tuple[int, ...]
     """Of the box that `relative` stays in."""
+    within_rows: bool = False
+    """It only runs where the box ends before the tensor's rows do."""
 
     @property
     def buffer(self) -> tirx.Buffer:
@@ -38,9 +40,7 @@ class TileRead:
 
     @property
     def strides(self) -> list[Index]:
-        shape = list(self.buffer.shape)
-        packed = [prod(shape[dim + 1 :]) for dim in range(len(shape))]
-        return [plain(stride) for stride in (self.buffer.strides or packed)]
+        return [plain(stride) for stride in ir.strides_of(self.buffer)]
 
     @property
     def width(self) -> int:
@@ -103,6 +103,17 @@ class Fill(Elementwise):
     @property
     def bytes(self) -> int:
         return prod(self.shape) * element_size(self.target.buffer)
+
+    def table_entries(self) -> list[tirx.BufferLoad]:
+        """The loads that pick a row and depend on no other load."""
+        row, column = self.variables
+        loads = (x for x in ir.nodes(self.value, tirx.BufferLoad) if x.buffer.scope() == "global")
+        by_row = (x for x in loads if ir.mentions(x, [row]) and not ir.mentions(x, [column]))
+        return [
+            x
+            for x in by_row
+            if not any(ir.mentions(y, [row]) for y in ir.nodes(x, tirx.BufferLoad)[:-1])
+        ]
 
     def gathering(self) -> Fill:
         """The same fill, to be done without buffer loads."""

@@ -23,6 +23,7 @@ from tilelang_mfma.tileop.call import is_fragment
 from tilelang_mfma.transform import ir
 from tilelang_mfma.transform.planning import KernelPlan
 from tilelang_mfma.transform.tree import Node
+from tilelang_mfma.transform.vectors import Vectors, marks
 
 _PRIVATE = ("local", "local.var", "local.fragment")
 _SMALLEST_SCRATCH = 256
@@ -55,6 +56,7 @@ class Fragments:
         self.stored = {
             buffer: self.allocate(buffer, found, True) for buffer, found in plan.fragments.items()
         }
+        self.vectors = Vectors(plan.kernel, plan.tiles)
         self.conversions: list[Conversion] = []
         self.lds_room = 0
         """Bytes that a conversion may take at the statement being lowered."""
@@ -119,15 +121,18 @@ class Fragments:
         fragment: tirx.Buffer,
         distribution: Distribution,
         body: Callable[[Element, Index], tirx.Stmt],
-        **options: object,
+        extents: Sequence[Index] | None = None,
     ) -> tirx.Stmt:
         """`for_each`, in the threads that hold the fragment. `body` also gets the thread's rank."""
-        return device.sequence(
-            device.when(
-                guards, for_each(distribution, rank, lambda e, rank=rank: body(e, rank), **options)
+
+        def work(rank: Index) -> tirx.Stmt:
+            lanes = self.vectors.loop
+            return for_each(
+                distribution, rank, lambda e: body(e, rank), lanes=lanes, extents=extents
             )
-            for rank, guards in self.holders(node, fragment, distribution.threads)
-        )
+
+        holders = self.holders(node, fragment, distribution.threads)
+        return device.sequence(device.when(guards, work(rank)) for rank, guards in holders)
 
     def loop(
         self,
@@ -168,8 +173,8 @@ class Fragments:
             return ir.substitute(_only_in(once, ir.renewed(body)), values)
 
         anchor = self._plan.graph.loops[node].uses[0].fragment.key
-        return self.over(
-            node, anchor, distribution, iteration, vectorize=in_memory, extents=extents
+        return device.sequence(
+            [*marks(body), self.over(node, anchor, distribution, iteration, extents)]
         )
 
     def note(self, node: Node, fragment: Stored, reason: str) -> None:
@@ -198,7 +203,7 @@ class Fragments:
                 return device.when(guards + is_original(fragment.distribution, rank), copy)
             return device.when(guards, ir.store(fragment.buffer, found.first, ir.load(buffer, at)))
 
-        return self.over(node, fragment.original, fragment.distribution, element, vectorize=True)
+        return self.over(node, fragment.original, fragment.distribution, element)
 
     def mirror(self, node: Node, fragment: Stored) -> tuple[tirx.Buffer, tirx.Stmt, tirx.Stmt]:
         """A copy in LDS, the statement that fills it, and the one that reads it back."""
@@ -208,7 +213,7 @@ class Fragments:
         out, back = (
             self.move(node, fragment, lambda at: (buffer, at, []), out=way) for way in (True, False)
         )
-        return buffer, _fenced(out), _fenced(None, back)
+        return buffer, _fenced(buffer, out), _fenced(buffer, None, back)
 
     def convert(self, node: Node, source: Stored, target: Stored) -> tirx.Stmt:
         """Through LDS, in several rounds if there is no room for the whole fragment."""
@@ -234,16 +239,21 @@ class Fragments:
                 return buffer, [flat % capacity], [tirx.EQ(number, flat // capacity)]
 
             return _fenced(
-                self.move(node, source, place, out=True), self.move(node, target, place, out=False)
+                buffer,
+                self.move(node, source, place, out=True),
+                self.move(node, target, place, out=False),
             )
 
         return device.loop(rounds, one_round, tirx.ForKind.SERIAL)
 
 
-def _fenced(write: tirx.Stmt | None, read: tirx.Stmt | None = None) -> tirx.Stmt:
+def _fenced(
+    buffer: tirx.Buffer, write: tirx.Stmt | None, read: tirx.Stmt | None = None
+) -> tirx.Stmt:
     """Barriers that let earlier readers finish before `write`, and it before `read`."""
     first = [] if write is None else [device.barrier(), write]
-    return device.sequence([*first, device.barrier(), *([] if read is None else [read])])
+    last = [] if read is None else [device.touch(buffer, "r"), read]
+    return device.sequence([*first, device.barrier(), *last])
 
 
 def _only_in(once: list[tirx.PrimExpr], body: tirx.Stmt) -> tirx.Stmt:

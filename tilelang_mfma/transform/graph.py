@@ -11,6 +11,7 @@ from tvm import arith, tirx
 from tilelang_mfma.arch import WAVE
 from tilelang_mfma.intrinsics.transfer import element_size
 from tilelang_mfma.layout.distribution import Axis, Distribution
+from tilelang_mfma.layout.moves import WIDEST
 from tilelang_mfma.layout.tir import as_expr
 from tilelang_mfma.plan import kernel as planner
 from tilelang_mfma.plan.kernel import Fragment, Loop, Subscript, Use
@@ -18,7 +19,7 @@ from tilelang_mfma.tileop.call import is_fragment, plain
 from tilelang_mfma.transform import ir
 from tilelang_mfma.transform.kernel import Kernel
 from tilelang_mfma.transform.normalize import given_layout, is_ours
-from tilelang_mfma.transform.tree import Elementwise, Gemm, Node, Scope, walk
+from tilelang_mfma.transform.tree import Elementwise, Gemm, Node, Reduction, Scope, walk
 
 _MOST_REPLICATED = 256
 """Elements in a fragment that plain statements index, up to which every thread holds them all."""
@@ -45,6 +46,14 @@ class Graph:
                 self.fragments[buffer] = Fragment(buffer, shape, element_size(buffer), given)
         loops = ((n, self._loop(n)) for n in self._nodes if isinstance(n, Elementwise))
         self.loops: dict[Node, Loop] = {node: loop for node, loop in loops if loop is not None}
+        self._reducers: dict[tirx.Buffer, list[Reduction]] = {}
+        for reduction in (n for n in self._nodes if isinstance(n, Reduction)):
+            for buffer in reduction.effects.buffers:
+                self._reducers.setdefault(buffer, []).append(reduction)
+        self._writers: dict[tirx.Buffer, list[Elementwise]] = {}
+        for writer in (n for n in self.loops if isinstance(n, Elementwise)):
+            for access in (a for a in writer.effects.accesses if a.writes):
+                self._writers.setdefault(access.buffer, []).append(writer)
         narrowest = self._narrowest_descendants()
         self.gemms = {
             node: self._gemm(node, k_major, narrowest)
@@ -101,13 +110,44 @@ class Graph:
                 sizes[buffer] = min(sizes[buffer], smallest)
         return sizes
 
+    def _unpacked(self, operand: tirx.Buffer, k_last: bool) -> int:
+        """The elements of `operand[.., k] = f(words[.., k // n])` that 128 bits of words give."""
+        most = 1
+        for node in self._writers.get(operand, ()) if k_last else ():
+            for access in (a for a in node.effects.accesses if a.indices and not a.writes):
+                last, size = (
+                    _subscript(access.indices[-1], node.variables),
+                    element_size(access.buffer),
+                )
+                if (
+                    last
+                    and last.variable == len(node.variables) - 1
+                    and 1 < last.divisor <= 8 * size
+                ):
+                    most = max(most, last.divisor * WIDEST // size)
+        return most
+
+    def _reductions(self, node: Gemm, dim: int) -> int:
+        """How many reductions along this axis read the GEMM's result as often as it is made."""
+        return sum(
+            other.dim == dim and other.place.depth >= node.place.depth
+            for other in self._reducers.get(node.call.c.buffer, ())
+        )
+
     def _gemm(
         self, node: Gemm, k_major: set[tirx.Buffer], narrowest: dict[tirx.Buffer, int]
     ) -> planner.Gemm:
         call = node.call
         request = call.request(self._kernel.arch, node.place.team.wave_count())
         a, b = (call.k_last(side) or call.operands[side].buffer in k_major for side in (0, 1))
-        request = replace(request, k_major=(a, b), result_size=narrowest[call.c.buffer])
+        rows, columns = (self._reductions(node, dim) for dim in (0, 1))
+        request = replace(
+            request,
+            k_major=(a, b),
+            result_size=narrowest[call.c.buffer],
+            unpacked=max(self._unpacked(call.operands[s].buffer, call.k_last(s)) for s in (0, 1)),
+            reductions=(rows, columns),
+        )
         operands = tuple(self.fragments.get(region.buffer) for region in call.operands)
         return planner.Gemm(request, operands, self.fragments[call.c.buffer], node.place.weight)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from math import copysign
+from math import copysign, prod
 from typing import Any
 
 from tvm import tirx
@@ -102,6 +102,11 @@ def statements(body: tirx.Stmt | None) -> list[tirx.Stmt]:
     if isinstance(body, tirx.SeqStmt):
         return [part for statement in body.seq for part in statements(statement)]
     return [] if body is None else [body]
+
+
+def strides_of(buffer: tirx.Buffer) -> list[tirx.PrimExpr]:
+    shape = list(buffer.shape)
+    return list(buffer.strides) or [as_expr(prod(shape[dim + 1 :])) for dim in range(len(shape))]
 
 
 def static_shape(buffer: tirx.Buffer) -> tuple[int, ...] | None:

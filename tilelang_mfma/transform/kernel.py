@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from math import prod
 from typing import Any
 
@@ -72,6 +72,17 @@ def flatten_threads(kernel: tirx.Stmt) -> tirx.Stmt:
     return ir.rewrite(kernel, relaunch, "AttrStmt")
 
 
+def _assumptions(body: tirx.Stmt) -> Iterator[tirx.PrimExpr]:
+    """What `T.assume` says ahead of any work, and so of the whole kernel."""
+    for stmt in ir.statements(body):
+        if isinstance(stmt, tirx.AttrStmt):
+            if stmt.attr_key == "tl.assume" and not ir.Effects.of(stmt.node).accesses:
+                yield stmt.node
+            yield from _assumptions(stmt.body)
+        if not isinstance(stmt, tirx.Bind):
+            return
+
+
 class Kernel:
     def __init__(self, stmt: tirx.Stmt, arch: Arch, function: tirx.PrimFunc) -> None:
         self.arch = arch
@@ -116,6 +127,7 @@ class Kernel:
                     self._analyzer.update(
                         size, arith.ConstIntBound(0, (1 << size.dtype.bits - 1) - 1), True
                     )
+        self._assumed = tirx.all(tirx.const(True), *_assumptions(self.root.body))
 
         grid = (launch.value for tag, launch in launches.items() if tag not in _AXES)
         self.most_workgroups = prod(self.bounds(extent)[1] for extent in grid)
@@ -133,7 +145,8 @@ class Kernel:
     def simplify(self, value: Index) -> Index:
         if isinstance(value, int):
             return value
-        simple = self._analyzer.simplify(value)
+        with self._analyzer.constraint_scope(self._assumed):
+            simple = self._analyzer.simplify(value)
         return simple.value if isinstance(simple, tirx.IntImm) else simple
 
     def unproved(self, *conditions: Any) -> list[tirx.PrimExpr]:
@@ -148,6 +161,15 @@ class Kernel:
     def allocate(self, name: str, shape: Sequence[int], dtype: Any, scope: str) -> tirx.Buffer:
         self.added.append(tirx.decl_buffer(tuple(shape), dtype, name, scope=scope))
         return self.added[-1]
+
+    def layout_of(self, buffer: tirx.Buffer) -> Layout | None:
+        """The user's, which may have been given for another view of the same storage."""
+        layout = self.layouts.get(buffer.data)
+        if layout is not None and [*map(int, layout.get_input_shape())] != [
+            *map(int, buffer.shape)
+        ]:
+            return layout.reshape(buffer.shape)
+        return layout
 
     def movable(self, buffer: tirx.Buffer) -> bool:
         """Whether every access to it is in sight, so that we may change how it is stored."""

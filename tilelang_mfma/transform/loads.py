@@ -9,6 +9,7 @@ length reaches. Either way it reads zero.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from math import prod
 
 import numpy as np
@@ -16,13 +17,15 @@ from tvm import tirx
 
 from tilelang_mfma.arch import WAVE
 from tilelang_mfma.intrinsics import device
-from tilelang_mfma.intrinsics.transfer import Transfer, Window, element_size
+from tilelang_mfma.intrinsics.transfer import Transfer, element_size
 from tilelang_mfma.layout.distribution import Index
 from tilelang_mfma.layout.moves import WIDEST, Move, Pattern, find_moves
 from tilelang_mfma.layout.tir import as_expr, evaluate
+from tilelang_mfma.tileop.call import is_shared
 from tilelang_mfma.transform import ir
 from tilelang_mfma.transform.fills import LARGEST_OFFSET, Fill, TileRead
 from tilelang_mfma.transform.kernel import Kernel
+from tilelang_mfma.transform.vectors import Vectors
 
 _NOWHERE = LARGEST_OFFSET + (1 << 15)
 
@@ -77,7 +80,8 @@ class BufferLoads:
                 self._whole_tile += below
             else:
                 self._lane_limits.append((dim, False))
-        if kernel.unproved(start + extent <= size):
+        known = read.within_rows and dim == len(read.origin) - 1
+        if not known and kernel.unproved(start + extent <= size):
             if not kernel.unproved((size - start) % extent == 0):
                 self._whole_tile += kernel.unproved(start < size)
             elif self._is_outermost(dim):
@@ -114,7 +118,9 @@ class BufferLoads:
             )
             exists.append(left > 0)
         live = tirx.Var("live", "bool")
-        length = tirx.Select(tirx.all(live, *exists), length, 0)
+        length = device.call(
+            device.template("zero_unless_all"), length, live, *exists, dtype="int32"
+        )
         body = [
             device.run(
                 device.template("describe"),
@@ -163,45 +169,15 @@ class BufferLoads:
             device.run(name, registers, move.register, self._descriptor, self._offset(move))
         )
 
-    def load_to_lds(self, move: Move, address: Index, trip: Trip) -> tirx.Stmt:
-        name = device.template("buffer_load_to_lds", move.count * self._size, move is self.moves[0])
-        place = tirx.Var("place", "int32")
+    def load_to_lds(self, move: Move, address: Index, distance: int, trip: Trip) -> tirx.Stmt:
+        width, first = move.count * self._size, move is self.moves[0]
+        name, place = (
+            device.template("buffer_load_to_lds", width, distance, first),
+            tirx.Var("place", "int32"),
+        )
         return ir.substitute(
             trip(device.run(name, place, self._descriptor, self._offset(move))), {place: address}
         )
-
-
-def each_vector(
-    fill: Fill,
-    pattern: Pattern,
-    thread: Index,
-    body: Callable[[Index], tirx.Stmt],
-    *,
-    vectorize: bool,
-    rolled: bool = False,
-) -> tirx.Stmt:
-    """Run `body(register)`, a statement about the fill's variables, for an LDS tile's pattern."""
-    found = pattern.distribution
-    blocks, height, width = found.counts
-
-    def vector(block: Index, row: Index) -> tirx.Stmt:
-        first = found.register((block, row, 0))
-        top, left = pattern.element(thread, first)
-
-        def element(lane: Index) -> tirx.Stmt:
-            return ir.substitute(
-                body(first + lane * found.strides[2]),
-                dict(zip(fill.variables, (top, left + lane), strict=True)),
-            )
-
-        return device.loop(
-            width, element, tirx.ForKind.VECTORIZED if vectorize else tirx.ForKind.UNROLLED
-        )
-
-    kind = tirx.ForKind.SERIAL if rolled else tirx.ForKind.UNROLLED
-    return device.loop(
-        blocks, lambda block: device.loop(height, lambda row: vector(block, row), kind), kind
-    )
 
 
 class Staging:
@@ -210,19 +186,16 @@ class Staging:
     def __init__(
         self,
         kernel: Kernel,
+        vectors: Vectors,
         fill: Fill,
         pattern: Pattern,
-        thread: Index,
-        window: Window | None,
         elementwise: Callable[[tirx.Stmt, tirx.Var], tirx.Stmt],
     ) -> None:
         """`elementwise(body, register)` loops over the elements of a fragment's fill."""
-        self._fill, self._pattern, self._thread, self._elementwise = (
-            fill,
-            pattern,
-            thread,
-            elementwise,
-        )
+        self._vectors, self._fill, self._pattern = vectors, fill, pattern
+        self._elementwise = elementwise
+        self._thread = thread = kernel.thread % pattern.distribution.threads
+        window = vectors.window(fill.target) if is_shared(fill.target.buffer) else None
         target, count = fill.target.buffer, pattern.distribution.registers
         self._loads = [BufferLoads(kernel, fill, read, pattern, thread) for read in fill.reads]
         dtypes = [read.buffer.dtype for read in fill.reads] or [target.dtype]
@@ -231,6 +204,12 @@ class Staging:
         self._ready = self._staged[0]
         if window is not None and fill.reads and not fill.is_copy:
             self._ready = device.array(f"{target.name}_ready", count, target.dtype)
+        self._tables = {
+            ir.id_of(entry): (entry, device.array(f"{entry.buffer.name}_next", count, entry.dtype))
+            for entry in (
+                fill.table_entries() if fill.prefetched and window and not fill.reads else ()
+            )
+        }
 
     @property
     def registers(self) -> int:
@@ -238,17 +217,24 @@ class Staging:
 
     def declarations(self) -> list[tirx.Stmt]:
         arrays = [tirx.AllocBuffer(array) for array in dict.fromkeys([*self._staged, self._ready])]
+        arrays += [tirx.AllocBuffer(array) for _, array in self._tables.values()]
         arrays += [self._transfer.declare()] if self._transfer else []
         return arrays + [d for loads in self._loads for d in loads.declarations()]
 
+    def at_once(self) -> tirx.Stmt:
+        return device.sequence([*self.declarations(), *self.load(_now), *self.store(_now)])
+
+    def look_up(self, trip: Trip, *, first: bool = False) -> list[tirx.Stmt]:
+        """Read the table entries that a later `load` needs, so that it does not wait for them."""
+        reads = (
+            self._each(lambda r, _, entry=entry, array=array: ir.store(array, [r], entry), 1)
+            for entry, array in self._tables.values()
+        )
+        return [moved for read in reads if not (moved := trip(read)).same_as(read) or first]
+
     def load(self, trip: Trip, active: Sequence[tirx.PrimExpr] = ()) -> list[tirx.Stmt]:
         if not self._loads:
-            value = self._fill.value
-            return [
-                trip(
-                    self._each(lambda register: ir.store(self._staged[0], [register], value), True)
-                )
-            ]
+            return [trip(self._each(self._gather))]
         body = [loads.aim(trip, active) for loads in self._loads]
         for loads, registers in zip(self._loads, self._staged, strict=True):
             body += [loads.load(move, registers, trip) for move in loads.moves]
@@ -257,28 +243,22 @@ class Staging:
     def store(self, trip: Trip) -> list[tirx.Stmt]:
         fill, transfer = self._fill, self._transfer
         if transfer is None:
+            store = fill.body
             return [
-                trip(
-                    self._each(
-                        lambda r: ir.store(fill.body.buffer, fill.body.indices, self._value(r)),
-                        False,
-                    )
-                )
+                trip(self._each(lambda r, _: ir.store(store.buffer, store.indices, self._value(r))))
             ]
         body = [trip(transfer.aim())]
         if self._ready is not self._staged[0]:
-            body.append(
-                trip(self._each(lambda r: ir.store(self._ready, [r], self._value(r)), False))
-            )
+            body.append(trip(self._each(lambda r, _: ir.store(self._ready, [r], self._value(r)))))
         return body + [transfer.write(move, self._ready) for move in transfer.moves]
 
     def refills(
-        self, stored: Trip, loaded: Trip, active: Sequence[tirx.PrimExpr]
+        self, stored: Trip, loaded: Trip, following: Trip, active: Sequence[tirx.PrimExpr]
     ) -> list[tirx.Stmt]:
         """`store` and then `load`, in as many pieces as there are registers that can go alone."""
         stores, loads = self.store(stored), self.load(loaded, active)
         if not self._fill.is_copy or self._transfer is None:
-            return [device.sequence(stores + loads)]
+            return [device.sequence(stores + loads + self.look_up(following))]
         waiting = dict(zip(self._loads[0].moves, loads[1:], strict=True))
         pieces, piece, free = [], [stores[0], loads[0]], set()
         for move, store in zip(self._transfer.moves, stores[1:], strict=True):
@@ -289,6 +269,15 @@ class Staging:
                 pieces.append(device.sequence(piece))
                 piece = []
         return pieces
+
+    def _gather(self, register: Index, first: Index) -> tirx.Stmt:
+        def looked_up(load: tirx.BufferLoad) -> tirx.PrimExpr | None:
+            found = self._tables.get(ir.id_of(load))
+            return None if found is None else ir.load(found[1], [first])
+
+        return ir.store(
+            self._staged[0], [register], ir.rewrite(self._fill.value, looked_up, "BufferLoad")
+        )
 
     def _value(self, register: Index) -> tirx.PrimExpr:
         if not self._fill.reads:
@@ -305,11 +294,34 @@ class Staging:
             "BufferLoad",
         )
 
-    def _each(self, body: Callable[[Index], tirx.Stmt], vectorize: bool) -> tirx.Stmt:
-        if self._transfer is not None:
-            return each_vector(self._fill, self._pattern, self._thread, body, vectorize=vectorize)
-        register = tirx.Var("register", "int32")
-        return self._elementwise(body(register), register)
+    def _each(
+        self, body: Callable[[Index, Index], tirx.Stmt], lanes: int | None = None
+    ) -> tirx.Stmt:
+        """`body(register, first)` for each element, or the first `lanes` of each vector.
+
+        It is a statement about the fill's variables; `first` is the vector's first register.
+        """
+        if self._transfer is None:
+            register = tirx.Var("register", "int32")
+            return self._elementwise(body(register, register), register)
+        found = self._pattern.distribution
+        blocks, height, width = found.counts
+
+        def vector(block: Index, row: Index) -> tirx.Stmt:
+            first = found.register((block, row, 0))
+            top, left = self._pattern.element(self._thread, first)
+
+            def element(lane: Index) -> tirx.Stmt:
+                place = dict(zip(self._fill.variables, (top, left + lane), strict=True))
+                return ir.substitute(body(first + lane * found.strides[2], first), place)
+
+            return self._vectors.loop(lanes or width, element)
+
+        return device.loop(blocks, lambda block: device.loop(height, partial(vector, block)))
+
+
+def _now(statement: tirx.Stmt) -> tirx.Stmt:
+    return statement
 
 
 class Direct:
@@ -318,7 +330,8 @@ class Direct:
     def __init__(self, kernel: Kernel, fill: Fill, pattern: Pattern) -> None:
         self._fill, self._pattern = fill, pattern
         self._loads = BufferLoads(kernel, fill, fill.reads[0], pattern, kernel.thread)
-        self._wave = device.call(device.template("uniform"), kernel.thread // WAVE, dtype="int32")
+        self._wave = device.array("wave", 1, "int32")
+        self._thread = kernel.thread
 
     @property
     def count(self) -> int:
@@ -326,20 +339,19 @@ class Direct:
         return len(self._loads.moves)
 
     def declarations(self) -> list[tirx.Stmt]:
-        return self._loads.declarations()
+        wave = device.call(device.template("uniform"), self._thread // WAVE, dtype="int32")
+        once = [tirx.AllocBuffer(self._wave), ir.store(self._wave, [0], wave)]
+        return self._loads.declarations() + once
 
     def refills(self, slot: Index, trip: Trip, active: Sequence[tirx.PrimExpr]) -> list[tirx.Stmt]:
         found, ring = self._pattern.distribution, self._fill.target.buffer
         vectors, width = found.shape[0], prod(found.shape[1:])
         pieces = []
         for move in self._loads.moves:
-            first = move.register // width * found.threads + self._wave * WAVE
-            if found.padded_shape[0] > vectors:
-                first = tirx.truncmod(first, vectors)
-            address = (
-                device.lds_address(ring)
-                + slot * self._fill.bytes
-                + first * (width * element_size(ring))
-            )
-            pieces.append(self._loads.load_to_lds(move, address, trip))
+            first, distance = self._wave[0] * WAVE, move.register // width * found.threads
+            if distance + found.threads > vectors:  # The last waves repeat the first vectors.
+                first, distance = tirx.truncmod(first + distance, vectors), 0
+            size = width * element_size(ring)
+            address = device.lds_address(ring) + slot * self._fill.bytes + first * size
+            pieces.append(self._loads.load_to_lds(move, address, distance * size, trip))
         return [device.sequence([self._loads.aim(trip, active), pieces[0]]), *pieces[1:]]

@@ -10,18 +10,18 @@ from tvm.ir import Op
 
 from tilelang_mfma.intrinsics import device
 from tilelang_mfma.intrinsics.nest import MOST_UNROLLED, Nest
-from tilelang_mfma.intrinsics.transfer import Transfer, Window
+from tilelang_mfma.intrinsics.transfer import Transfer
 from tilelang_mfma.layout.distribution import Distribution
 from tilelang_mfma.layout.moves import Pattern
 from tilelang_mfma.plan.kernel import Use
 from tilelang_mfma.tileop.call import GEMM, Region, is_fragment, is_shared
-from tilelang_mfma.tileop.gemm_mfma import PLAN, GemmPlan, sources, window
+from tilelang_mfma.tileop.gemm_mfma import PLAN, GemmPlan, sources
 from tilelang_mfma.transform import ir
 from tilelang_mfma.transform.fills import Fill
 from tilelang_mfma.transform.footprint import lds_in_use, phases
 from tilelang_mfma.transform.fragments import Fragments, Stored
 from tilelang_mfma.transform.graph import is_plain_statement
-from tilelang_mfma.transform.loads import Direct, Staging, each_vector
+from tilelang_mfma.transform.loads import Direct, Staging
 from tilelang_mfma.transform.main_loop import MainLoop
 from tilelang_mfma.transform.planning import KernelPlan, TileCopy
 from tilelang_mfma.transform.prefetch import Pipeline
@@ -87,18 +87,6 @@ class Lowering:
         ):
             return self._ours([self._elementwise(node, loop, node.body)])
         return self._left_to_tilelang(node, loop)
-
-    def _window(self, region: Region) -> Window:
-        buffer = region.buffer
-        return window(region, self._plan.tiles.get(buffer), self._users_layout(buffer))
-
-    def _users_layout(self, buffer: tirx.Buffer) -> object:
-        layout = self._kernel.layouts.get(buffer.data)
-        if layout is not None and [*map(int, layout.get_input_shape())] != [
-            *map(int, buffer.shape)
-        ]:
-            return layout.reshape(buffer.shape)
-        return layout
 
     def _gemm(self, node: Gemm) -> tuple[list[tirx.Stmt], GemmPlan, list[tirx.Stmt]]:
         """The plan, with the conversions into and out of the layouts that it needs."""
@@ -179,7 +167,7 @@ class Lowering:
             pattern, by_hardware = Pattern(stored.distribution), self._kernel.arch.transposed_reads
             transfer = Transfer(
                 pattern,
-                self._window(copy.source),
+                self.fragments.vectors.window(copy.source),
                 rank,
                 transposed_reads=by_hardware and pattern.distribution.threads % 64 == 0,
             )
@@ -229,46 +217,22 @@ class Lowering:
 
     def _staging(self, fill: Fill) -> Staging:
         pattern = self._plan.fill_pattern(fill)
-        place = self._window(fill.target) if is_shared(fill.target.buffer) else None
         return Staging(
             self._kernel,
+            self.fragments.vectors,
             fill,
             pattern,
-            self._kernel.thread % pattern.distribution.threads,
-            place,
             lambda body, register: self._elementwise(fill, pattern.distribution, body, register),
         )
 
     def _fill(self, fill: Fill) -> tirx.Stmt:
-        """Wide loads where no vector straddles the tensor's edge, and else element by element."""
-        kernel, tile = self._kernel, fill.target.buffer
-        staging = self._staging(fill)
-        wide = device.sequence(
-            [*staging.declarations(), *staging.load(lambda s: s), *staging.store(lambda s: s)]
+        """Buffer loads if they can serve it on every run, and else loads that check each vector."""
+        kernel = self._kernel
+        if any(read.reachable(kernel) or read.edge_is_clean(kernel) for read in fill.reads):
+            fill = fill.gathering()
+        return device.sequence(
+            [device.touch(fill.target.buffer, "w"), self._staging(fill).at_once()]
         )
-        clean = [
-            c for read in fill.reads for c in (*read.reachable(kernel), *read.edge_is_clean(kernel))
-        ]
-        if clean:
-            pattern, place = self._plan.fill_pattern(fill), self._window(fill.target)
-            value = device.array("element", 1, tile.dtype)
-            address = device.lds_address(tile) + place.at(place.origin, *fill.variables) * (
-                tile.dtype.bits // 8
-            )
-            write = device.run(
-                device.template("lds_write", device.register_slice(tile.dtype.bits // 8, 1)),
-                value,
-                0,
-                address.astype("int32"),
-            )
-            body = device.sequence([ir.store(value, [0], fill.body.value), write])
-            narrow = each_vector(
-                fill, pattern, kernel.thread, lambda _: body, vectorize=False, rolled=True
-            )
-            wide = tirx.IfThenElse(
-                tirx.all(*clean), wide, device.sequence([tirx.AllocBuffer(value), narrow])
-            )
-        return device.sequence([device.touch(tile, "w"), wide])
 
     def _pipeline(self, node: Pipeline) -> tirx.Stmt:
         kernel, fills = self._kernel, node.fills
@@ -278,7 +242,7 @@ class Lowering:
         if node.gemm is not None and self._is_schedulable(node.gemm):
             _, plan, _ = self._gemm(node.gemm)
             layouts = {
-                region.buffer: self._users_layout(region.buffer) for region in plan.call.operands
+                region.buffer: kernel.layout_of(region.buffer) for region in plan.call.operands
             }
             nest = Nest(plan.tiling, sources(plan, layouts), plan.call.c.buffer, kernel.thread)
             slot_bytes = {fill.target.buffer: fill.bytes for fill in fills if fill.direct}

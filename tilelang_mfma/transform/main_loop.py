@@ -64,7 +64,9 @@ class MainLoop:
         return self._kernel.unproved(number < self._header.extent)
 
     def _load(self, fill: Fill, number: Index) -> list[tirx.Stmt]:
-        return self._staged[fill].load(self._trip(number, fill), self._exists(number))
+        staging = self._staged[fill]
+        loads = staging.load(self._trip(number, fill), self._exists(number))
+        return loads + staging.look_up(self._trip(number + 1, fill))
 
     def _direct_loads(self, number: Index, slot: Index) -> list[tuple[Fill, tirx.Stmt]]:
         return [
@@ -80,12 +82,8 @@ class MainLoop:
         """Declare the registers, and issue the first loads."""
         parts: list[Staging | Direct] = [*self._staged.values(), *self._direct.values()]
         body = [declaration for part in parts for declaration in part.declarations()]
-        first = [load for fill in self._staged for load in self._load(fill, 0)]
-        body.append(
-            device.when(self._exists(0), device.sequence(first))
-            if any(not f.reads for f in self._staged)
-            else device.sequence(first)
-        )
+        for fill, staging in self._staged.items():
+            body += staging.look_up(self._trip(0, fill), first=True) + self._load(fill, 0)
         body += [
             device.touch(fill.target.buffer, "w") for fill in self._pipeline.fills if fill.direct
         ]
@@ -141,7 +139,7 @@ class MainLoop:
             (fill, piece)
             for fill, staging in self._staged.items()
             for piece in staging.refills(
-                self._trip(now + 1, fill), self._trip(now + 2, fill), self._exists(now + 2)
+                *(self._trip(now + ahead, fill) for ahead in (1, 2, 3)), self._exists(now + 2)
             )
         ]
         refills += self._direct_loads(now + slots, self._slot(now))
@@ -201,12 +199,7 @@ class MainLoop:
         for fill in (fill for fill in in_order if not fill.direct):
             staging = self._staged[fill]
             start += [device.touch(fill.target.buffer, "w"), *staging.store(self._trip(0, fill))]
-            start.append(
-                device.when(
-                    [] if fill.reads else self._exists(0),
-                    device.sequence([*self._load(fill, 1), device.keep_order()]),
-                )
-            )
+            start += [*self._load(fill, 1), device.keep_order()]
         first_slot = {self._header.loop_var: self._header.min}
         start += [ir.substitute(transfer.aim(), first_slot) for transfer in nest.transfers.values()]
         start += [*landed, device.barrier(), *(r.issue(spare[r.registers]) for r in early.values())]

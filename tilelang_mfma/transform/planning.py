@@ -83,8 +83,13 @@ class KernelPlan:
             return Pattern(self.layouts.of[self.graph.loops[fill]])
         if fill.direct:
             return lds.direct_pattern(self.tiles[tile], threads, self.kernel.arch)
-        shape = (fill.shape[0], fill.shape[1])
-        return lds.fill_pattern(shape, element_size(tile), threads, tile in self._transposed)
+        shape, gathered = (
+            (fill.shape[0], fill.shape[1]),
+            bool(not fill.reads and fill.table_entries()),
+        )
+        return lds.fill_pattern(
+            shape, element_size(tile), threads, tile in self._transposed, gathered
+        )
 
     def tile_copy(self, node: Node) -> TileCopy | None:
         loop = self.graph.loops.get(node)

@@ -17,6 +17,7 @@ from tvm import arith, tirx
 from tilelang_mfma.arch import WAVE
 from tilelang_mfma.intrinsics.transfer import element_size
 from tilelang_mfma.layout.distribution import Index
+from tilelang_mfma.layout.moves import WIDEST
 from tilelang_mfma.layout.tir import as_expr
 from tilelang_mfma.plan.gemm import register_budget
 from tilelang_mfma.plan.lds import direct_width
@@ -67,6 +68,7 @@ class Prefetcher:
     def __init__(self, kernel: Kernel, nodes: list[Node]) -> None:
         self._kernel, self._everything = kernel, nodes
         self._lds_room = kernel.arch.lds_bytes - max(lds_in_use(kernel, nodes), default=0)
+        self._rings: dict[tuple[tirx.Buffer, int], tirx.Buffer] = {}
         self.verdicts: dict[tirx.Var, list[Verdict]] = {}
         """By loop variable."""
 
@@ -77,6 +79,8 @@ class Prefetcher:
         if not isinstance(node, Scope) or not stages_of(node) or node.place.repeat:
             return None
         verdicts = self.verdicts[node.stmt.loop_var] = []
+        if self._kernel.bounds(node.stmt.extent)[1] <= 1:
+            return None
         fills = self._choose(node, verdicts)
         if not fills:
             return None
@@ -130,17 +134,12 @@ class Prefetcher:
 
     def _pipeline(self, loop: Scope, fills: dict[int, Fill], verdicts: list[Verdict]) -> list[Node]:
         kernel, header = self._kernel, loop.stmt
-        fills = {
-            at: fill if self._clean_trips(header, fill) is not None else fill.gathering()
-            for at, fill in fills.items()
-        }
+        fills = {at: self._for_loop(header, fill) for at, fill in fills.items()}
         owned = {at for at, fill in fills.items() if self._owns(loop, at, fill)}
         direct = {at for at in owned if self._can_go_direct(header, fills[at])}
-        ring = sum(fills[at].bytes for at in direct)
-        slots = min(stages_of(loop), 1 + max(self._lds_room, 0) // ring) if ring else 1
+        slots = self._reserve_rings(loop, [fills[at] for at in direct])
         if slots < 2:
             direct = set()
-        self._lds_room -= (slots - 1) * ring
 
         spare = register_budget(-(-kernel.threads // WAVE)) - _WORKING_REGISTERS
         accumulators = {n.call.c.buffer for n in walk(loop.bodies[0]) if isinstance(n, Gemm)}
@@ -175,12 +174,8 @@ class Prefetcher:
         if not fills:
             return [loop]
 
-        rings = {
-            (tile := fills[at].target.buffer): kernel.allocate(
-                tile.name, (slots, *map(int, tile.shape)), tile.dtype, tile.scope()
-            )
-            for at in sorted(direct)
-        }
+        tiles = [fills[at].target.buffer for at in sorted(direct)]
+        rings = {tile: self._ring(tile, slots) for tile in tiles}
         slot = (header.loop_var - header.min).astype("int32") % slots
         body = list(loop.bodies[0])
         if rings:
@@ -230,6 +225,45 @@ class Prefetcher:
             kernel.declare(remainder.loop_var, header.min, header.extent)
             nodes += parse(kernel, remainder, replace(loop.place, repeat=True))
         return nodes
+
+    def _for_loop(self, header: tirx.For, fill: Fill) -> Fill:
+        """The fill as the trips that `_clean_trips` counts will do it."""
+        if self._clean_trips(header, fill) is None:
+            return fill.gathering()
+        edges = ((read, read.edge_is_clean(self._kernel)) for read in fill.reads)
+        reads = (
+            replace(
+                read,
+                within_rows=any(ir.mentions(c, [header.loop_var]) for c in edge)
+                and self._trips_inside(header, read) is not None,
+            )
+            for read, edge in edges
+        )
+        return replace(fill, reads=tuple(reads))
+
+    def _reserve_rings(self, loop: Scope, fills: Sequence[Fill]) -> int:
+        """The most slots that `num_stages` asks for and LDS has room for."""
+        inside = set(walk([loop]))
+        outside = [node.effects for node in walk(self._everything) if node not in inside]
+        for slots in range(stages_of(loop) if fills else 1, 1, -1):
+            extra = 0
+            for fill in (f for f in fills if (f.target.buffer, slots) not in self._rings):
+                replaces_tile = not any(
+                    fill.target.buffer.data in e.reads | e.writes for e in outside
+                )
+                extra += (slots - replaces_tile) * fill.bytes
+            if extra <= self._lds_room:
+                self._lds_room -= extra
+                return slots
+        return 1
+
+    def _ring(self, tile: tirx.Buffer, slots: int) -> tirx.Buffer:
+        if (tile, slots) not in self._rings:
+            shape = (slots, *map(int, tile.shape))
+            self._rings[tile, slots] = self._kernel.allocate(
+                tile.name, shape, tile.dtype, tile.scope()
+            )
+        return self._rings[tile, slots]
 
     def _schedule_whole(self, pipeline: Pipeline, owns_tiles: bool) -> list[Node]:
         """Mark a loop that is just fills and a GEMM. Returns what then has to come before it."""
@@ -289,8 +323,7 @@ class Prefetcher:
         if not isinstance(step, int) or step <= 0 or step % read.width:
             return None
         room = ir.substitute(read.room, {header.loop_var: header.min})
-        inside = tirx.max((room - read.extents[-1] + step) // step, 0)
-        return tirx.Select(room % read.width == 0, header.extent.astype(inside.dtype), inside)
+        return tirx.max((room - read.extents[-1] + step) // step, 0)
 
     def _owns(self, loop: Scope, position: int, fill: Fill) -> bool:
         """Whether the tile holds nothing but what this fill puts there, for this trip alone."""
@@ -333,6 +366,8 @@ class Prefetcher:
         ):
             return False
         read, column = fill.reads[0], fill.variables[1]
+        if width < WIDEST and read.dword_aligned(kernel):
+            return False  # So little is not worth losing the loop to a row of odd length.
         by_rows = column.same_as(read.relative[-1]) and not any(
             ir.mentions(step, [column]) for step in read.relative[:-1]
         )
