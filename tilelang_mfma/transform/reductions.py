@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -76,11 +77,19 @@ def reduce(
             for i in range(len(loop.shape))
         ]
     )
-    accumulate = ir.store(partial, [at], combine(ir.load(partial, [at]), value))
+    # The chip adds float32 in pairs, so neighbouring registers go to a running sum each.
+    in_pairs = combine is operator.add and str(wide) == "float32" and loop.strides[dim] == 1
+    ways = 2 if in_pairs and loop.counts[dim] % 2 == 0 else 1
+    running = device.array("running", kept.registers * ways, wide)
+    at = at * ways + register % ways
+    accumulate = ir.store(running, [at], combine(ir.load(running, [at]), value))
+    identity = _identity(node.kind, wide)
     steps = [
         tirx.AllocBuffer(partial),
-        every(lambda _: _identity(node.kind, wide)),
+        tirx.AllocBuffer(running),
+        device.loop(kept.registers * ways, lambda r: ir.store(running, [r], identity)),
         fragments.loop(node, loop, node.variables, node.extents, accumulate, held, register),
+        every(lambda r: functools.reduce(combine, (running[r * ways + i] for i in range(ways)))),
     ]
 
     digits = [digit for digit in loop.axes[dim].split(WAVE) if digit.stride]
@@ -88,7 +97,7 @@ def reduce(
         for bit in range(digit.size.bit_length() - 1):
             mask = digit.stride << bit
             steps.append(
-                every(lambda r, mask=mask: combine(partial[r], device.exchange(partial[r], mask)))
+                every(lambda r, mask=mask: combine(*device.pair(partial[r], mask)))
             )
 
     if waves := [digit for digit in digits if digit.stride >= WAVE]:
