@@ -85,9 +85,9 @@ def forward(q, k, v, causal):
     return scores.softmax(-1) @ v, scores.logsumexp(-1)
 
 
-def main(batch=1, heads=2, length=200, dim=64, causal=True, dtype="float16", target="auto"):
+def main(batch=1, heads=2, length=200, dim=64, causal=True, dtype="float16", target="auto", **tile):
     tilelang_mfma.enable()
-    func = attention_backward(heads, dim, causal, dtype)
+    func = attention_backward(heads, dim, causal, dtype, **tile)
     kernel = tilelang.compile(func, out_idx=[7, 8], target=target)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         q, k, v, dout = torch.randn(4, batch, heads, length, dim, dtype=getattr(torch, dtype))

@@ -52,9 +52,9 @@ def dequantize(packed, scales):
     return values * torch.exp2(scales - 127.0).repeat_interleave(32, dim=1)
 
 
-def main(M=128, N=128, K=2048, target=GFX950):
+def main(M=128, N=128, K=2048, target=GFX950, **tile):
     tilelang_mfma.enable()
-    kernel = tilelang.compile(mxfp4(M, N, K), out_idx=[4], target=target)
+    kernel = tilelang.compile(mxfp4(M, N, K, **tile), out_idx=[4], target=target)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         a, b = (torch.randint(256, (rows, K // 2), dtype=torch.uint8) for rows in (M, N))
         sa, sb = (torch.randint(124, 128, (rows, K // 32), dtype=torch.uint8) for rows in (M, N))

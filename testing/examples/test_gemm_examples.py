@@ -81,6 +81,11 @@ def test_mxfp4():
     assert_streams(mxfp4.main(70, 136, 608, target("gfx950")))
 
 
+def test_mxfp4_with_a_short_loop_and_a_ragged_store():
+    """Once the loop is unrolled, LLVM would sink the MFMAs under the store's mask of lanes."""
+    mxfp4.main(5, 50, 352, target("gfx950"), block_M=16, block_N=48, block_K=96)
+
+
 def test_mxfp4_names_the_chip_that_it_needs():
     with pytest.raises(ValueError, match=r"gfx942 has no block-scaled .* need gfx950"):
         mxfp4.main(target=target("gfx942"))
