@@ -119,7 +119,7 @@ def pictures():
     save("accumulator", plot(kernel, buffer="c"))
     save("difference", plot(instruction, operand="C", against="A"))
     save("lds-plain", plot(plain, axes="MK", window=corner, title="A row-major 16×64 float16 tile"))
-    save("lds-swizzled", plot(gemm(16, 64, 64), buffer="a", window=corner))
+    save("lds-swizzled", plot(kernel, buffer="a", window=corner))
     save(
         "overview",
         plot(instruction, operand="A", title="One instruction's A, on 64 lanes"),

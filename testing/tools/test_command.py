@@ -31,6 +31,17 @@ def factory(size, dtype="float16"):
 def jitted(size):
     return matmul((size, 16, 16), threads=64)
 
+@tilelang.jit(target={"kind": "hip", "mcpu": "gfx942"})
+def eager(A):
+    M = T.const("M")
+    A: T.Tensor((M, 16), "float16")
+    C = T.empty((M, M), "float32")
+    with T.Kernel(1, threads=64):
+        c = T.alloc_fragment((M, M), "float32")
+        T.gemm_v2(A, A, c, transpose_B=True, clear_accum=True)
+        T.copy(c, C)
+    return C
+
 def broken():
     return 1 / 0
 
@@ -107,6 +118,7 @@ def test_plot_writes_a_picture(run, words, file):
     [
         ("FILE:ready", "gfx942", "f16"),
         ("FILE:jitted --arg size=16", "gfx942", "f16"),
+        ("FILE:eager --arg M=16 --arch gfx90a", "gfx90a", "f16"),
         ("FILE:factory --arg size=16 --arg dtype=int8 --arch gfx950", "gfx950", "i8"),
     ],
 )

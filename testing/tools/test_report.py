@@ -5,7 +5,7 @@ import pytest
 import tilelang.language as T
 import tools_kernels as made
 import torch
-from kernels import assembly_of, compiled, integers, matmul
+from kernels import compiled, integers, matmul
 
 from tilelang_mfma import report
 
@@ -57,7 +57,7 @@ def test_conflicts_and_a_loop_without_prefetch_are_blamed():
     (kernel,) = facts["kernels"]
     assert [o["lds"]["conflict_ways"] for o in kernel["gemms"][0]["operands"][:2]] == [4, 1]
     worst = kernel["sample"]["bank_conflicts"]["instructions"][0]
-    line = assembly_of(made.conflicted()).splitlines()[worst["line"] - 1]
+    line = report(made.conflicted()).assembly().splitlines()[worst["line"] - 1]
     assert line.split()[0] == worst["text"].split()[0] == "ds_read_b128"
     assert "drop T.annotate_layout from a," in advice(facts, "bank-conflicts")
     assert "T.Pipelined" in advice(facts, "prefetch")
@@ -72,6 +72,13 @@ def test_padding_and_widening_are_named():
     assert gemm["waste"] == 0.25
     assert "25% of its multiply-adds on padding" in advice(facts, "padding")
     assert "float8_e4m3fnuz" in advice(facts, "widening")
+
+
+def test_the_reason_admits_a_policy_that_was_not_followed():
+    kernel = compiled(matmul((16, 64, 16), policy=T.GemmWarpPolicy.FullRow))
+    (gemm,) = facts_of(kernel)["kernels"][0]["gemms"]
+    assert gemm["waves"] == [1, 4]
+    assert "following the policy would cost more" in gemm["why"][0]
 
 
 def test_a_conversion_and_a_refused_prefetch_give_their_reasons():
@@ -155,7 +162,7 @@ def test_saving_goes_by_the_ending(tmp_path):
     for ending, content in (("txt", str(found)), ("json", found.json()), ("html", found.html())):
         found.save(path := tmp_path / f"a report.{ending}")
         assert path.read_text("utf-8").strip() == content
-    with pytest.raises(ValueError, match=r"\.txt, \.json or \.html"):
+    with pytest.raises(ValueError, match=r"\.txt, \.json, \.html or \.s"):
         found.save(tmp_path / "report.pdf")
 
 

@@ -13,6 +13,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -56,7 +57,8 @@ class Grid:
     """A cell's lines: two or three, of which the last but one is large."""
     groups: np.ndarray
     """A border runs between neighbours that differ here."""
-    legend: Sequence[tuple[Sequence[float] | str, str]] = ()
+    legend: Sequence[tuple[Any, str]] = ()
+    """Colours, and what each means."""
     outlined: np.ndarray | None = None
     flagged: np.ndarray | None = None
     regions: np.ndarray | None = None
@@ -94,7 +96,8 @@ def draw(panels: Sequence[tuple[Grid, Window]]) -> Picture:
         placed.append((panel, x, y))
         x += panel.width
         width, height = max(width, x), max(height, y + panel.height)
-    figure = Picture(figsize=(width, height), dpi=_DPI, facecolor="white", layout="none")
+    figure = Picture(figsize=(width, height), dpi=_DPI, facecolor="white")
+    figure.set_layout_engine("none")
     for panel, x, y in placed:
         panel.draw(figure, x, y)
     return figure

@@ -130,7 +130,7 @@ def _grid(case: _Case) -> Iterator[Hint]:
     if rounds == 1:
         text = f"The grid has {counted(count, 'workgroup')} for {units} compute units"
         cure = "use smaller tiles, or split K" if case.kernel["gemms"] else "use smaller blocks"
-        yield "grid", unused, f"{text}, so {unused:.0%} of the chip idles: {cure}."
+        yield "grid", unused, f"{text}, so {min(unused, 0.99):.0%} of the chip idles: {cure}."
     else:
         text = f"{count} workgroups take {rounds} rounds of {units} compute units"
         yield (
@@ -220,7 +220,7 @@ def _padding(case: _Case) -> Iterator[Hint]:
         part = gemm["mfma_cycles"] / sum(other["mfma_cycles"] for other in gemms)
         yield (
             "padding",
-            gemm["waste"] * part * max(case.busy, _SYMPTOM),
+            max(gemm["waste"] * part * case.busy, _WORTH_SAYING * (gemm["waste"] > 0.1)),
             f"GEMM {number}, {times(gemm[size] for size in 'mnk')}, spends {gemm['waste']:.0%} "
             f"of its multiply-adds on {cause}: {cure}.",
         )
@@ -232,9 +232,13 @@ def _stalls(case: _Case) -> Iterator[Hint]:
     looped = case.counts["trips"] > 1
     whole = "main loop" if looped else "kernel"
     for reasons, (what, cure) in _CURES.items():
+        if reasons == _MEMORY_STALLS and any(_prefetch(case)):
+            continue
         lost = case.lost_to(*reasons)
         if not looped and reasons == _MEMORY_STALLS:
             cure = "give each workgroup several tiles, in T.Pipelined(..., num_stages=2)"
+            if case.kernel["loops"]:
+                cure = "at these sizes the pipelined loop is too short to hide it, so lengthen it"
         if looped or reasons[0] != "barrier":
             text = f"By the estimate, {lost:.0%} of the {whole} goes to {what}"
             yield "stall", lost * _SYMPTOM, f"{text}: {cure}."

@@ -233,13 +233,13 @@ def _parser() -> argparse.ArgumentParser:
         "--output",
         action="append",
         default=[],
-        type=_ending_in(".txt", ".json", ".html"),
+        type=_ending_in(".txt", ".json", ".html", ".s"),
         metavar="PATH",
-        help="a .txt, .json or .html file; may be repeated",
+        help="a .txt, .json, .html or .s file; may be repeated",
     )
     add(
         "--format",
-        choices=("text", "json", "html"),
+        choices=("text", "json", "html", "assembly"),
         help="what to print (default: text, unless -o is given)",
     )
     add("--size", type=_size, help="a dynamic size or a scalar", **assignments)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
@@ -19,6 +19,7 @@ from tvm import IRModule, tirx
 from tvm.ir.instrument import pass_instrument
 
 from tilelang_mfma.arch import Arch, get_arch
+from tilelang_mfma.backend import enabled_chip
 from tilelang_mfma.layout.distribution import Axis, Digit, Distribution
 from tilelang_mfma.layout.moves import Pattern
 from tilelang_mfma.layout.swizzle import TileLayout
@@ -70,7 +71,13 @@ class Compiled:
     @cached_property
     def roots(self) -> list[tirx.SBlock]:
         """Each kernel's outermost block, once TileLang has inferred its layouts."""
-        kernel, seen = self._kernel, []
+        if enabled_chip() is None:
+            raise ValueError(
+                "the layouts that TileLang chose are found by lowering the kernel again: call "
+                "tilelang_mfma.enable() first"
+            )
+        kernel = self._kernel
+        seen: list[tirx.Stmt] = []
 
         @pass_instrument
         class Watcher:
@@ -87,7 +94,7 @@ class Compiled:
         return [b for body in seen for b in ir.nodes(body, tirx.SBlock) if b.name_hint == ROOT]
 
 
-def _by_name(views: Iterator[View] | Sequence[View]) -> dict[str, View]:
+def _by_name(views: Iterable[View]) -> dict[str, View]:
     """A name's second bearer becomes `name#2`."""
     named, bearers = {}, Counter[str]()
     for view in views:
@@ -115,17 +122,18 @@ class Part:
     @cached_property
     def inferred(self) -> list[View]:
         """The user's buffers that no GEMM reaches."""
+        if (names := self.plan.get("unplanned")) == []:
+            return []
         root = self.whole.roots[self.index]
         blocks = ir.nodes(root, tirx.SBlock)
         layouts = {
-            getattr(key, "data", key): (key, layout)
+            getattr(key, "data", key): layout
             for block in blocks
             for key, layout in block.annotations.get(LAYOUTS, {}).items()
         }
-        names = self.plan.get("unplanned")
         views = []
         for buffer in (buffer for block in blocks for buffer in block.alloc_buffers):
-            layout, shape = layouts.get(buffer.data, (None, None))[1], ir.static_shape(buffer)
+            layout, shape = layouts.get(buffer.data), ir.static_shape(buffer)
             if layout is None and is_shared(buffer) and shape:
                 layout = Layout(list(shape), lambda *at: list(at))
             wanted = (names is None or buffer.name in names) and layout is not None

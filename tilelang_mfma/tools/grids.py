@@ -15,6 +15,7 @@ from tilelang_mfma.tools.views import Holders, Memory, View, counted, spans, tim
 _HUES = to_rgba_array(
     ["#56b4e9", "#e69f00", "#009e73", "#cc79a7", "#f0e442", "#0072b2", "#d55e00", "#999999"]
 )[:, :3]
+_HUES = np.vstack([_HUES, 0.7 * np.roll(_HUES, 3, axis=0)])  # Darker, for waves 8 to 15.
 _LANE_GROUP = 16
 _TINTS = np.array([0.72, 0.55, 0.38, 0.22])
 """How much of a wave's hue each group of its lanes gets."""
@@ -75,10 +76,10 @@ def _holders_grid(view: View, holders: Holders) -> Grid:
     ]
     if holders.replicas > 1:
         first = sorted(holders.thread[:, 0, 0].tolist())
-        shown = first if len(first) <= 8 else [*first[:3], "…", first[-1]]
+        shown = first if len(first) <= 4 else [*first[:3], "…", first[-1]]
         notes.append(
-            f"Each element has {holders.replicas} replicas{', in stripes' * (stripes > 1)}: the "
-            f"first is in threads {', '.join(map(str, shown))}."
+            f"Each element has {holders.replicas} replicas{', in stripes' * (stripes > 1)}. The "
+            f"first element's are in threads {', '.join(map(str, shown))}."
         )
     return Grid(
         view.title,

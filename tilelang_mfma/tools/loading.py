@@ -16,6 +16,8 @@ from tilelang.jit import JITImpl
 from tilelang.layout import Layout
 from tvm import tirx
 
+from tilelang_mfma.tileop.gemm_mfma import chip_of
+
 _MODULE = "_tilelang_mfma_subject"
 _MOST_CALLS = 3
 """A function may return a `@tilelang.jit` function, which in turn gives the kernel."""
@@ -108,7 +110,9 @@ def _compiled(found: Any, arch: str | None) -> Any:
     target = "hip" if arch is None else {"kind": "hip", "mcpu": arch}
     if isinstance(found, tirx.PrimFunc):
         return tilelang.compile(found, target=target)
-    if isinstance(found, Layout) or arch is None:
+    if isinstance(found, Layout) or arch in (None, chip_of(found.target)):
         return found
+    returns_outputs = "tilelang_out_idx" in found.prim_func.attrs
     options = {"pass_configs": found.pass_configs, "compile_flags": found.compile_flags}
-    return tilelang.compile(found.prim_func, found.out_idx, target=target, **options)
+    outputs = None if returns_outputs else found.out_idx
+    return tilelang.compile(found.prim_func, outputs, target=target, **options)

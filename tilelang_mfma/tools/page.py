@@ -15,6 +15,7 @@ import numpy as np
 from matplotlib.colors import to_hex
 
 from tilelang_mfma.arch import WAVE
+from tilelang_mfma.layout.drawing import ALARM
 from tilelang_mfma.tools import prose
 from tilelang_mfma.tools.compiled import Compiled, Record
 from tilelang_mfma.tools.grids import describe_conflicts, grid_of
@@ -102,9 +103,12 @@ def _figure(view: View) -> str:
     notes = list(view.notes)
     if view.memory and not view.holders:
         notes.insert(0, describe_conflicts(view.memory))
+    entries = list(grid.legend)
+    if view.holders and view.memory and tables["ways"].max() > 1:
+        entries.append((ALARM, "conflict"))
     legend = "".join(
         f'<span><i style="background: {to_hex(colour)}"></i>{escape(text)}</span>'
-        for colour, text in grid.legend
+        for colour, text in entries
     )
     axes = f"{view.axes[0]} down, {view.axes[1]} across. " * (len(view.shape) > 1)
     return (

@@ -214,7 +214,9 @@ def _counts(sample: Record) -> Iterator[Row]:
         f"{counts['mfma_cycles']:g} MFMA cycles; {amounts or 'no other'} instructions",
     )
     if counts["least_in_flight"] is not None and counts["macs"] and looped:
-        yield "Loads in flight", f"for at least {counts['least_in_flight']} MFMA cycles"
+        least = counts["least_in_flight"]
+        hidden = f"for {least} MFMA cycles or more"
+        yield "Loads in flight", hidden if least else "one is waited for with no MFMA in between"
     lost = (
         f"{conflicts['cycles']} LDS cycles in the whole workgroup"
         if conflicts["cycles"]

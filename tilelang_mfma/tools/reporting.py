@@ -36,12 +36,16 @@ class Report:
 
         return as_page(json.loads(self._json), self._compiled)
 
+    def assembly(self) -> str:
+        """The machine code that the report's line numbers refer to."""
+        return self._compiled.executable.build.assembly
+
     def save(self, path: str | os.PathLike[str]) -> None:
-        """As text, JSON or a page, by the ending: .txt, .json or .html."""
-        forms = {".txt": self.text, ".json": self.json, ".html": self.html}
+        """As text, JSON, a page or assembly, by the ending: .txt, .json, .html or .s."""
+        forms = {".txt": self.text, ".json": self.json, ".html": self.html, ".s": self.assembly}
         if (form := forms.get(Path(path).suffix.lower())) is None:
             raise ValueError(
-                f"cannot tell the format of {str(path)!r}: end it in .txt, .json or .html"
+                f"cannot tell the format of {str(path)!r}: end it in .txt, .json, .html or .s"
             )
         Path(path).write_text(form() + "\n", encoding="utf-8")
 

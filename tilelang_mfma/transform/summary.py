@@ -16,7 +16,7 @@ from tilelang_mfma.layout.distribution import Distribution
 from tilelang_mfma.layout.tir import offset_function
 from tilelang_mfma.plan import gemm as gemm_planner
 from tilelang_mfma.plan.lds import FillPattern, TileUse
-from tilelang_mfma.tileop.call import NAMES, Region
+from tilelang_mfma.tileop.call import NAMES, Region, is_fragment, is_shared
 from tilelang_mfma.transform.lowering import Lowering
 from tilelang_mfma.transform.planning import KernelPlan
 from tilelang_mfma.transform.prefetch import stages_of
@@ -56,7 +56,11 @@ def summarize(plan: KernelPlan, lowering: Lowering) -> str:
             for buffer, found in plan.fragments.items()
         ],
         "tiles": list(_tiles(plan)),
-        "unplanned": [b.name for b in plan.kernel.buffers if b.name not in planned],
+        "unplanned": [
+            buffer.name
+            for buffer in plan.kernel.buffers
+            if (is_shared(buffer) or is_fragment(buffer)) and buffer.name not in planned
+        ],
     }
     return json.dumps(record)
 
@@ -131,34 +135,35 @@ def _buffer(plan: KernelPlan, region: Region) -> dict[str, Any]:
 
 
 def _why(request: gemm_planner.Request, tiling: Tiling) -> list[str]:
-    alone = gemm_planner.candidates(request)[0][1]
-    first = tiling.instructions[0]
+    options = [option for _, option in gemm_planner.candidates(request)]
+    alone, first = options[0], tiling.instructions[0]
     reasons = [f"instruction={request.instruction!r} was asked for"] if request.instruction else []
-    if (alone.waves, alone.swapped, alone.instructions) != (
-        tiling.waves,
-        tiling.swapped,
-        tiling.instructions,
-    ):
+    if (alone.waves, alone.instructions) != (tiling.waves, tiling.instructions):
         reasons.append(
             "it shares layouts with the fragments around it; alone it would use "
             f"{alone.steps[0].instruction.shape} on {alone.waves[0]}×{alone.waves[1]} waves"
         )
     else:
-        wish = (
-            "reads the least"
-            if request.policy is gemm_planner.Policy.SQUARE
-            else "follows the policy"
-        )
-        reasons.append(f"of the wave grids with the fewest matrix-core cycles, this one {wish}")
-        if not request.instruction:
-            reasons.append(
-                "16×16 is as fast as any other shape here, and draws less power"
-                if first.m == 16
-                else f"{first.shape} costs less than 16×16 on this tile"
-            )
+        alike = [option for option in options if option.instructions == tiling.instructions]
+        reasons.append(_why_grid(request, tiling, min(option.cycles for option in alike)))
+        if not request.instruction and first.m != 16:
+            reasons.append(f"{first.shape} costs less than 16×16 on this tile")
+        elif not request.instruction:
+            reasons.append("16×16 draws the least power, and no other shape gains enough here")
     if len({step.instruction for step in tiling.steps}) > 1:
         reasons.append(f"the tail of K uses the shorter {tiling.steps[-1].instruction.shape}")
     return reasons
+
+
+def _why_grid(request: gemm_planner.Request, tiling: Tiling, fewest: int) -> str:
+    policy, merit = request.policy, "fetches its operands most cheaply"
+    if policy is not gemm_planner.Policy.SQUARE:
+        if tiling.waves[int(policy is gemm_planner.Policy.FULL_ROW)] > 1:
+            return "following the policy would cost more than this wave grid does"
+        merit = "follows the policy"
+    if tiling.cycles == fewest:
+        return f"of the wave grids with the fewest matrix-core cycles, this one {merit}"
+    return f"another wave grid takes only {fewest} cycles, but this one {merit}"
 
 
 def _tiles(plan: KernelPlan) -> Iterator[dict[str, Any]]:
