@@ -19,14 +19,15 @@ from tvm.tirx.stmt_functor import ir_transform
 from tilelang_mfma.arch import Arch
 from tilelang_mfma.intrinsics.formats import OPERAND_FORMATS
 
+from . import ir
 from .headers import with_headers
-from .integers import element, is_integer, values
+from .integers import element, values
 from .packing import NAMESPACE, helper, lanewise, pack_stores
 
 _ARITHMETIC = (tirx.Add, tirx.Sub, tirx.Mul, tirx.Div)
 _CHOICES = (tirx.Min, tirx.Max)
 _COMPARISONS = (tirx.EQ, tirx.NE, tirx.LT, tirx.LE, tirx.GT, tirx.GE)
-_NODES = (*_ARITHMETIC, *_CHOICES, *_COMPARISONS, tirx.Cast, tirx.Call, tirx.Broadcast)
+_NODES = (*_ARITHMETIC, *_CHOICES, *_COMPARISONS, tirx.Cast, tirx.Call, tirx.Broadcast, tirx.Select)
 _KINDS = ["ir.FloatImm", *(f"tirx.{node.__name__}" for node in _NODES)]
 _FAST = {f"tirx.{name}": f"{name.capitalize()}::of" for name in ("exp", "exp2", "log2")}
 _FUNCTIONS = {
@@ -84,6 +85,8 @@ class _Widening:
             return self._cast(expr)
         if isinstance(expr, tirx.Call):
             return self._call(expr, is_narrow)
+        if isinstance(expr, tirx.Select):
+            return self._select(expr)
         if isinstance(expr, _COMPARISONS) and element(expr.a) in self.formats:
             return type(expr)(self._widen(expr.a), self._widen(expr.b))
         if not is_narrow:
@@ -108,8 +111,6 @@ class _Widening:
 
     def _call(self, call: tirx.Call, is_narrow: bool) -> tirx.PrimExpr | None:
         op = getattr(call.op, "name", None)
-        if op == "tirx.reinterpret":
-            return _at_declared_width(call)
         if op not in _FUNCTIONS or not (is_narrow or element(call) == "float32"):
             return None
         arguments = [self._widen(argument) for argument in call.args]
@@ -119,6 +120,17 @@ class _Widening:
         else:
             wide = tirx.Call(_float32(call), call.op, arguments, call.annotations)
         return self._narrow(wide, call) if is_narrow else wide
+
+    def _select(self, select: tirx.Select) -> tirx.PrimExpr | None:
+        """TileLang prints `?:`, which becomes a branch around all but the cheapest arm."""
+        arms = (select.true_value, select.false_value)
+        if str(select.dtype) not in ("float16", "float32"):
+            return None
+        loads = (load for arm in arms for load in ir.nodes(arm, tirx.BufferLoad))
+        if any(load.buffer.scope() != "local" for load in loads):
+            return None
+        self.headers.add("lanes")
+        return helper(select.dtype, "Choice::of", select.condition.astype("int32"), *arms)
 
     def _widen(self, expr: tirx.PrimExpr) -> tirx.PrimExpr:
         if isinstance(expr, tirx.Broadcast):
@@ -142,16 +154,6 @@ class _Widening:
     def _format(self, expr: tirx.PrimExpr) -> str:
         self.headers.add("float8" if expr.dtype.bits == 8 else "float16")
         return self.formats[element(expr)]
-
-
-def _at_declared_width(reinterpret: tirx.Call) -> tirx.Call | None:
-    """C++ computes on 8- and 16-bit integers in int, whose size the bit cast would refuse."""
-    value = reinterpret.args[0]
-    is_promoted = is_integer(value) and value.dtype.lanes == 1 and value.dtype.bits in (8, 16)
-    if not is_promoted or isinstance(value, tirx.BufferLoad | tirx.Var | tirx.Cast):
-        return None
-    narrowed = tirx.Cast(value.dtype, tirx.Cast("int32", value))
-    return tirx.Call(reinterpret.dtype, reinterpret.op, [narrowed])
 
 
 def _float32(like: tirx.PrimExpr) -> str:

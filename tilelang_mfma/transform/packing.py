@@ -11,7 +11,6 @@ The calls pass native C++ vectors to one another. TIR cannot name those, and see
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -52,8 +51,8 @@ def _group_size(expr: tirx.PrimExpr) -> int:
     """How many lanes of `expr` are best computed together."""
     dtype = element(expr)
     if name := lanewise(expr):
-        own = 4 if name.startswith("Float8") else 1 if name.endswith(("widen", "of")) else 2
-        return max(own, _group_size(expr.args[1]))
+        own = 4 if name.startswith("Float8") else 1 if name.endswith(("::widen", "::of")) else 2
+        return max(own, *map(_group_size, expr.args[1:]))
     if dtype not in _LANE_TYPES:
         return 1
     own = 2 if dtype == "float16" else 1
@@ -104,7 +103,7 @@ class _Group:
             steps = (tirx.const(i, element(expr)) for i in range(self.size))
             return _lanes([expr.base + expr.stride * step for step in steps])
         if name := lanewise(expr):
-            return helper("handle", name, self.vector(expr.args[1]))
+            return helper("handle", name, *map(self.vector, expr.args[1:]))
         if _group_size(expr) == 1 and not _is_too_wide(expr):
             return self.leaf(expr)
         source = uncast(expr)
@@ -251,18 +250,18 @@ def _loads(root: tirx.PrimExpr | tirx.Stmt) -> list[tirx.BufferLoad] | None:
     """All that `root` reads, or None if it has effects or pointers."""
     nodes: list[tirx.PrimExpr] = []
     post_order_visit(root, nodes.append)
-    for call in (node for node in nodes if isinstance(node, tirx.Call)):
-        parts = (part for part in (call, *call.args) if not isinstance(part, tirx.StringImm))
-        has_pointer = any(element(part) == "handle" for part in parts)
-        if has_pointer or not _is_pure(getattr(call.op, "name", "")):
-            return None
+    if not all(is_pure(node) for node in nodes if isinstance(node, tirx.Call)):
+        return None
     return [node for node in nodes if isinstance(node, tirx.BufferLoad)]
 
 
-@functools.cache
-def _is_pure(op: str) -> bool:
-    effect = Op.get(op).get_attr("TCallEffectKind") if op else None
-    return effect is not None and effect.value <= tirx.CallEffectKind.Pure.value
+def is_pure(call: tirx.Call) -> bool:
+    """Whether it only computes a value from values, with no effect and no pointer."""
+    parts = (part for part in (call, *call.args) if not isinstance(part, tirx.StringImm))
+    effect = call.op.get_attr("TCallEffectKind") if isinstance(call.op, Op) else None
+    if effect is None or any(element(part) == "handle" for part in parts):
+        return False
+    return effect.value <= tirx.CallEffectKind.Pure.value
 
 
 def _is_constant(expr: tirx.PrimExpr, value: int) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from math import inf, prod
 from typing import Any
@@ -39,8 +39,26 @@ _COMBINE: Mapping[str, Callable[[Any, Any], Any]] = {
 def _identity(kind: str, dtype: Any) -> tirx.PrimExpr:
     if kind in ("max", "min"):
         return _extreme(dtype, 1 if kind == "min" else -1)
+    if "float" in str(
+        dtype
+    ):  # Adding +0 would change a -0, so the compiler would keep the addition.
+        return tirx.const(-0.0, "float32").astype(dtype)
     zero = tirx.const(0, "int32").astype(dtype)
     return ~zero if kind == "bitand" else zero
+
+
+def collapsed(
+    loop: Distribution, dims: Collection[int], register: tirx.Var
+) -> tuple[Distribution, Index]:
+    """The loop without these axes, and the register there that goes with one of the loop's."""
+    every = range(len(loop.shape))
+    kept = replace(
+        loop,
+        shape=tuple(1 if i in dims else loop.shape[i] for i in every),
+        axes=tuple(Axis() if i in dims else loop.axes[i] for i in every),
+    )
+    positions = [0 if i in dims else register // loop.strides[i] % loop.counts[i] for i in every]
+    return kept, kept.register(positions)
 
 
 def reduce(
@@ -53,11 +71,8 @@ def reduce(
     dim, dtype = node.dim, body.buffer.dtype
     wide = "float32" if str(dtype) in ("float16", "bfloat16") else dtype
     combine = _COMBINE[node.kind.removeprefix("abs")]
-    kept = replace(
-        loop,
-        shape=(*loop.shape[:dim], 1, *loop.shape[dim + 1 :]),
-        axes=(*loop.axes[:dim], Axis(), *loop.axes[dim + 1 :]),
-    )
+    register = tirx.Var("register", "int32")
+    kept, at = collapsed(loop, [dim], register)
     partial = device.array("partial", kept.registers, wide)
     anchor = node.body.buffer
 
@@ -70,13 +85,6 @@ def reduce(
     value = (body.value.value if isinstance(body.value, tirx.Cast) else body.value).astype(wide)
     if node.kind.startswith("abs"):
         value = tirx.abs(value)
-    register = tirx.Var("register", "int32")
-    at = kept.register(
-        [
-            0 if i == dim else register // loop.strides[i] % loop.counts[i]
-            for i in range(len(loop.shape))
-        ]
-    )
     # The chip adds float32 in pairs, so neighbouring registers go to a running sum each.
     in_pairs = combine is operator.add and str(wide) == "float32" and loop.strides[dim] == 1
     ways = 2 if in_pairs and loop.counts[dim] % 2 == 0 else 1
@@ -96,9 +104,7 @@ def reduce(
     for digit in (d for d in digits if d.stride < WAVE):
         for bit in range(digit.size.bit_length() - 1):
             mask = digit.stride << bit
-            steps.append(
-                every(lambda r, mask=mask: combine(*device.pair(partial[r], mask)))
-            )
+            steps.append(every(lambda r, mask=mask: combine(*device.pair(partial[r], mask))))
 
     if waves := [digit for digit in digits if digit.stride >= WAVE]:
         count = prod(digit.size for digit in waves)
