@@ -40,12 +40,12 @@ def _key(row: Row, compiler: str, options: object) -> str:
 def kept(
     row: Row, compiler: str, options: object, measure: Callable[[], Result], fresh: bool
 ) -> Result:
-    """The stored result, or else `measure()`. One with a problem is never stored."""
+    """The stored result, or else `measure()`. One without figures is never stored."""
     path = folder() / f"{_key(row, compiler, options)}.json"
     if path.exists() and not fresh:
         return Result.from_json(json.loads(path.read_text())["result"])
     result = measure()
-    if not result.problem:
+    if result.counted:
         path.parent.mkdir(parents=True, exist_ok=True)
         draft = path.with_suffix(f".{os.getpid()}")
         draft.write_text(json.dumps({"version": FORMAT_VERSION, "result": asdict(result)}))
