@@ -9,7 +9,7 @@ and it computes both.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +18,7 @@ from tvm import tirx
 from tvm.tirx.stmt_functor import ir_transform
 
 from tilelang_mfma.intrinsics import device
-from tilelang_mfma.layout.distribution import Distribution
+from tilelang_mfma.layout.distribution import Distribution, Index
 from tilelang_mfma.tileop.call import is_fragment, is_shared
 from tilelang_mfma.transform import ir
 from tilelang_mfma.transform.fragments import Fragments, Stored
@@ -44,6 +44,7 @@ def elementwise_loop(
     fragments: Fragments,
     node: Elementwise,
     loop: Distribution,
+    extents: Sequence[Index],
     body: tirx.Stmt,
     held: Mapping[tirx.Buffer, tuple[Stored, bool]],
     register: tirx.Var | None,
@@ -54,16 +55,16 @@ def elementwise_loop(
     body = hoister.visit(body, ())
     steps = []
     for line in hoister.lines:
-        extents = [1 if dim in line.across else n for dim, n in enumerate(node.extents)]
+        along = [1 if dim in line.across else n for dim, n in enumerate(extents)]
         read = ir.store(line.array, [register], line.value)
         steps += [
             tirx.AllocBuffer(line.array),
-            fragments.loop(node, line.distribution, node.variables, extents, read, {}, register),
+            fragments.loop(node, line.distribution, node.variables, along, read, {}, register),
         ]
     registers = {line.array for line in hoister.lines}
     registers |= {buffer for buffer, (_, exact) in held.items() if exact}
     body = ir.rewrite(body, lambda call: _both_arms(kernel, call, registers), "Call")
-    work = fragments.loop(node, loop, node.variables, node.extents, body, held, register)
+    work = fragments.loop(node, loop, node.variables, extents, body, held, register)
     return device.sequence([*steps, work])
 
 
