@@ -31,9 +31,9 @@ def fp8_block_scales(M, N, K, dtype="float8_e4m3", block_M=128):
 
             T.clear(c)
             for k in T.Pipelined(T.ceildiv(K, BLOCK), num_stages=2):
+                T.copy(ScaleA[k, by * block_M], scale)
                 T.copy(A[by * block_M, k * BLOCK], a)
                 T.copy(B[bx * BLOCK, k * BLOCK], b)
-                T.copy(ScaleA[k, by * block_M], scale)
                 T.gemm_v2(a, b, part, transpose_B=True, clear_accum=True)
                 for i, j in T.Parallel(block_M, BLOCK):
                     c[i, j] += part[i, j] * (scale[i] * ScaleB[k, bx])
