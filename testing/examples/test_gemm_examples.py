@@ -44,7 +44,7 @@ def test_dataflows(chip):
 
 
 @both_chips
-@pytest.mark.parametrize(("K", "splits"), [(1000, 3), (100, 4)], ids=["uneven", "empty parts"])
+@pytest.mark.parametrize(("K", "splits"), [(1000, 3), (300, 4)], ids=["uneven", "empty parts"])
 def test_split_k(chip, K, splits):
     assert_streams(split_k.main(70, 90, K, splits, target(chip)))
 
