@@ -139,6 +139,7 @@ def _runtime(patches: Patches, chip: str) -> None:
     patches.around("tilelang.jit.kernel:JITKernel._create_adapter_from_artifact", _create_adapter)
     patches.around("tilelang.jit.kernel:JITKernel._compile_and_create_adapter", _compile)
     patches.around("tilelang.jit.kernel:JITKernel._set_adapter", _set_adapter)
+    patches.replace("tilelang.jit.kernel:JITKernel.resource_usage", _resource_usage)
     patches.around("tilelang.profiler:Profiler.do_bench", _profile)
     patches.around("tilelang.profiler.bench:_do_bench_impl", _bench)
 
@@ -185,7 +186,8 @@ def _create_adapter(
 
 def _compile(stock: Callable[..., Any], self: Any, tilelang_func: Any, out_idx: Any) -> Any:
     result = stock(self, tilelang_func, out_idx)
-    gpu.warn_of_spills(self)
+    if not _is_simulated(self):
+        gpu.warn_of_spills(self)
     return result
 
 
@@ -193,6 +195,13 @@ def _set_adapter(stock: Callable[..., Any], self: Any, adapter: Any) -> None:
     if isinstance(self.backend, _Backend) and not _is_simulated(self):
         adapter.func = gpu.explained(adapter.func, self, adapter.result_idx)
     stock(self, adapter)
+
+
+def _resource_usage(stock: property) -> property:
+    """TileLang reads this from hipcc's remarks, which a simulated kernel does not have."""
+    return property(
+        lambda self: self.adapter.resource_usage if _is_simulated(self) else stock.__get__(self)
+    )
 
 
 _NEEDS_GPU = (

@@ -9,6 +9,7 @@ import tilelang.language as T
 import torch
 from runtime_kernels import add_constant, hip, integers
 
+from tilelang_mfma import sim
 from tilelang_mfma.runtime import devices, executable_of
 
 M, STRIDE = T.dynamic("M"), T.dynamic("STRIDE")
@@ -192,3 +193,35 @@ def test_none_stands_for_a_tensor_that_is_not_used():
     b = torch.zeros(3, dtype=torch.int32)
     simulated(fill)(None, b)
     assert b.tolist() == [0, 1, 2]
+
+
+@T.prim_func
+def scatter(A: T.Tensor((3, 64), "float32"), Table: T.Tensor((3,), T.ptr)):
+    with T.Kernel(3, threads=64) as row:
+        Row = T.make_tensor(Table[row], (64,), "float32")
+        for j in T.Parallel(64):
+            Row[j] += A[row, j]
+
+
+def test_a_table_of_pointers_is_followed():
+    kernel, a = simulated(scatter), integers(3, 64, dtype=torch.float32)
+    alone, shared = torch.ones(64), torch.ones(2, 64)
+    rows = [shared[1], alone, shared[0]]
+    table = torch.tensor([row.data_ptr() for row in rows])
+    kernel(a, table)
+    assert torch.equal(torch.stack(rows), a + 1)
+    assert table[1] == alone.data_ptr()
+
+    table[1] += 4
+    with pytest.raises(sim.SanitizerError, match=r"out-of-bounds in Table\[1\]"):
+        kernel(a, table)
+    table[1] = 4096
+    with pytest.raises(sim.SanitizerError, match="unmapped memory"):
+        kernel(a, table)
+
+
+def test_registers_are_reported_as_on_a_gpu():
+    kernel = simulated(add_constant(1))
+    (used,) = executable_of(kernel).build.resources.values()
+    assert (kernel.n_regs, kernel.n_spills) == (used.vgpr_count, 0)
+    assert kernel.n_regs > 0

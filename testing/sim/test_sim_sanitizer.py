@@ -97,6 +97,12 @@ def test_a_seeded_fault_is_reported(fault, chip):
         assert part in str(caught.value)
 
 
+def test_buffers_that_share_a_place_are_all_named(monkeypatch):
+    monkeypatch.setitem(LDS["lds_names"], "later", LDS["lds_names"]["spare"])
+    with pytest.raises(sim.SanitizerError, match="in spare or later"):
+        run_seeded("gfx942", 6)
+
+
 T = np.arange(128)
 # The body of a kernel of two waves, and what it leaves in `out` or the fault that it has.
 UNWRITTEN = "uninitialized-lds"

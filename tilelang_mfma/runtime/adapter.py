@@ -11,6 +11,7 @@ from typing import Any
 
 import tilelang
 from tilelang.backend.execution_backend import ExecutionBackendSpec
+from tilelang.contrib.hip_resource_info import KernelResourceUsage
 from tilelang.engine.lower import extrac_params
 from tilelang.engine.param import CompiledArtifact, KernelParam
 from tilelang.env import env
@@ -59,6 +60,17 @@ class SimulatorAdapter(BaseKernelAdapter):
             KernelParam(tvm.DataType(ours.dtype), theirs.shape)
             for ours, theirs in zip(signature.parameters, params, strict=True)
         ]
+
+    @property
+    def resource_usage(self) -> dict[str, KernelResourceUsage]:
+        return {
+            symbol: KernelResourceUsage(
+                n_regs=used.vgpr_count - used.agpr_count,
+                n_spills=used.vgpr_spill_count + used.private_segment_fixed_size // 4,
+                scratch_bytes=used.private_segment_fixed_size,
+            )
+            for symbol, used in self.simulated.build.resources.items()
+        }
 
     def _convert_torch_func(self) -> Callable[..., Any]:
         return lambda *inputs: self.simulated(*inputs)

@@ -19,6 +19,7 @@ from . import printing
 from .devices import staged
 from .host import Call, run_host
 from .lowered import Lowered
+from .pointers import with_pointees
 from .signature import Signature
 
 _DYNAMIC_LDS = "tirx.use_dyn_shared_memory"
@@ -110,6 +111,7 @@ class Executable:
         static_lds = self.build.resources[call.symbol].group_segment_fixed_size
         base = -(-static_lds // _DYNAMIC_LDS_ALIGNMENT) * _DYNAMIC_LDS_ALIGNMENT
         ends = [*function.lds_offsets.values(), dynamic_lds]
+        args = map(_argument, function.dtypes, call.values)
         return Launch(
             symbol=call.symbol,
             grid=tuple(sizes.get(f"blockIdx.{axis}", 1) for axis in "xyz"),
@@ -125,7 +127,10 @@ class Executable:
                 )
                 for name, start in function.lds_offsets.items()
             },
-            args=tuple(map(_argument, function.dtypes, call.values)),
+            args=tuple(
+                with_pointees(arg) if index in function.pointer_tables else arg
+                for index, arg in enumerate(args)
+            ),
         )
 
 

@@ -11,6 +11,7 @@ from typing import Any
 from tilelang import tvm
 
 from .expressions import operation, tirx
+from .pointers import pointer_tables
 
 _VERSION = 1
 
@@ -25,6 +26,8 @@ class DeviceFunction:
     plan: str | None
     lds_offsets: Mapping[str, int]
     """Where each buffer starts in the dynamic LDS."""
+    pointer_tables: list[int]
+    """Which arguments hold addresses."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +45,7 @@ class Lowered:
                 launch_tags=list(map(str, func.attrs["tirx.kernel_launch_params"])),
                 plan=str(func.attrs["mfma.plan"]) if "mfma.plan" in func.attrs else None,
                 lds_offsets=_lds_offsets(func.body),
+                pointer_tables=pointer_tables(func),
             )
             for func in artifact.device_mod.functions.values()
         }

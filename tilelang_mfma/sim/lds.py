@@ -77,7 +77,10 @@ class Lds:
         self.races = RaceCheck(machine)
 
     def describe(self, address: int) -> tuple[str, str]:
-        """The buffer that holds this address, or else the nearest before it, and the place."""
+        """The buffer that holds this address, or else the nearest before it, and the place.
+
+        Buffers that take turns in one place are all named.
+        """
         before = [
             (address < start + size, start, name)
             for name, (start, size) in self._launch.lds_names.items()
@@ -85,7 +88,8 @@ class Lds:
         ]
         if not before:
             return "LDS", f"LDS address {address}"
-        _, start, name = max(before)
+        holds, start, _ = max(before)
+        name = " or ".join(name for *place, name in before if place == [holds, start])
         return name, f"LDS address {address} (byte {address - start} of {name})"
 
     def begin(self, c: Cohort, pattern: Pattern, offset: int, width: int, kind: Kind) -> Access:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -31,6 +31,8 @@ class Tensor:
 
     name: str
     data: np.ndarray
+    pointees: Mapping[int, Tensor] = field(default_factory=dict)
+    """For a table of 64-bit pointers, which is then read-only: the tensor at each host address."""
 
 
 class Bytes:
@@ -72,11 +74,21 @@ class GlobalMemory:
 
     def map(self, tensor: Tensor) -> int:
         """Gives the tensor an address."""
+        data = self._translated(tensor) if tensor.pointees else tensor.data
         index = len(self._ranges) + 1
         if index >> _ADDRESS_BITS - _RANGE_BITS or tensor.data.size > _MIDDLE:
             raise ValueError(f"no address range is left for {tensor.name}: pass fewer or smaller")
-        self._ranges[index] = tensor.name, Bytes(tensor.data)
+        self._ranges[index] = tensor.name, Bytes(data)
         return (index << _RANGE_BITS) + _MIDDLE
+
+    def _translated(self, table: Tensor) -> np.ndarray:
+        given = table.data.view(np.int64)
+        ours = given.copy()
+        for start, pointee in table.pointees.items():
+            inside = (given >= start) & (given < start + pointee.data.size)
+            ours[inside] += self.map(pointee) - start
+        ours.flags.writeable = False
+        return ours.view(np.uint8)
 
     def name(self, address: int) -> str:
         return self._ranges.get(address >> _RANGE_BITS, ("unmapped memory",))[0]

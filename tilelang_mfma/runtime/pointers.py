@@ -1,0 +1,59 @@
+"""Tables of `data_ptr()`s, which `T.make_tensor` follows, translated for the simulator."""
+
+from __future__ import annotations
+
+import dataclasses
+import gc
+from typing import Any
+
+import numpy as np
+import torch
+
+from tilelang_mfma import sim
+
+from .devices import byte_view
+from .expressions import operation, tirx
+
+
+def pointer_tables(kernel: Any) -> list[int]:
+    """The positions of the arguments whose elements a device function uses as addresses."""
+    tables = set()
+    bound: dict[Any, Any] = {}
+
+    def sources(node: Any) -> None:
+        if isinstance(node, tirx.BufferLoad) and node.dtype.bits == 64:
+            tables.add(node.buffer.data)
+        elif isinstance(node, tirx.Var) and node in bound:
+            tirx.stmt_functor.post_order_visit(bound[node], sources)
+
+    def visit(node: Any) -> None:
+        if isinstance(node, tirx.Bind):
+            bound[node.var] = node.value
+        elif (
+            isinstance(node, tirx.Call)
+            and operation(node) == "reinterpret"
+            and str(node.dtype) == "handle"
+        ):
+            tirx.stmt_functor.post_order_visit(node.args[0], sources)
+
+    tirx.stmt_functor.post_order_visit(kernel.body, visit)
+    return [index for index, parameter in enumerate(kernel.params) if parameter in tables]
+
+
+def with_pointees(table: sim.Tensor) -> sim.Tensor:
+    """Only memory that a live tensor owns is followed, so a stale pointer is a reported fault."""
+    addresses = table.data.view(np.uint64)
+    tensors = (value for value in gc.get_objects() if issubclass(type(value), torch.Tensor))
+    pointees = {}
+    for storage in (t.untyped_storage() for t in tensors if _owns_memory(t)):
+        start, size = storage.data_ptr(), storage.nbytes()
+        entries = np.flatnonzero((addresses >= start) & (addresses < start + size))
+        if entries.size:
+            whole = byte_view(torch.empty(0, dtype=torch.uint8).set_(storage))
+            pointees[start] = sim.Tensor(f"{table.name}[{entries[0]}]", whole)
+    return dataclasses.replace(table, pointees=pointees)
+
+
+def _owns_memory(tensor: torch.Tensor) -> bool:
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
+    return is_plain and tensor.is_cpu and tensor.layout == torch.strided
