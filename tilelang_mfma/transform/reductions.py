@@ -82,6 +82,9 @@ def reduce(
     def every(update: Callable[[Index], tirx.PrimExpr]) -> tirx.Stmt:
         return device.loop(kept.registers, lambda r: ir.store(partial, [r], update(r)))
 
+    def across_lanes(mask: int) -> tirx.Stmt:
+        return every(lambda r: combine(*device.pair(partial[r], mask)))
+
     value = (body.value.value if isinstance(body.value, tirx.Cast) else body.value).astype(wide)
     if node.kind.startswith("abs"):
         value = tirx.abs(value)
@@ -102,9 +105,7 @@ def reduce(
 
     digits = [digit for digit in loop.axes[dim].split(WAVE) if digit.stride]
     for digit in (d for d in digits if d.stride < WAVE):
-        for bit in range(digit.size.bit_length() - 1):
-            mask = digit.stride << bit
-            steps.append(every(lambda r, mask=mask: combine(*device.pair(partial[r], mask))))
+        steps += [across_lanes(digit.stride << bit) for bit in range(digit.size.bit_length() - 1)]
 
     if waves := [digit for digit in digits if digit.stride >= WAVE]:
         count = prod(digit.size for digit in waves)
