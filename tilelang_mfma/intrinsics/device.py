@@ -49,6 +49,11 @@ def pair(value: tirx.PrimExpr, mask: int) -> list[tirx.PrimExpr]:
     return [tirx.call_extern(value.dtype, template("of_pair", mask, i), value) for i in (0, 1)]
 
 
+def concealed(value: tirx.PrimExpr) -> tirx.PrimExpr:
+    """The same int, from which the compiler can work out nothing ahead of time."""
+    return tirx.call_extern("int32", template("concealed"), value)
+
+
 def keep_order() -> tirx.Stmt:
     """The compiler moves no instruction across this."""
     return run(template("keep_order"))
@@ -62,12 +67,14 @@ def barrier() -> tirx.Stmt:
 TOUCH = NAMESPACE + "touch"
 
 
-def touch(buffer: tirx.Buffer, access: str) -> tirx.Stmt:
-    """Tell TileLang that the helpers that follow read ("r") or write ("w") anywhere in an LDS tile.
+def touch(reads: Iterable[tirx.Buffer] = (), writes: Iterable[tirx.Buffer] = ()) -> tirx.Stmt:
+    """Tell TileLang that the helpers that follow read or write anywhere in these LDS buffers.
 
-    It places barriers by these marks, which are removed afterwards.
+    It places barriers by these marks, which are removed afterwards. One operation needs one mark:
+    a barrier between two would seem to have ended the first's accesses.
     """
-    return run(TOUCH, buffer.access_ptr(access))
+    pointers = [b.access_ptr("r") for b in reads] + [b.access_ptr("w") for b in writes]
+    return run(TOUCH, *pointers)
 
 
 def array(name: str, count: int, dtype: Any) -> tirx.Buffer:

@@ -16,19 +16,21 @@ template <int Size, int Count, int Stride> struct Slice {
   static constexpr int size = Size, bytes = Size * Count;
   static constexpr int pieces = Stride == 1 ? 1 : Count, piece = bytes / pieces;
 
+  // Not a loop: a kernel inlines thousands of these, and LLVM's time grows as the square of its loops.
+  template <int ToStep, int FromStep, int I = 0> static TL_DEVICE void move(char *to, const char *from) {
+    __builtin_memcpy(to + I * ToStep, from + I * FromStep, piece);
+    if constexpr (I + 1 < pieces) move<ToStep, FromStep, I + 1>(to, from);
+  }
+
   // What the slice does not fill is zero.
   template <class V> static TL_DEVICE V get(const void *array, int at) {
     V value = {};
-#pragma unroll
-    for (int i = 0; i < pieces; ++i)
-      __builtin_memcpy((char *)&value + i * piece, (const char *)array + (at + i * Stride) * Size, piece);
+    move<piece, Stride * Size>((char *)&value, (const char *)array + at * Size);
     return value;
   }
 
   template <class V> static TL_DEVICE void put(void *array, int at, V value) {
-#pragma unroll
-    for (int i = 0; i < pieces; ++i)
-      __builtin_memcpy((char *)array + (at + i * Stride) * Size, (const char *)&value + i * piece, piece);
+    move<Stride * Size, piece>((char *)array + at * Size, (const char *)&value);
   }
 };
 
@@ -41,9 +43,10 @@ template <class S, int Exponent, int Mantissa, int Bias, Specials Kind> struct W
   static TL_DEVICE unsigned short widen(unsigned code) {
     constexpr unsigned top = 1u << (width - 1), one = 1u << Mantissa, infinity = top - one;
     const unsigned magnitude = code & (top - 1);
-    const float denormal = magnitude * __builtin_bit_cast(float, (128 - Bias - Mantissa) << 23);
-    unsigned wide = magnitude < one ? __builtin_bit_cast(unsigned, denormal) >> 16
-                                    : (magnitude << (7 - Mantissa)) + ((127 - Bias) << 7);
+    // Read as a normal number, a denormal is too large by half of the smallest normal, and halved.
+    const float normal = __builtin_bit_cast(float, (magnitude << (23 - Mantissa)) + ((127 - Bias) << 23));
+    const float smallest = __builtin_bit_cast(float, (128 - Bias) << 23);
+    unsigned wide = __builtin_bit_cast(unsigned, __builtin_fminf(normal, 2 * normal - smallest)) >> 16;
     if (Kind == ieee && magnitude >= infinity) wide = magnitude == infinity ? 0x7f80 : 0x7fc0;
     if (Kind == all_ones ? magnitude == top - 1 : Kind == negative_zero && code == top) wide = 0x7fc0;
     return wide | (code & top) << (16 - width);
@@ -116,20 +119,23 @@ template <class S> TL_DEVICE void global_store(const void *array, int at, const 
   if (inside) *(V *)((char *)tensor + offset * S::size) = S::template get<Bits<S::bytes>>(array, at);
 }
 
-// The part of a vector, which starts at column `start`, that is within a row of `length`.
-template <class S> TL_DEVICE void global_load_part(void *array, int at, const void *tensor, long long offset, long long start, long long length) {
-  typedef Bits<S::size> __attribute__((may_alias)) Element;
+// The part of a vector, which starts at column `start`, that is within a row of `length`, in the
+// lanes where it is `cut`. A load's branches are taken by whole waves: one that lanes could differ
+// on makes the compiler copy the accumulators of the loop around it.
+template <class S> TL_DEVICE void global_load_part(void *array, int at, const void *tensor, long long offset, long long start, long long length, bool cut) {
+  if (!__builtin_amdgcn_ballot_w64(cut)) return;
   unsigned __int128 bits = 0;
 #pragma nounroll
   for (int i = S::bytes / S::size - 1; i >= 0; --i) {
     unsigned long long element = 0;
-    if (start + i >= 0 && start + i < length) Slice<S::size, 1, 1>::put(&element, 0, (Bits<S::size>)((const Element *)tensor)[offset + i]);
+    global_load<Slice<S::size, 1, 1>>(&element, 0, tensor, offset + i, cut & (start + i >= 0) & (start + i < length));
     bits = bits << 8 * S::size | element;
   }
-  S::put(array, at, bits);
+  S::put(array, at, bits | S::template get<unsigned __int128>(array, at));
 }
 
-template <class S> TL_DEVICE void global_store_part(const void *array, int at, const void *tensor, long long offset, long long start, long long length) {
+template <class S> TL_DEVICE void global_store_part(const void *array, int at, const void *tensor, long long offset, long long start, long long length, bool cut) {
+  if (!cut) return;
   typedef Bits<S::size> __attribute__((may_alias)) Element;
   auto bits = S::template get<unsigned __int128>(array, at);
 #pragma nounroll
@@ -140,9 +146,11 @@ template <class S> TL_DEVICE void global_store_part(const void *array, int at, c
 // Buffer loads. Whatever lies at or beyond `bytes` from the descriptor's base reads as zero.
 typedef Vector<int, 4> Descriptor;
 
-// Unlike `&&` and `?:`, it never becomes a branch.
-template <class... B> TL_DEVICE int zero_unless_all(int value, B... holds) {
-  return (bool(holds) & ...) ? value : 0;
+// Unlike `&&` and `?:`, these never become branches.
+template <class... B> TL_DEVICE bool all(B... holds) { return (bool(holds) & ...); }
+
+template <class... B> TL_DEVICE int if_all(int value, int otherwise, B... holds) {
+  return all(holds...) ? value : otherwise;
 }
 
 TL_DEVICE void describe(void *descriptor, const void *tensor, long long byte_offset, int bytes) {
@@ -188,6 +196,12 @@ template <int InFlight> TL_DEVICE void wait_for_loads() {
   constexpr int count = InFlight < 63 ? InFlight : 63, other_counters = 0xf70;
   __builtin_amdgcn_s_waitcnt(count % 16 | count / 16 << 14 | other_counters);
   asm volatile("" : : : "memory");
+}
+
+// The same value, from which the compiler can compute nothing ahead of time.
+TL_DEVICE int concealed(int value) {
+  asm volatile("" : "+v"(value));
+  return value;
 }
 
 TL_DEVICE int uniform(int value) { return __builtin_amdgcn_readfirstlane(value); }

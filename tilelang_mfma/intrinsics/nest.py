@@ -211,7 +211,8 @@ def multiply(tiling: Tiling, sources: Sequence[Source], c: tirx.Buffer, thread: 
     periods = (f.numbers(a.period) for f, a in zip(problem.formats, first.axes, strict=False))
     stride = lcm(tiling.instructions[0].k, *periods)
     trips = first.extent // stride
-    if trips < 2 or len(tiling.steps) * tiling.blocks[0] * tiling.blocks[1] <= MOST_UNROLLED:
+    long = len(tiling.steps) * tiling.blocks[0] * tiling.blocks[1] > MOST_UNROLLED
+    if trips < 2 or not long:
         return Nest(tiling, sources, c, thread).in_order()
 
     def stretch(trip: Index, extent: int) -> tirx.Stmt:

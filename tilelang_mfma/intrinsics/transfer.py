@@ -121,6 +121,13 @@ class Transfer:
             for i, place in enumerate(places)
         )
 
+    def conceal(self) -> tirx.Stmt:
+        """Keep the compiler from redoing the last addition of `aim` on every trip of a loop."""
+        bases = self._bases
+        return device.loop(
+            len(self._leaders), lambda i: tirx.BufferStore(bases, device.concealed(bases[i]), [i])
+        )
+
     def advance(self, distance: Index) -> tirx.Stmt:
         """Move the addresses on by `distance` bytes."""
         bases = self._bases

@@ -79,9 +79,9 @@ def fill_pattern(
         across = gcd(across, max(_CACHE_LINE // (width * size), team // rows))
     if transposed:
         height, across = gcd(rows, WIDEST // size), gcd(across, _CACHE_LINE // (width * size))
-        while rows * columns < height * width * team and height * size > BANK_BYTES:
+        while rows * columns < height * width * team and height * size > max(size, BANK_BYTES):
             height //= 2
-    while rows * columns < height * width * team and width * size > BANK_BYTES:
+    while rows * columns < height * width * team and width * size > max(size, BANK_BYTES):
         width, across = width // 2, across * 2
     return FillPattern(
         _blocks(rows * columns // (height * width), height, width, team), shape, across

@@ -117,7 +117,7 @@ class GemmMFMA:
         call, team = plan.call, plan.team
         emitter = MatrixCoreIntrinEmitter._of(plan.tiling, team.rank(thread_index))
         product = emitter._multiply(sources(plan, layout_map), call.c.buffer)
-        body = [device.touch(r.buffer, "r") for r in call.operands if not r.in_registers]
+        body = [device.touch(r.buffer for r in call.operands if not r.in_registers)]
         body += _clear(call.c.buffer, plan.tiling.c.registers, self.gemm_node.clearAccum)
         body.append(device.when(team.guard(thread_index), product))
         return tirx.PrimFunc([], device.sequence(body)).with_attr("global_symbol", "gemm_mfma")

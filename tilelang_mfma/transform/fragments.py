@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from math import prod
 
 from tvm import tirx
@@ -23,7 +24,7 @@ from tilelang_mfma.tileop.call import is_fragment
 from tilelang_mfma.transform import ir
 from tilelang_mfma.transform.planning import KernelPlan
 from tilelang_mfma.transform.tree import Node
-from tilelang_mfma.transform.vectors import Vectors, marks
+from tilelang_mfma.transform.vectors import Vectors, mark
 
 _PRIVATE = ("local", "local.var", "local.fragment")
 _SMALLEST_SCRATCH = 256
@@ -125,14 +126,21 @@ class Fragments:
     ) -> tirx.Stmt:
         """`for_each`, in the threads that hold the fragment. `body` also gets the thread's rank."""
 
-        def work(rank: Index) -> tirx.Stmt:
-            lanes = self.vectors.loop
-            return for_each(
-                distribution, rank, lambda e: body(e, rank), lanes=lanes, extents=extents
-            )
+        elements: list[tirx.Stmt] = []
 
-        holders = self.holders(node, fragment, distribution.threads)
-        return device.sequence(device.when(guards, work(rank)) for rank, guards in holders)
+        def element(rank: Index, found: Element) -> tirx.Stmt:
+            elements.append(body(found, rank))
+            return elements[-1]
+
+        lanes = self.vectors.loop
+        work = [
+            device.when(
+                guards,
+                for_each(distribution, rank, partial(element, rank), lanes=lanes, extents=extents),
+            )
+            for rank, guards in self.holders(node, fragment, distribution.threads)
+        ]
+        return device.sequence([mark(*elements), *work])
 
     def loop(
         self,
@@ -173,9 +181,7 @@ class Fragments:
             return ir.substitute(_only_in(once, ir.renewed(body)), values)
 
         anchor = self._plan.graph.loops[node].uses[0].fragment.key
-        return device.sequence(
-            [*marks(body), self.over(node, anchor, distribution, iteration, extents)]
-        )
+        return self.over(node, anchor, distribution, iteration, extents)
 
     def note(self, node: Node, fragment: Stored, reason: str) -> None:
         if not node.place.repeat:
@@ -213,7 +219,7 @@ class Fragments:
         out, back = (
             self.move(node, fragment, lambda at: (buffer, at, []), out=way) for way in (True, False)
         )
-        return buffer, _fenced(buffer, out), _fenced(buffer, None, back)
+        return buffer, device.sequence([_in_turn(out), device.barrier()]), _in_turn(back)
 
     def convert(self, node: Node, source: Stored, target: Stored) -> tirx.Stmt:
         """Through LDS, in several rounds if there is no room for the whole fragment."""
@@ -238,22 +244,18 @@ class Fragments:
                     return buffer, [flat], []
                 return buffer, [flat % capacity], [tirx.EQ(number, flat // capacity)]
 
-            return _fenced(
-                buffer,
+            out, back = (
                 self.move(node, source, place, out=True),
                 self.move(node, target, place, out=False),
             )
+            return _in_turn(out, back)
 
         return device.loop(rounds, one_round, tirx.ForKind.SERIAL)
 
 
-def _fenced(
-    buffer: tirx.Buffer, write: tirx.Stmt | None, read: tirx.Stmt | None = None
-) -> tirx.Stmt:
-    """Barriers that let earlier readers finish before `write`, and it before `read`."""
-    first = [] if write is None else [device.barrier(), write]
-    last = [] if read is None else [device.touch(buffer, "r"), read]
-    return device.sequence([*first, device.barrier(), *last])
+def _in_turn(*steps: tirx.Stmt) -> tirx.Stmt:
+    """A barrier before each, so that every wave has finished the one before."""
+    return device.sequence(part for step in steps for part in (device.barrier(), step))
 
 
 def _only_in(once: list[tirx.PrimExpr], body: tirx.Stmt) -> tirx.Stmt:

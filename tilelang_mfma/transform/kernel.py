@@ -18,6 +18,11 @@ from tilelang_mfma.transform import ir
 
 ROOT = "tilelang_root"
 LAYOUTS = "layout_map"
+_BY_INDEX = {
+    f"tl.tileop.{name}"
+    for name in ("copy", "async_copy", "fill", "gemm", "gemm_blockscaled", "atomicadd", "transpose")
+}
+"""The tile operators that are known to go through a buffer's layout, unlike a scan."""
 _AXES = ("threadIdx.x", "threadIdx.y", "threadIdx.z")
 
 
@@ -114,7 +119,15 @@ class Kernel:
         views: dict[tirx.Var, set[tirx.Buffer]] = defaultdict(set)
         for buffer in (*self.buffers, *effects.buffers):
             views[buffer.data].add(buffer)
-        self._pinned = effects.pointers | {data for data, seen in views.items() if len(seen) > 1}
+        foreign = (
+            c
+            for c in ir.nodes(stmt, tirx.Call)
+            if ir.op_name(c).startswith("tl.tileop.") and ir.op_name(c) not in _BY_INDEX
+        )
+        raw = {b.data for b in ir.Effects.of(*foreign).buffers if b.scope() != "local.fragment"}
+        self._pinned = (
+            raw | effects.pointers | {data for data, seen in views.items() if len(seen) > 1}
+        )
 
         self._analyzer = arith.Analyzer()
         for launch in launches.values():
@@ -130,6 +143,8 @@ class Kernel:
         self._assumed = tirx.all(tirx.const(True), *_assumptions(self.root.body))
 
         grid = (launch.value for tag, launch in launches.items() if tag not in _AXES)
+        self.positions = [launch.node.var for launch in launches.values()]
+        """The workgroup's and the thread's indices."""
         self.most_workgroups = prod(self.bounds(extent)[1] for extent in grid)
 
     def declare(self, variable: tirx.Var, start: Index, extent: Index) -> None:

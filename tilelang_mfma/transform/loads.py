@@ -37,6 +37,12 @@ def _int32(value: Index) -> tirx.PrimExpr:
     return as_expr(value).astype("int32")
 
 
+def _if_all(conditions: Sequence[tirx.PrimExpr], value: Index, otherwise: int) -> tirx.PrimExpr:
+    if not conditions:
+        return as_expr(value)
+    return device.call(device.template("if_all"), value, otherwise, *conditions, dtype="int32")
+
+
 class BufferLoads:
     """The loads of one `TileRead`, by threads arranged in `pattern`."""
 
@@ -118,9 +124,7 @@ class BufferLoads:
             )
             exists.append(left > 0)
         live = tirx.Var("live", "bool")
-        length = device.call(
-            device.template("zero_unless_all"), length, live, *exists, dtype="int32"
-        )
+        length = _if_all([live, *exists], length, 0)
         body = [
             device.run(
                 device.template("describe"),
@@ -159,7 +163,7 @@ class BufferLoads:
             limit = self._limits[2 * dim + upper]
             inside.append(steps[dim] < limit if upper else steps[dim] >= limit)
         offset = as_expr(offset * self._size)
-        return tirx.Select(tirx.all(*inside), offset, _NOWHERE) if inside else offset
+        return _if_all(inside, offset, _NOWHERE)
 
     def load(self, move: Move, registers: tirx.Buffer, trip: Trip) -> tirx.Stmt:
         name = device.template(
@@ -201,6 +205,7 @@ class Staging:
         dtypes = [read.buffer.dtype for read in fill.reads] or [target.dtype]
         self._staged = [device.array(f"{target.name}_next", count, dtype) for dtype in dtypes]
         self._transfer = None if window is None else Transfer(pattern, window, thread)
+        self._aimed = False
         self._ready = self._staged[0]
         if window is not None and fill.reads and not fill.is_copy:
             self._ready = device.array(f"{target.name}_ready", count, target.dtype)
@@ -220,6 +225,11 @@ class Staging:
         arrays += [tirx.AllocBuffer(array) for _, array in self._tables.values()]
         arrays += [self._transfer.declare()] if self._transfer else []
         return arrays + [d for loads in self._loads for d in loads.declarations()]
+
+    def aim_once(self) -> list[tirx.Stmt]:
+        """For a fill that always goes to the same place. It must come before `store` is built."""
+        self._aimed = True
+        return [self._transfer.aim(), self._transfer.conceal()] if self._transfer else []
 
     def at_once(self) -> tirx.Stmt:
         return device.sequence([*self.declarations(), *self.load(_now), *self.store(_now)])
@@ -247,7 +257,7 @@ class Staging:
             return [
                 trip(self._each(lambda r, _: ir.store(store.buffer, store.indices, self._value(r))))
             ]
-        body = [trip(transfer.aim())]
+        body = [] if self._aimed else [trip(transfer.aim())]
         if self._ready is not self._staged[0]:
             body.append(trip(self._each(lambda r, _: ir.store(self._ready, [r], self._value(r)))))
         return body + [transfer.write(move, self._ready) for move in transfer.moves]
@@ -260,8 +270,8 @@ class Staging:
         if not self._fill.is_copy or self._transfer is None:
             return [device.sequence(stores + loads + self.look_up(following))]
         waiting = dict(zip(self._loads[0].moves, loads[1:], strict=True))
-        pieces, piece, free = [], [stores[0], loads[0]], set()
-        for move, store in zip(self._transfer.moves, stores[1:], strict=True):
+        pieces, piece, free = [], [loads[0]], set()
+        for move, store in zip(self._transfer.moves, stores, strict=True):
             free.update(move.registers)
             issued = [waiting.pop(m) for m in list(waiting) if free.issuperset(m.registers)]
             piece += [store, *issued]

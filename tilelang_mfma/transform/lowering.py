@@ -158,11 +158,14 @@ class Lowering:
         if isinstance(node, Reduction):
             work = reduce(fragments, node, loop, held, body)
         else:
-            work = fragments.loop(node, loop, node.variables, node.extents, body, held, register)
+            exact = all(is_exact for _, is_exact in held.values())
+            harmless = exact and _padding_is_harmless(node, self._plan.graph.loops[node].uses, body)
+            extents = loop.padded_shape if harmless else node.extents
+            work = fragments.loop(node, loop, node.variables, extents, body, held, register)
         return device.sequence([*before, work, *after])
 
     def _tile_copy(self, node: Node, copy: TileCopy) -> list[tirx.Stmt]:
-        stored, body = self.fragments.stored[copy.target], [device.touch(copy.source.buffer, "r")]
+        stored, body = self.fragments.stored[copy.target], [device.touch([copy.source.buffer])]
         for rank, guards in self.fragments.holders(node, copy.target, stored.distribution.threads):
             pattern, by_hardware = Pattern(stored.distribution), self._kernel.arch.transposed_reads
             transfer = Transfer(
@@ -230,9 +233,28 @@ class Lowering:
         kernel = self._kernel
         if any(read.reachable(kernel) or read.edge_is_clean(kernel) for read in fill.reads):
             fill = fill.gathering()
-        return device.sequence(
-            [device.touch(fill.target.buffer, "w"), self._staging(fill).at_once()]
-        )
+        work = self._staging(fill).at_once()
+        if fill.place.repeat:
+            # Addresses that a rare trip shared with the code around it would be held in registers
+            # throughout the main loop, and can even make the compiler copy the accumulators.
+            copies = {
+                index: tirx.Var(index.name, "int32")
+                for index in kernel.positions
+                if ir.mentions(work, [index])
+            }
+            binds = [
+                tirx.Bind(copy, device.concealed(index.astype("int32")))
+                for index, copy in copies.items()
+            ]
+            work = device.sequence(
+                [
+                    *binds,
+                    ir.substitute(
+                        work, {index: copy & 0x7FFFFFFF for index, copy in copies.items()}
+                    ),
+                ]
+            )
+        return device.sequence([device.touch(writes=[fill.target.buffer]), work])
 
     def _pipeline(self, node: Pipeline) -> tirx.Stmt:
         kernel, fills = self._kernel, node.fills
@@ -251,10 +273,8 @@ class Lowering:
                 for i, r in enumerate(plan.call.operands)
                 if r.buffer in slot_bytes
             }
-            others = [
-                device.touch(r.buffer, "r") for r in plan.call.operands if is_shared(r.buffer)
-            ]
-            lowered = self._ours([loop.scheduled(nest, plan.tiling, rings, others)], _call(plan))
+            mark = device.touch(r.buffer for r in plan.call.operands if is_shared(r.buffer))
+            lowered = self._ours([loop.scheduled(nest, plan.tiling, rings, mark)], _call(plan))
         else:
             lowered = loop.in_place(self._node, self._ours)
         self.schedules[node] = loop.schedule
@@ -265,6 +285,34 @@ class Lowering:
         tiling = self._plan.layouts.tilings[gemm]
         in_place = all(self._plan.layouts.of[f] == wanted for f, wanted in gemm.demands(tiling))
         return in_place and len(tiling.steps) * tiling.blocks[0] * tiling.blocks[1] <= MOST_UNROLLED
+
+
+def _padding_is_harmless(node: Elementwise, uses: Sequence[Use], body: tirx.Stmt) -> bool:
+    """Whether iterations beyond the loop's extents would only fill fragments' own padding."""
+    effects = ir.Effects.of(body)
+    if effects.pointers or any(a.writes and not is_fragment(a.buffer) for a in effects.accesses):
+        return False
+    if any(
+        buffer.scope() not in ("global", "local.fragment", "local.var")
+        for buffer in effects.buffers
+    ):
+        return False
+    divisions = ir.nodes(body, tirx.Div | tirx.Mod | tirx.FloorDiv | tirx.FloorMod)
+    if any("int" in str(d.dtype) and not isinstance(d.b, tirx.IntImm) for d in divisions):
+        return False
+    for use in uses:
+        if use.subscripts is None or (use.writes and len(use.subscripts) < len(node.extents)):
+            return False
+        for subscript, size in zip(use.subscripts, use.fragment.shape, strict=True):
+            extent = None if subscript.variable is None else node.extents[subscript.variable]
+            if (
+                not isinstance(extent, int)
+                or extent != size
+                or subscript.divisor > 1
+                or subscript.alignment
+            ):
+                return False
+    return not ir.nodes(body, tirx.Evaluate | tirx.While | tirx.For)
 
 
 def _overwrites(node: Elementwise, use: Use) -> bool:

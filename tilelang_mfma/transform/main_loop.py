@@ -47,7 +47,13 @@ class MainLoop:
         crowded = kernel.most_workgroups >= 2 * arch.compute_units
         self._shares_unit = crowded and 2 * lds_bytes <= arch.lds_bytes
         self._kernel, self._pipeline, self._staged, self._direct = kernel, pipeline, staged, direct
+        self._rings = [fill.target.buffer for fill in direct]
         self._header: tirx.For = pipeline.stmt
+        self._counting: list[tirx.Stmt] = []
+        if ir.nodes(self._header.extent, tirx.Select):  # Too long to spell out at every use.
+            trips = device.array("trips", 1, self._header.extent.dtype)
+            self._counting = [tirx.AllocBuffer(trips), ir.store(trips, [0], self._header.extent)]
+            self._header = ir.with_loop(self._header, extent=trips[0])
         self._now = self._header.loop_var - self._header.min
         """Trips done so far."""
         self.schedule = "compiler"
@@ -81,12 +87,12 @@ class MainLoop:
     def _start(self, tiles_ahead: int) -> list[tirx.Stmt]:
         """Declare the registers, and issue the first loads."""
         parts: list[Staging | Direct] = [*self._staged.values(), *self._direct.values()]
-        body = [declaration for part in parts for declaration in part.declarations()]
+        body = self._counting + [
+            declaration for part in parts for declaration in part.declarations()
+        ]
         for fill, staging in self._staged.items():
             body += staging.look_up(self._trip(0, fill), first=True) + self._load(fill, 0)
-        body += [
-            device.touch(fill.target.buffer, "w") for fill in self._pipeline.fills if fill.direct
-        ]
+        body.append(device.touch(writes=self._rings))
         for number in range(tiles_ahead):
             body += [piece for _, piece in self._direct_loads(number, number)]
         return body
@@ -96,10 +102,7 @@ class MainLoop:
 
     def _finish(self) -> list[tirx.Stmt]:
         """Loads into LDS must land before anything else may use its space."""
-        rings = [
-            device.touch(fill.target.buffer, "r") for fill in self._pipeline.fills if fill.direct
-        ]
-        return [_wait(0), *rings, device.barrier()] if rings else []
+        return [_wait(0), device.touch(self._rings), device.barrier()] if self._rings else []
 
     def in_place(
         self, lower: Callable[[object], tirx.Stmt], ours: Callable[[Sequence[tirx.Stmt]], tirx.Stmt]
@@ -119,22 +122,27 @@ class MainLoop:
                 body.append(lower(node))
             elif not node.direct:
                 tile = node.target.buffer
-                mark = [device.touch(tile, "w")] if is_shared(tile) else []
+                mark = [device.touch(writes=[tile])] if is_shared(tile) else []
                 stores = self._staged[node].store(lambda stmt: stmt)
                 body.append(
                     ours([*mark, *stores, *self._load(node, self._now + 1), device.keep_order()])
                 )
+        if any(not is_shared(fill.target.buffer) for fill in self._staged):
+            # LLVM copies the loaded registers into the fragment at the end of the trip. Unless it
+            # is stopped, it moves that copy up, and the wait for the loads with it.
+            body.append(ours([device.keep_order()]))
         loop = ir.with_loop(self._header, body=device.sequence(body), annotations={})
         return device.sequence([ours(self._start(slots - 1)), loop, ours(self._finish())])
 
     def scheduled(
-        self, nest: Nest, tiling: Tiling, rings: Mapping[int, int], marks: Sequence[tirx.Stmt]
+        self, nest: Nest, tiling: Tiling, rings: Mapping[int, int], mark: tirx.Stmt
     ) -> tirx.Stmt:
         """A loop of fills and one GEMM.
 
-        `rings` has the bytes in a slot, by operand; `marks` tell TileLang what the GEMM reads.
+        `rings` has the bytes in a slot, by operand; `mark` tells TileLang what the GEMM reads.
         """
         slots, now = self._pipeline.slots, self._now
+        aims = [aim for staging in self._staged.values() for aim in staging.aim_once()]
         refills = [
             (fill, piece)
             for fill, staging in self._staged.items()
@@ -194,16 +202,21 @@ class MainLoop:
         start = (
             self._start(slots) + nest.declarations() + [tirx.AllocBuffer(a) for a in spare.values()]
         )
+        start += aims
         # The compiler counts its waits exactly only if these loads are in the loop's own order.
         in_order = dict.fromkeys(refills[i][0] for do, i in events if do is Do.REFILL)
         for fill in (fill for fill in in_order if not fill.direct):
             staging = self._staged[fill]
-            start += [device.touch(fill.target.buffer, "w"), *staging.store(self._trip(0, fill))]
+            start += [
+                device.touch(writes=[fill.target.buffer]),
+                *staging.store(self._trip(0, fill)),
+            ]
             start += [*self._load(fill, 1), device.keep_order()]
         first_slot = {self._header.loop_var: self._header.min}
         start += [ir.substitute(transfer.aim(), first_slot) for transfer in nest.transfers.values()]
+        start += [transfer.conceal() for transfer in nest.transfers.values()]
         start += [*landed, device.barrier(), *(r.issue(spare[r.registers]) for r in early.values())]
-        end = [*marks, *(self._finish() or [device.barrier()])]
+        end = [mark, *(self._finish() or [device.barrier()])]
         if order.name == schedule.PING_PONG:
             wave = device.call(
                 device.template("uniform"), self._kernel.thread // WAVE, dtype="int32"

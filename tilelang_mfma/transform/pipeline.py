@@ -1,8 +1,9 @@
-"""TileLang's ROCm pipeline, with our passes at three points in it.
+"""TileLang's ROCm pipeline, with our passes at four points in it.
 
 1. Before its software pipelining, which our kernels are kept out of.
 2. Around its layout inference: we plan and lower first, and it sees only what we left to it.
-3. At the end, to attach the C++ helpers and check the chip's limits.
+3. Before it places barriers, to tell it which bytes of LDS our helpers touch.
+4. At the end, to attach the C++ helpers and check the chip's limits.
 """
 
 from __future__ import annotations
@@ -22,7 +23,7 @@ from tilelang_mfma.arch import Arch, find_arch
 from tilelang_mfma.intrinsics import device
 from tilelang_mfma.intrinsics.formats import OPERAND_FORMATS
 from tilelang_mfma.intrinsics.tiling import Problem
-from tilelang_mfma.intrinsics.transfer import element_size
+from tilelang_mfma.layout.distribution import ceil_div
 from tilelang_mfma.layout.tir import to_fragment, to_layout
 from tilelang_mfma.tileop.call import GEMM, SCALED_GEMM, is_shared
 from tilelang_mfma.tileop.gemm_mfma import check_target, chip_of
@@ -90,7 +91,11 @@ def lower_module(mod: IRModule, target: Target) -> IRModule:
         return ROCMPassPipelineBody(mod, target)
     passes = _Passes(arch)
     mod = run_stock_pipeline(
-        mod, target, IfStmtBinding=lambda m: prepare(m, arch), LayoutInference=passes.lower
+        mod,
+        target,
+        IfStmtBinding=lambda m: prepare(m, arch),
+        LayoutInference=passes.lower,
+        AnnotateDeviceRegions=_size_marks,
     )
     return use_fast_arithmetic(_each_function(mod, passes.finish), arch)
 
@@ -167,7 +172,8 @@ class _Passes:
         return _each_function(tilelang.transform.LayoutInference()(mod), self._restore)
 
     def _lower_kernel(self, stmt: tirx.Stmt, function: tirx.PrimFunc) -> tirx.Stmt:
-        if not any(ir.op_name(call) in (GEMM, SCALED_GEMM) for call in _mfma_calls(stmt)):
+        has_gemm = any(ir.op_name(call) in (GEMM, SCALED_GEMM) for call in _mfma_calls(stmt))
+        if not has_gemm and not any(f.annotations.get(STAGES) for f in ir.nodes(stmt, tirx.For)):
             return stmt
         kernel = Kernel(stmt, self._arch, function)
         plan = KernelPlan(kernel)
@@ -221,26 +227,67 @@ class _Passes:
         )
 
     def finish(self, function: tirx.PrimFunc) -> tirx.PrimFunc:
-        names = {ir.extern_name(call) for call in ir.nodes(function.body, tirx.Call)}
-        if not any(name.startswith(device.NAMESPACE) for name in names):
-            return function
-        records = []
+        numbers = []
 
-        def unmarked(stmt: tirx.Evaluate) -> tirx.Stmt | None:
-            name = ir.extern_name(stmt)
-            if name == _RECORD:
-                records.append(self._records[int(stmt.value.args[1])])
-            return tirx.Evaluate(0) if name in (_RECORD, device.TOUCH) else None
+        def unrecorded(stmt: tirx.Evaluate) -> tirx.Stmt | None:
+            if ir.extern_name(stmt) != _RECORD:
+                return None
+            numbers.append(int(stmt.value.args[1]))
+            return tirx.Evaluate(0)
 
-        body = _fold_lds_addresses(ir.rewrite(function.body, unmarked, "Evaluate"))
-        buffers = (allocation.buffer for allocation in ir.nodes(body, tirx.AllocBuffer))
-        sized = (b for b in buffers if is_shared(b) and ir.static_shape(b))
-        check_lds(self._arch, sum(prod(map(int, b.shape)) * element_size(b) for b in sized))
-        body = tirx.AttrStmt(
-            0, "pragma_import_c", tirx.StringImm(device.helper_source(names)), body
-        )
-        function = function.with_body(body)
-        return function.with_attr(PLAN, records[0]) if records else function
+        function = function.with_body(ir.rewrite(function.body, unrecorded, "Evaluate"))
+        check_lds(self._arch, sum(_lds_allocations(function.body).values()))
+        function = attach_helpers(function)
+        return function.with_attr(PLAN, self._records[numbers[0]]) if numbers else function
+
+
+def _lds_allocations(body: tirx.Stmt) -> dict[tirx.Var, int]:
+    buffers = (allocation.buffer for allocation in ir.nodes(body, tirx.AllocBuffer))
+    return {
+        b.data: ceil_div(prod(shape) * b.dtype.bits * b.dtype.lanes, 8)
+        for b in buffers
+        if is_shared(b) and (shape := ir.static_shape(b))
+    }
+
+
+def _size_marks(mod: IRModule) -> IRModule:
+    """Restate each mark in bytes: TileLang compares ranges without regard to their element types."""
+
+    def in_bytes(function: tirx.PrimFunc) -> tirx.PrimFunc:
+        sizes = _lds_allocations(function.body)
+
+        def restate(stmt: tirx.Evaluate) -> tirx.Stmt | None:
+            if ir.extern_name(stmt) != device.TOUCH:
+                return None
+            byte, pointers = (
+                tirx.type_annotation("uint8"),
+                (p.args for p in list(stmt.value.args)[1:]),
+            )
+            return device.run(
+                device.TOUCH,
+                *(
+                    tirx.tvm_access_ptr(byte, data, 0, sizes[data], mask)
+                    for _, data, _, _, mask in pointers
+                ),
+            )
+
+        return function.with_body(ir.rewrite(function.body, restate, "Evaluate"))
+
+    return tilelang.transform.AnnotateDeviceRegions()(_each_function(mod, in_bytes))
+
+
+def attach_helpers(function: tirx.PrimFunc) -> tirx.PrimFunc:
+    """Give a lowered function the C++ that it calls, and drop its marks."""
+    names = {ir.extern_name(call) for call in ir.nodes(function.body, tirx.Call)}
+    if not any(name.startswith(device.NAMESPACE) for name in names):
+        return function
+
+    def unmarked(stmt: tirx.Evaluate) -> tirx.Stmt | None:
+        return tirx.Evaluate(0) if ir.extern_name(stmt) == device.TOUCH else None
+
+    body = _fold_lds_addresses(ir.rewrite(function.body, unmarked, "Evaluate"))
+    source = tirx.StringImm(device.helper_source(names))
+    return function.with_body(tirx.AttrStmt(0, "pragma_import_c", source, body))
 
 
 def _fold_lds_addresses(body: tirx.Stmt) -> tirx.Stmt:

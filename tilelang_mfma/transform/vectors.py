@@ -4,7 +4,7 @@ A thread's neighbouring elements form a vector. What the body reads along it is 
 body runs on registers, and what it wrote is stored afterwards. Global accesses check their own
 bounds, and a vector that straddles the end of a row is cut short, so rows may have any length.
 
-Accesses to LDS become helper calls. TileLang then sees only the `marks` ahead of the whole loop,
+Accesses to LDS become helper calls. TileLang then sees only the `mark` ahead of the whole loop,
 and cannot put a barrier inside it, where not every thread goes.
 """
 
@@ -29,16 +29,22 @@ from tilelang_mfma.transform.kernel import Kernel
 Access = tirx.BufferLoad | tirx.BufferStore
 
 
-def marks(body: tirx.Stmt) -> list[tirx.Stmt]:
-    accesses = (a for a in ir.Effects.of(body).accesses if is_shared(a.buffer))
-    kinds = {a.buffer: "w" if a.writes else "r" for a in sorted(accesses, key=lambda a: a.writes)}
-    return [device.touch(buffer, kind) for buffer, kind in kinds.items()]
+def mark(*bodies: tirx.Stmt) -> tirx.Stmt:
+    shared = [a for a in ir.Effects.of(*bodies).accesses if is_shared(a.buffer)]
+    reads, writes = (
+        dict.fromkeys(a.buffer for a in shared if a.writes == kind) for kind in (False, True)
+    )
+    return device.touch(reads, writes)
 
 
 def _multiple_of(value: Index) -> int:
     """A number that divides the value; 0 if the value is 0."""
     known = arith.Analyzer().modular_set(as_expr(value))
     return gcd(int(known.coeff), int(known.base))
+
+
+def _all(*conditions: tirx.PrimExpr) -> tirx.PrimExpr:
+    return device.call(device.template("all"), *conditions, dtype="bool")
 
 
 class Vectors:
@@ -107,7 +113,8 @@ class Vectors:
         in_rows = [
             c for index, n in zip(rows, buffer.shape, strict=False) for c in (index >= 0, index < n)
         ]
-        whole = tirx.all(*in_rows, start >= 0, start + width <= length)
+        in_row = [start >= 0, start + width <= length]
+        whole = _all(*in_rows, *in_row)
         offset = sum(
             as_expr(i).astype("int64") * as_expr(s).astype("int64")
             for i, s in zip(at, ir.strides_of(buffer), strict=True)
@@ -115,16 +122,9 @@ class Vectors:
         name = "global_store" if write else "global_load"
         body = [device.run(device.template(name, part), registers, register, buffer, offset, whole)]
         if _multiple_of(start) % width or _multiple_of(length) % width:
-            cut = device.run(
-                device.template(f"{name}_part", part),
-                registers,
-                register,
-                buffer,
-                offset,
-                start,
-                length,
-            )
-            body.append(device.when([*in_rows, tirx.Not(whole)], cut))
+            cut = _all(*in_rows, start > -width, start < length, tirx.Not(_all(*in_row)))
+            rest = device.template(f"{name}_part", part)
+            body.append(device.run(rest, registers, register, buffer, offset, start, length, cut))
         return device.sequence(body)
 
 
