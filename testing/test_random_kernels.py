@@ -138,7 +138,7 @@ def follow(one, previous, tensor, c):
         for i, j in T.Parallel(*previous.shape):
             previous[i, j] -= largest[i]
     for i, j in T.Parallel(*previous.shape):
-        fed[i, j] = T.cast(T.cast(previous[i, j], "int32") % 5 - 2, "float32")
+        fed[i, j] = T.cast(T.cast(T.cast(previous[i, j], "int32") % 5 - 2, "float32"), fed.dtype)
     T.copy(tensor, other)
     multiply(one, a, b, c, clear_accum=True)
 

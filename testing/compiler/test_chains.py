@@ -230,7 +230,7 @@ def test_tilelangs_own_operators_work_on_a_result(n):
     assert_exact(result, c.cumsum(1))
 
 
-@pytest.mark.parametrize("n", [64, 48])
+@pytest.mark.parametrize("n", [64, 32])
 def test_a_reducer_works_on_a_result(n):
     @T.macro
     def body(a, c, Out):

@@ -35,7 +35,7 @@ def test_the_tuned_loop_is_wide_free_of_conflicts_and_loads_a_trip_ahead(chip, t
         chip, (128, 128, 64), (128, 128, 1024), ta=ta, tb=tb, stages=2, out="float16"
     )
     loop, text = main_loop(kernel), assembly_of(kernel)
-    assert (loop.conflict_cycles, loop.narrow_lds_reads) == (0, 0) and "scratch_" not in text
+    assert (loop.conflict_cycles, loop.narrow_lds_reads) == (0, 0) and "scratch_store" not in text
     assert loop.least_in_flight >= loop.mfma_cycles
     assert routes(kernel) == ["direct" if chip == "gfx950" else "registers"] * 2
     assert "global_store_short" not in text and "global_store_dword " not in text

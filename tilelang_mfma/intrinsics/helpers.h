@@ -77,6 +77,9 @@ template <int Bytes> TL_DEVICE void clear(void *array) { __builtin_memset(array,
 
 TL_DEVICE int lds_address(const void *lds) { return (int)(unsigned long long)(TL_MFMA_LDS char *)lds; }
 
+// As a call, the sum is not regrouped by TileLang's simplifier.
+TL_DEVICE int moved(int address, int distance) { return address + distance; }
+
 // Added to the pointer, a constant offset stays in the instruction. Added to the integer, it is
 // regrouped with whatever a loop leaves unchanged, and costs an addition for each access.
 TL_DEVICE TL_MFMA_LDS char *lds_pointer(int address, int offset) {

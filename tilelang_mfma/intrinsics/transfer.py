@@ -82,6 +82,8 @@ class Transfer:
         distribution = pattern.distribution
         starts = window.starts(pattern.shape)
         cases = prod(map(len, starts))
+        self._anchor: list[int] | None = None
+        """An origin whose addresses differ from any other's by the same amount in all threads."""
         if cases * distribution.threads * distribution.registers > _MOST_ADDRESSES:
             self.moves = tuple(Move(r, 1, 1) for r in range(distribution.registers))
             self._leaders = list(self.moves)
@@ -93,6 +95,8 @@ class Transfer:
                 distribution, offsets, self._size, transposed_reads=transposed_reads
             )
             self._share_addresses(offsets)
+            if cases > 1 and not np.ptp(offsets - offsets[:1], axis=(1, 2)).any():
+                self._anchor = [start[0] for start in starts]
         self._bases = device.array(f"{window.buffer.name}_at", len(self._leaders), "int32")
 
     def _share_addresses(self, offsets: np.ndarray) -> None:
@@ -116,9 +120,17 @@ class Transfer:
         origin = [tirx.Cast("int32", as_expr(start)) for start in window.origin]
         places = (self._pattern.element(*move.source(self._thread)) for move in self._leaders)
         start = device.lds_address(window.buffer)
+
+        def address(place: Sequence[Index]) -> tirx.PrimExpr:
+            if self._anchor is None:
+                return start + window.at(origin, *place) * self._size
+            # The thread's part is then the same on every trip of a loop, and is worked out once.
+            shift = window.at(origin, 0, 0) - window.at(self._anchor, 0, 0)
+            own = start + window.at(self._anchor, *place) * self._size
+            return device.call(device.template("moved"), own, shift * self._size, dtype="int32")
+
         return device.sequence(
-            tirx.BufferStore(self._bases, start + window.at(origin, *place) * self._size, [i])
-            for i, place in enumerate(places)
+            tirx.BufferStore(self._bases, address(place), [i]) for i, place in enumerate(places)
         )
 
     def conceal(self) -> tirx.Stmt:

@@ -17,6 +17,7 @@ from tilelang_mfma.plan.kernel import Use
 from tilelang_mfma.tileop.call import GEMM, Region, is_fragment, is_shared
 from tilelang_mfma.tileop.gemm_mfma import PLAN, GemmPlan, sources
 from tilelang_mfma.transform import ir
+from tilelang_mfma.transform.broadcasts import elementwise_loop
 from tilelang_mfma.transform.fills import Fill
 from tilelang_mfma.transform.footprint import lds_in_use, phases
 from tilelang_mfma.transform.fragments import Fragments, Stored
@@ -161,7 +162,9 @@ class Lowering:
             exact = all(is_exact for _, is_exact in held.values())
             harmless = exact and _padding_is_harmless(node, self._plan.graph.loops[node].uses, body)
             extents = loop.padded_shape if harmless else node.extents
-            work = fragments.loop(node, loop, node.variables, extents, body, held, register)
+            work = elementwise_loop(
+                self._kernel, fragments, node, loop, extents, body, held, register
+            )
         return device.sequence([*before, work, *after])
 
     def _tile_copy(self, node: Node, copy: TileCopy) -> list[tirx.Stmt]:
@@ -261,7 +264,7 @@ class Lowering:
         staged = {fill: self._staging(fill) for fill in fills if not fill.direct}
         direct = {f: Direct(kernel, f, self._plan.fill_pattern(f)) for f in fills if f.direct}
         loop = MainLoop(kernel, node, staged, direct, self._lds_bytes)
-        if node.gemm is not None and self._is_schedulable(node.gemm):
+        if node.gemm is not None and not loop.is_short and self._is_schedulable(node.gemm):
             _, plan, _ = self._gemm(node.gemm)
             layouts = {
                 region.buffer: kernel.layout_of(region.buffer) for region in plan.call.operands

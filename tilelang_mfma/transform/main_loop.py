@@ -26,12 +26,27 @@ from tilelang_mfma.transform.fills import Fill
 from tilelang_mfma.transform.kernel import Kernel
 from tilelang_mfma.transform.loads import Direct, Staging, Trip
 from tilelang_mfma.transform.prefetch import Pipeline
+from tilelang_mfma.transform.tree import Gemm, Node
 
 _ADDRESS_REGISTERS = 24
+_FEWEST_TRIPS = 2
 
 
 def _wait(in_flight: int) -> tirx.Stmt:
     return device.run(device.template("wait_for_loads", in_flight))
+
+
+def _unrolled(loop: tirx.For, slots: int) -> tirx.For:
+    """A trip for each slot of a ring, so that no LDS address changes from one round to the next."""
+    turn = tirx.Var("turn", loop.loop_var.dtype)
+
+    def trip(slot: tirx.Var) -> tirx.Stmt:
+        number = turn * slots + slot
+        body = device.sequence([tirx.Bind(loop.loop_var, loop.min + number), loop.body])
+        return device.when([tirx.any(slot == 0, number < loop.extent)], body)
+
+    turns, first = (loop.extent + slots - 1) // slots, tirx.const(0, turn.dtype)
+    return tirx.For(turn, first, turns, loop.kind, device.loop(slots, trip))
 
 
 class MainLoop:
@@ -57,6 +72,9 @@ class MainLoop:
         self._now = self._header.loop_var - self._header.min
         """Trips done so far."""
         self.schedule = "compiler"
+        trips = self._header.extent
+        self.is_short = isinstance(trips, tirx.IntImm) and trips.value <= _FEWEST_TRIPS
+        """Whether it is over before a schedule that works two trips ahead could pay."""
 
     def _trip(self, number: Index, fill: Fill) -> Trip:
         """A fill that reads a table, or that no descriptor guards, repeats the last trip instead."""
@@ -68,6 +86,10 @@ class MainLoop:
 
     def _exists(self, number: Index) -> list[tirx.PrimExpr]:
         return self._kernel.unproved(number < self._header.extent)
+
+    def _if_needed(self, number: Index, loads: list[tirx.Stmt]) -> tirx.Stmt:
+        """An unrolled loop can leave out the loads for a trip beyond the last, at no cost."""
+        return device.when(self._exists(number) if self.is_short else [], device.sequence(loads))
 
     def _load(self, fill: Fill, number: Index) -> list[tirx.Stmt]:
         staging = self._staged[fill]
@@ -105,33 +127,39 @@ class MainLoop:
         return [_wait(0), device.touch(self._rings), device.barrier()] if self._rings else []
 
     def in_place(
-        self, lower: Callable[[object], tirx.Stmt], ours: Callable[[Sequence[tirx.Stmt]], tirx.Stmt]
+        self, lower: Callable[[Node], tirx.Stmt], ours: Callable[[Sequence[tirx.Stmt]], tirx.Stmt]
     ) -> tirx.Stmt:
         """The user's statements in the user's order. `ours` marks code as already lowered."""
-        slots, body = self._pipeline.slots, []
+        slots, nodes, body = self._pipeline.slots, self._pipeline.bodies[0], []
+        is_chain = sum(isinstance(node, Gemm) for node in nodes) > 1
         if self._direct:
             ahead = self._now + (slots - 1)
-            top = [
-                _wait(self._in_flight(slots - 2)),
-                device.barrier(),
-                *(piece for _, piece in self._direct_loads(ahead, self._slot(ahead))),
-            ]
-            body.append(ours([*top, device.keep_order()]))
-        for node in self._pipeline.bodies[0]:
-            if not (isinstance(node, Fill) and node.prefetched):
+            pieces = [piece for _, piece in self._direct_loads(ahead, self._slot(ahead))]
+            refills = self._if_needed(ahead, pieces) if slots == 2 else device.sequence(pieces)
+            top = [_wait(self._in_flight(slots - 2)), device.barrier(), refills]
+            # In a chain, the compiler is free to mix the loads into the first GEMM.
+            body.append(ours(top if is_chain else [*top, device.keep_order()]))
+        for node in nodes:
+            if is_chain and not self._direct and isinstance(node, Gemm):
+                # Waves that multiply go ahead of those in the vector work between the GEMMs.
+                high, low = (device.run(device.template("set_priority", n)) for n in (1, 0))
+                body += [ours([high]), lower(node), ours([low])]
+            elif not (isinstance(node, Fill) and node.prefetched):
                 body.append(lower(node))
             elif not node.direct:
                 tile = node.target.buffer
                 mark = [device.touch(writes=[tile])] if is_shared(tile) else []
                 stores = self._staged[node].store(lambda stmt: stmt)
-                body.append(
-                    ours([*mark, *stores, *self._load(node, self._now + 1), device.keep_order()])
-                )
+                loads = self._if_needed(self._now + 1, self._load(node, self._now + 1))
+                body.append(ours([*mark, *stores, loads, device.keep_order()]))
         if any(not is_shared(fill.target.buffer) for fill in self._staged):
             # LLVM copies the loaded registers into the fragment at the end of the trip. Unless it
             # is stopped, it moves that copy up, and the wait for the loads with it.
             body.append(ours([device.keep_order()]))
-        loop = ir.with_loop(self._header, body=device.sequence(body), annotations={})
+        kind = tirx.ForKind.UNROLLED if self.is_short else self._header.kind
+        loop = ir.with_loop(self._header, body=device.sequence(body), annotations={}, kind=kind)
+        if is_chain and self._direct and slots == 2 and not self.is_short:
+            loop = _unrolled(loop, slots)
         return device.sequence([ours(self._start(slots - 1)), loop, ours(self._finish())])
 
     def scheduled(

@@ -29,6 +29,7 @@ from tilelang_mfma.tileop.call import GEMM, SCALED_GEMM, is_shared
 from tilelang_mfma.tileop.gemm_mfma import check_target, chip_of
 from tilelang_mfma.transform import ir
 from tilelang_mfma.transform.arithmetic import use_fast_arithmetic
+from tilelang_mfma.transform.early_exit import exit_early
 from tilelang_mfma.transform.footprint import check_lds, lds_in_use
 from tilelang_mfma.transform.kernel import (
     LAYOUTS,
@@ -144,7 +145,7 @@ def prepare(mod: IRModule, arch: Arch) -> IRModule:
         return ir.with_loop(loop, annotations={**others, STAGES: stages})
 
     def kernel(stmt: tirx.Stmt) -> tirx.Stmt:
-        return ir.rewrite(flatten_threads(stmt), unpipelined, "For")
+        return ir.rewrite(exit_early(flatten_threads(stmt)), unpipelined, "For")
 
     mod = _each_function(mod, lambda function: order_for_xcds(each_kernel(function, kernel), arch))
     return tilelang.transform.IfStmtBinding()(mod) if _has_other_pipelines(mod) else mod
