@@ -33,7 +33,8 @@ template <int FAULT> __device__ void body(const float* in, float* out) {
     asm volatile("s_barrier" ::: "memory");
     y += direct[t ^ 64];
     SEED(8, load(), );
-    SEED(9, if (WAVE == 0) __syncthreads(), SEED(10, if (t % 2) __syncthreads(), __syncthreads()));
+    SEED(9, if (WAVE == 0) (tile[t + 64] = y, __syncthreads()),
+         SEED(10, if (t % 2) __syncthreads(), __syncthreads()));
     y += ((volatile __attribute__((address_space(3))) float*)tile)[t];
 
     vec<float, 4> d;
@@ -139,6 +140,11 @@ PATTERNS = {
     "early_exit": (
         "if (t >= 40) return; s[t] = t; sync(); out[t] = s[39 - t];",
         (39 - T) * (T < 40),
+    ),
+    "waves_with_roles": (
+        """s[t] = t; sync();
+        if (WAVE) { s[64 + t] = t; sync(); out[t] = s[64 + t]; } else out[t] = s[t];""",
+        T,
     ),
     "ping_pong": (
         """int sum = 0;

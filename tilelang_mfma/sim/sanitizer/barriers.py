@@ -2,8 +2,8 @@
 
 The hardware counts waves, not threads or places: waves may meet at different `s_barrier`s, as in
 ping-pong, and a wave that has ended is not waited for. So missing a barrier is a fault only for
-threads that go on using LDS: masked lanes that come back, and a wave that uses LDS and then ends
-while others wait for it.
+threads that go on using LDS: masked lanes that come back, and a wave that races with others and
+then ends while they wait for it.
 """
 
 from __future__ import annotations
@@ -45,7 +45,7 @@ class BarrierCheck:
 
     def release(self, waiting: list[Cohort], ended: np.ndarray) -> None:
         latest, self._latest = self._latest, {}
-        if not ended.any():
+        if not ended.any() or not self._machine.lds.races.examine():
             return
         per_group = self._machine.launch.waves_per_group
         for c in waiting:
