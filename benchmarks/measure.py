@@ -72,7 +72,7 @@ def _compile(
     if compiler.startswith("triton"):
         launch = row.triton_call(*arguments).compile(row.arch, **config)
     else:
-        function = row.prim_func(small, config.get("num_stages", 2))
+        function = row.prim_func(small, config.get("num_stages", row.num_stages))
         launch = compile_tilelang(function, row.arch, arguments, ours=compiler == "ours")
     if launch.lds_bytes > get_arch(row.arch).lds_bytes:
         raise ValueError(f"it needs {launch.lds_bytes} bytes of LDS")

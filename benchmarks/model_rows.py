@@ -157,6 +157,7 @@ class Kkt(Row):
 @dataclass(frozen=True)
 class Decode(Row):
     tile = _defaults(decode_gemm.decode_gemm)
+    num_stages = tile.num_stages
 
     @property
     def name(self) -> str:

@@ -20,6 +20,8 @@ class Row(ABC):
 
     whole: ClassVar[bool] = False
     """Whether the kernel is judged from start to end, because its loop is too short to matter."""
+    num_stages: ClassVar[int] = 2
+    """Of the TileLang kernel. Triton chooses its own."""
     tolerance: ClassVar[float] = 0.0
     """The error allowed at the small size, as a share of the largest result."""
 

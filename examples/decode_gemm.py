@@ -1,7 +1,8 @@
 """The GEMM of token-by-token decoding: C = A @ W.T, where A has 1 to 16 rows.
 
 The tile has exactly M rows, however many the instruction has: the compiler pads and masks it.
-Reading W is the whole cost, and no wave needs another's rows of it, so it skips shared memory.
+Reading W is the whole cost, and no wave needs another's rows of it, so it skips shared memory. A
+trip is much shorter than a load takes, so several tiles are kept in flight.
 """
 
 import tilelang
@@ -11,7 +12,7 @@ import torch
 import tilelang_mfma
 
 
-def decode_gemm(M, N, K, dtype="float16", block_N=64, block_K=128, num_stages=2, threads=256):
+def decode_gemm(M, N, K, dtype="float16", block_N=64, block_K=128, num_stages=4, threads=256):
     @T.prim_func
     def decode_gemm(
         A: T.Tensor((M, K), dtype), W: T.Tensor((N, K), dtype), C: T.Tensor((M, N), dtype)

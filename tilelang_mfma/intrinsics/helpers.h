@@ -66,6 +66,8 @@ template <class S> TL_DEVICE void copy(void *to, const void *from, int at) {
   S::put(to, at, S::template get<Bits<S::bytes>>(from, at));
 }
 
+template <int Bytes> TL_DEVICE void copy_all(void *to, const void *from) { __builtin_memcpy(to, from, Bytes); }
+
 template <class S> TL_DEVICE void zero_unless(void *array, int at, bool keep) {
   typedef Vector<unsigned int, (S::bytes + 3) / 4> V;
   S::put(array, at, keep ? S::template get<V>(array, at) : V{});

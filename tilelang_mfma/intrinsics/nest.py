@@ -107,6 +107,8 @@ class Nest:
         for number, product in enumerate(self.products):
             while reads and reads[-1].due <= number + _LOOKAHEAD:
                 body.append(reads.pop().issue())
+            if number == 0 and len(self.products) <= _LOOKAHEAD and self.reads:
+                body.append(device.keep_order())  # The compiler would wait for each in turn.
             body.append(product)
         return device.sequence(body)
 

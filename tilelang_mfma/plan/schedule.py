@@ -27,8 +27,8 @@ _LDS_LATENCY = 128
 """Cycles from issuing a read to using it, with the queue busy."""
 _BURSTS = (0.3, 0.5, 0.7, 1.0)
 """Where a ping-pong's bursts of MFMAs end. The first and the last have most reads to hide."""
-_SHORTEST_TRIP = 1024
-"""Cycles of MFMA in one wave that it takes to hide whole bursts of memory instructions."""
+_SHORTEST_BURST = 256
+"""Cycles of MFMA that it takes to hide a burst of memory instructions."""
 
 
 class Do(Enum):
@@ -69,7 +69,7 @@ class Trip:
     spare_registers: int
     """For operands that have been read and not yet used."""
     has_neighbour: bool = False
-    """Whether a second workgroup will share the compute unit, and both stage in registers."""
+    """Whether a second workgroup will share the compute unit."""
 
     def early_tiles(self) -> set[Hashable]:
         """All but the one with the most reads."""
@@ -89,11 +89,11 @@ class Schedule:
 def schedule(trip: Trip) -> Schedule:
     """The best of the schedules that the registers allow, or else the one that needs fewest."""
     options, early = [], trip.early_tiles()
-    if trip.products * trip.cycles >= _SHORTEST_TRIP:
-        if trip.waves == 2 * SIMDS_PER_CU:
-            options += [Schedule(PING_PONG, _ping_pong(trip, tiles)) for tiles in (early, set())]
-        elif trip.waves == SIMDS_PER_CU and trip.has_neighbour:
-            options.append(Schedule("alternating", _alternating(trip)))
+    cycles = trip.products * trip.cycles
+    if trip.waves == 2 * SIMDS_PER_CU and cycles >= len(_BURSTS) * _SHORTEST_BURST:
+        options += [Schedule(PING_PONG, _ping_pong(trip, tiles)) for tiles in (early, set())]
+    if trip.waves == SIMDS_PER_CU and trip.has_neighbour and cycles >= 2 * _SHORTEST_BURST:
+        options.append(Schedule("alternating", _alternating(trip)))
     for tiles, share in ((early, 0.6), (set(), 0.5), (set(), 0.75), (set(), 1.0)):
         options.append(Schedule("interleaved", _interleaved(trip, tiles, share)))
     return min(options, key=lambda s: max(_peak_registers(trip, s.events), trip.spare_registers))
@@ -135,8 +135,7 @@ def _interleaved(trip: Trip, early: set[Hashable], share: float) -> list[Event]:
         timed += [(start + 0.2, (Do.RELEASE, 0))] * bool(refills)
         for rank, i in enumerate(refills):
             timed.append((start + rank * (stop - start) // len(refills) + 0.3, (Do.REFILL, i)))
-    timed.append((publish + 0.4, (Do.PUBLISH, 0)))
-    return [event for _, event in sorted(timed, key=lambda entry: entry[0])]
+    return _in_time([*timed, (publish + 0.4, (Do.PUBLISH, 0))])
 
 
 def _ping_pong(trip: Trip, early: set[Hashable]) -> list[Event]:
@@ -163,13 +162,19 @@ def _ping_pong(trip: Trip, early: set[Hashable]) -> list[Event]:
 
 
 def _alternating(trip: Trip) -> list[Event]:
-    first, *rest = ((Do.MULTIPLY, i) for i in range(trip.products))
-    return [
-        *((Do.READ, i) for i in range(len(trip.reads))),
-        *(first, (Do.PRIORITY, 1), *rest, (Do.PRIORITY, 0), (Do.RELEASE, 0)),
-        *((Do.REFILL, i) for i in range(len(trip.refills))),
-        (Do.PUBLISH, 0),
-    ]
+    """Only the first reads come before the products, which keeps the wait between bursts short."""
+    latency = ceil_div(_LDS_LATENCY, trip.cycles)
+    first = sum(read.due <= latency for read in trip.reads)
+    timed: list[tuple[float, Event]] = [(i + 0.5, (Do.MULTIPLY, i)) for i in range(trip.products)]
+    for i, read in enumerate(trip.reads):
+        timed.append((min(2 * (i - first), read.due - latency), (Do.READ, i)))
+    timed.append((0.75, (Do.PRIORITY, 1)))
+    refills = [(Do.REFILL, i) for i in range(len(trip.refills))]
+    return [*_in_time(timed), (Do.PRIORITY, 0), (Do.RELEASE, 0), *refills, (Do.PUBLISH, 0)]
+
+
+def _in_time(timed: Sequence[tuple[float, Event]]) -> list[Event]:
+    return [event for _, event in sorted(timed, key=lambda entry: entry[0])]
 
 
 def _peak_registers(trip: Trip, events: Sequence[Event]) -> float:

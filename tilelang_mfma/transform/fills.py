@@ -88,9 +88,14 @@ class Fill(Elementwise):
     """The loads in `value` that vary over the tile, or none if any is gathered."""
     conditions: tuple[tirx.PrimExpr, ...]
     """If `value` is its one read where these hold and zero elsewhere, it is given as that read."""
-    prefetched: bool = False
+    ahead: int = 0
+    """Trips by which its loads into registers go ahead of their use."""
     direct: bool = False
     """It goes straight into a slot of a ring in LDS."""
+
+    @property
+    def prefetched(self) -> bool:
+        return self.direct or self.ahead > 0
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import chain, pairwise
 from math import prod
 
 import numpy as np
@@ -203,7 +204,12 @@ class Staging:
         target, count = fill.target.buffer, pattern.distribution.registers
         self._loads = [BufferLoads(kernel, fill, read, pattern, thread) for read in fill.reads]
         dtypes = [read.buffer.dtype for read in fill.reads] or [target.dtype]
-        self._staged = [device.array(f"{target.name}_next", count, dtype) for dtype in dtypes]
+        self._queue = [
+            [device.array(f"{target.name}_next", count, dtype) for dtype in dtypes]
+            for _ in range(max(fill.ahead, 1))
+        ]
+        """Loads go in at the end, and `store` takes from the front."""
+        self._staged = self._queue[0]
         self._transfer = None if window is None else Transfer(pattern, window, thread)
         self._aimed = False
         self._ready = self._staged[0]
@@ -221,7 +227,9 @@ class Staging:
         return sum(int(array.shape[0]) * element_size(array) for array in self._staged) // 4
 
     def declarations(self) -> list[tirx.Stmt]:
-        arrays = [tirx.AllocBuffer(array) for array in dict.fromkeys([*self._staged, self._ready])]
+        arrays = [
+            tirx.AllocBuffer(array) for array in dict.fromkeys([*chain(*self._queue), self._ready])
+        ]
         arrays += [tirx.AllocBuffer(array) for _, array in self._tables.values()]
         arrays += [self._transfer.declare()] if self._transfer else []
         return arrays + [d for loads in self._loads for d in loads.declarations()]
@@ -242,11 +250,19 @@ class Staging:
         )
         return [moved for read in reads if not (moved := trip(read)).same_as(read) or first]
 
+    def shift(self) -> list[tirx.Stmt]:
+        """Move the queue up. In a loop unrolled far enough, that only renames registers."""
+        return [
+            device.run(device.template("copy_all", int(to.shape[0]) * element_size(to)), to, source)
+            for near, far in pairwise(self._queue)
+            for to, source in zip(near, far, strict=True)
+        ]
+
     def load(self, trip: Trip, active: Sequence[tirx.PrimExpr] = ()) -> list[tirx.Stmt]:
         if not self._loads:
             return [trip(self._each(self._gather))]
         body = [loads.aim(trip, active) for loads in self._loads]
-        for loads, registers in zip(self._loads, self._staged, strict=True):
+        for loads, registers in zip(self._loads, self._queue[-1], strict=True):
             body += [loads.load(move, registers, trip) for move in loads.moves]
         return body
 

@@ -7,6 +7,7 @@ and a loop may have fewer trips than stages, or none.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 from tvm import tirx
 
@@ -49,6 +50,23 @@ def _unrolled(loop: tirx.For, slots: int) -> tirx.For:
     return tirx.For(turn, first, turns, loop.kind, device.loop(slots, trip))
 
 
+def _in_rounds(loop: tirx.For, length: int) -> tirx.Stmt:
+    """Whole rounds of `length` trips with no branch among them, and then the trips left over."""
+    rounds = loop.extent // length
+
+    def part(leftover: tirx.Var) -> tirx.Stmt:
+        def trip(turn: tirx.Var, step: tirx.Var) -> tirx.Stmt:
+            number = (leftover * rounds + turn) * length + step
+            body = device.sequence([tirx.Bind(loop.loop_var, loop.min + number), loop.body])
+            exists = tirx.all(step < length - 1, number < loop.extent)
+            return device.when([tirx.any(leftover == 0, exists)], body)
+
+        turns = tirx.Select(leftover == 0, rounds, rounds * 0 + 1)
+        return device.loop(turns, lambda turn: device.loop(length, partial(trip, turn)), loop.kind)
+
+    return device.loop(2, part)
+
+
 class MainLoop:
     def __init__(
         self,
@@ -62,6 +80,7 @@ class MainLoop:
         crowded = kernel.most_workgroups >= 2 * arch.compute_units
         self._shares_unit = crowded and 2 * lds_bytes <= arch.lds_bytes
         self._kernel, self._pipeline, self._staged, self._direct = kernel, pipeline, staged, direct
+        self._depth = max((fill.ahead for fill in staged), default=0)
         self._rings = [fill.target.buffer for fill in direct]
         self._header: tirx.For = pipeline.stmt
         self._counting: list[tirx.Stmt] = []
@@ -94,7 +113,7 @@ class MainLoop:
     def _load(self, fill: Fill, number: Index) -> list[tirx.Stmt]:
         staging = self._staged[fill]
         loads = staging.load(self._trip(number, fill), self._exists(number))
-        return loads + staging.look_up(self._trip(number + 1, fill))
+        return staging.shift() + loads + staging.look_up(self._trip(number + 1, fill))
 
     def _direct_loads(self, number: Index, slot: Index) -> list[tuple[Fill, tirx.Stmt]]:
         return [
@@ -113,7 +132,10 @@ class MainLoop:
             declaration for part in parts for declaration in part.declarations()
         ]
         for fill, staging in self._staged.items():
-            body += staging.look_up(self._trip(0, fill), first=True) + self._load(fill, 0)
+            body += staging.look_up(self._trip(0, fill), first=True)
+        for number in range(self._depth):
+            body += [load for fill in self._staged for load in self._load(fill, number)]
+            body += [device.keep_order()] * (self._depth > 1)
         body.append(device.touch(writes=self._rings))
         for number in range(tiles_ahead):
             body += [piece for _, piece in self._direct_loads(number, number)]
@@ -150,7 +172,8 @@ class MainLoop:
                 tile = node.target.buffer
                 mark = [device.touch(writes=[tile])] if is_shared(tile) else []
                 stores = self._staged[node].store(lambda stmt: stmt)
-                loads = self._if_needed(self._now + 1, self._load(node, self._now + 1))
+                later = self._now + node.ahead
+                loads = self._if_needed(later, self._load(node, later))
                 body.append(ours([*mark, *stores, loads, device.keep_order()]))
         if any(not is_shared(fill.target.buffer) for fill in self._staged):
             # LLVM copies the loaded registers into the fragment at the end of the trip. Unless it
@@ -160,6 +183,8 @@ class MainLoop:
         loop = ir.with_loop(self._header, body=device.sequence(body), annotations={}, kind=kind)
         if is_chain and self._direct and slots == 2 and not self.is_short:
             loop = _unrolled(loop, slots)
+        elif self._depth > 1:
+            loop = _in_rounds(loop, self._depth + 1)
         return device.sequence([ours(self._start(slots - 1)), loop, ours(self._finish())])
 
     def scheduled(
@@ -271,6 +296,8 @@ class MainLoop:
             ],
             refills=refills,
             spare_registers=(budget if taken > MAX_VGPRS else min(budget, MAX_VGPRS)) - taken,
-            has_neighbour=self._shares_unit and taken <= MAX_VGPRS and not self._direct,
+            has_neighbour=self._shares_unit
+            and taken <= MAX_VGPRS
+            and not (self._direct and self._staged),
         )
         return schedule.schedule(trip)

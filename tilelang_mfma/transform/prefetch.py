@@ -8,15 +8,15 @@ when; that needs a tile which the loop owns (see `_owns`).
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from math import prod
 
 from tvm import arith, tirx
 
-from tilelang_mfma.arch import WAVE
+from tilelang_mfma.arch import MAX_VGPRS, WAVE
 from tilelang_mfma.intrinsics.transfer import element_size
-from tilelang_mfma.layout.distribution import Index
+from tilelang_mfma.layout.distribution import Index, ceil_div
 from tilelang_mfma.layout.moves import WIDEST
 from tilelang_mfma.layout.tir import as_expr
 from tilelang_mfma.plan.gemm import register_budget
@@ -34,6 +34,8 @@ STAGES = "mfma.stages"
 """The loop annotation that stands for `num_stages`, which TileLang's own pipelining would take."""
 
 _WORKING_REGISTERS = 48
+_SHORT_TRIP = 1 << 19
+"""Multiply-adds that a compute unit gets through in about half the latency of global memory."""
 _JUMPS = ("break", "continue", "return", "sync_grid", "atomic_load")
 
 
@@ -137,18 +139,19 @@ class Prefetcher:
         fills = {at: self._for_loop(header, fill) for at, fill in fills.items()}
         owned = {at for at, fill in fills.items() if self._owns(loop, at, fill)}
         direct = {at for at in owned if self._can_go_direct(header, fills[at])}
-        slots = self._reserve_rings(loop, [fills[at] for at in direct])
+        gemms = [node for node in walk(loop.bodies[0]) if isinstance(node, Gemm)]
+        results = {gemm.call.c.buffer for gemm in gemms}
+        spare = register_budget(-(-kernel.threads // WAVE)) - _WORKING_REGISTERS
+        spare -= sum(self._registers(prod(map(int, c.shape)) * element_size(c)) for c in results)
+        depth = 1 if direct == set(fills) else self._depth(loop, gemms, fills.values(), spare)
+        slots = self._reserve_rings(loop, [fills[at] for at in direct if depth == 1])
         if slots < 2:
             direct = set()
 
-        spare = register_budget(-(-kernel.threads // WAVE)) - _WORKING_REGISTERS
-        accumulators = {n.call.c.buffer for n in walk(loop.bodies[0]) if isinstance(n, Gemm)}
-        spare -= sum(prod(map(int, c.shape)) * element_size(c) for c in accumulators) // (
-            4 * kernel.threads
-        )
+        ahead = "one trip" if depth == 1 else f"{depth} trips"
         trips: Index = kernel.simplify(header.extent)
         for at, fill in list(fills.items()):
-            name, registers = fill.target.buffer.name, -(-fill.bytes // (4 * kernel.threads))
+            name, registers = fill.target.buffer.name, depth * self._registers(fill.bytes)
             if at in direct:
                 verdicts.append(
                     Verdict(name, "direct", f"straight into a ring of {slots} tiles in LDS")
@@ -166,7 +169,7 @@ class Prefetcher:
             else:
                 spare -= registers
                 verdicts.append(
-                    Verdict(name, "registers", f"one trip ahead, in {registers} registers")
+                    Verdict(name, "registers", f"{ahead} ahead, in {registers} registers")
                 )
             trips = kernel.simplify(
                 tirx.min(as_expr(trips), self._clean_trips(header, fill, at in direct))
@@ -196,7 +199,7 @@ class Prefetcher:
             body[at] = replace(
                 fill,
                 target=target,
-                prefetched=True,
+                ahead=0 if at in direct else depth,
                 direct=at in direct,
                 body=body[at].body if at in direct else fill.body,
             )
@@ -210,7 +213,7 @@ class Prefetcher:
             (main.min, main.extent),
             slots,
         )
-        nodes = [*self._schedule_whole(pipeline, owned >= set(fills)), pipeline]
+        nodes = [*self._schedule_whole(pipeline, depth == 1 and owned >= set(fills)), pipeline]
         if not ir.is_zero(rest := kernel.simplify(header.extent - trips)):
             remainder = ir.with_loop(
                 header,
@@ -225,6 +228,22 @@ class Prefetcher:
             kernel.declare(remainder.loop_var, header.min, header.extent)
             nodes += parse(kernel, remainder, replace(loop.place, repeat=True))
         return nodes
+
+    def _registers(self, size: int) -> int:
+        return ceil_div(size, 4 * self._kernel.threads)
+
+    def _depth(
+        self, loop: Scope, gemms: Sequence[Gemm], fills: Collection[Fill], spare: int
+    ) -> int:
+        """Tiles to keep in flight in registers. One is enough if a trip outlasts a load."""
+        work = sum(prod(gemm.call.shape()) for gemm in gemms)
+        if len(gemms) != 1 or work > _SHORT_TRIP or not all(fill.reads for fill in fills):
+            return 1
+        fitting = (
+            min(spare, MAX_VGPRS // 2) // sum(self._registers(fill.bytes) for fill in fills) - 1
+        )
+        trips = self._kernel.bounds(loop.stmt.extent)[1]
+        return max(1, min(stages_of(loop) - 1, fitting, trips // 4))
 
     def _for_loop(self, header: tirx.For, fill: Fill) -> Fill:
         """The fill as the trips that `_clean_trips` counts will do it."""
