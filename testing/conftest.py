@@ -9,6 +9,8 @@ import tempfile
 
 import pytest
 
+pytest_plugins = ["shards"]
+
 
 def pytest_addoption(parser):
     parser.addoption(

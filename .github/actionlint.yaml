@@ -1,0 +1,3 @@
+self-hosted-runner:
+  labels: [mi35x, mi300x]
+config-variables: [GPU_RUNNERS]
