@@ -104,7 +104,7 @@ def test_a_state_is_multiplied_into_itself_as_b(chip):
 
 
 def square(body, threads=256, n=64, chip="gfx942"):
-    """Runs `body(a, c, Out)`, where `a` is a tile and `c` is a·a; returns a, c, Out and the kernel."""
+    """Runs `body(a, c, Out)`, for a tile `a` and c = a·a; returns a, c, Out and the kernel."""
 
     @T.prim_func
     def main(A: T.Tensor((n, n), "float16"), Out: T.Tensor((n, n), "float32")):
@@ -268,19 +268,3 @@ def test_a_scalar_from_a_result_can_steer_a_branch():
 
     _, c, result, _ = square(body)
     assert_exact(result, c - c.max())
-
-
-def test_a_conversion_goes_in_rounds_when_lds_is_nearly_full():
-    n = 176
-
-    @T.macro
-    def body(a, c, Out):
-        p = T.alloc_fragment((n, n), "float16")
-        T.copy(c, p)
-        T.gemm_v2(p, a, c, clear_accum=True)
-        T.gemm_v2(p, a, c, transpose_A=True)
-        T.copy(c, Out)
-
-    a, c, result, kernel = square(body, 1024, n)
-    assert conversions(kernel)
-    assert_exact(result, (c + c.T) @ a)

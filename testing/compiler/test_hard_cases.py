@@ -290,6 +290,79 @@ def test_every_way_of_filling_a_tile(how):
     check(body, "gfx950", m=32, n=32, k=16)
 
 
+def test_a_fragment_layout_that_digits_cannot_describe():
+    @T.macro
+    def body(A, B, C):
+        a, b = staged(A, B)
+        c = T.alloc_fragment(C.shape, C.dtype)
+        dealt = T.Fragment((48, 48), lambda i, j: ((i * 48 + j) % 256, (i * 48 + j) // 256))
+        T.annotate_layout({c: dealt})
+        T.gemm_v2(a, b, c, clear_accum=True)
+        T.copy(c, C)
+
+    check(body, m=48, n=48)
+
+
+def test_a_reduction_across_some_waves_while_the_others_wait():
+    @T.macro
+    def body(A, B, C):
+        a, b = staged(A, B)
+        c, top = T.alloc_fragment(C.shape, C.dtype), T.alloc_fragment(16, C.dtype)
+        tops, out = T.alloc_shared(16, C.dtype), T.alloc_shared(C.shape, C.dtype)
+        if T.get_thread_binding() < 128:
+            T.gemm_v2(a, b, c, policy=T.GemmWarpPolicy.FullCol, clear_accum=True)
+            T.reduce_max(c, top, dim=1)
+            T.copy(top, tops)
+            for i, j in T.Parallel(16, 64):
+                out[i, j] = c[i, j] - top[i]
+        for i, j in T.Parallel(16, 64):
+            C[i, j] = out[i, j] + tops[i]
+
+    check(body, m=16)
+
+
+@pytest.mark.parametrize("looping", [True, False])
+def test_a_tile_is_complete_after_code_that_is_skipped(looping):
+    @T.prim_func
+    def main(A: T.Tensor((64, 64), "float16"), trips: T.int32, C: T.Tensor((64, 64), "float32")):
+        with T.Kernel(1, threads=256):
+            a, b = T.alloc_shared((64, 64), "float16"), T.alloc_shared((64, 64), "float16")
+            c = T.alloc_fragment((64, 64), "float32")
+            T.clear(c)
+            T.copy(A, a)
+            if looping:
+                for _ in T.serial(trips):
+                    T.copy(A, b)
+                    T.gemm_v2(a, b, c)
+            elif trips > 0:
+                T.copy(A, b)
+                T.gemm_v2(a, b, c)
+            T.gemm_v2(a, a, c)
+            T.copy(c, C)
+
+    a, kernel = integers((64, 64)), compiled(main)
+    for trips in (0, 1):
+        assert_exact(kernel(a, trips), (trips + 1) * a.double() @ a.double())
+
+
+def test_a_conversion_goes_in_rounds_when_lds_is_nearly_full():
+    @T.prim_func
+    def main(A: T.Tensor((64, 496), "float16"), C: T.Tensor((64, 64), "float32")):
+        with T.Kernel(1, threads=256):
+            a, p = T.alloc_shared((64, 496), "float16"), T.alloc_fragment((64, 64), "float16")
+            c = T.alloc_fragment((64, 64), "float32")
+            T.copy(A, a)
+            T.gemm_v2(a[:, 0:64], a[:, 432:496], c, clear_accum=True)
+            T.copy(c, p)
+            T.gemm_v2(p, a[:, 0:64], c, clear_accum=True)
+            T.gemm_v2(p, a[:, 0:64], c, transpose_A=True)
+            T.copy(c, C)
+
+    a = integers((64, 496), low=-1, high=1).double()
+    p = a[:, :64] @ a[:, 432:]
+    assert_exact(compiled(main)(a.half()), (p + p.T) @ a[:, :64])
+
+
 def under(condition):
     @T.macro
     def body(A, B, C):

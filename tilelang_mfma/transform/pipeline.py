@@ -3,7 +3,7 @@
 1. Before its software pipelining, which our kernels are kept out of.
 2. Around its layout inference: we plan and lower first, and it sees only what we left to it.
 3. Before it places barriers, to tell it which bytes of LDS our helpers touch.
-4. At the end, to attach the C++ helpers and check the chip's limits.
+4. At the end, to mend its barriers, attach the C++ helpers and check the chip's limits.
 """
 
 from __future__ import annotations
@@ -29,6 +29,7 @@ from tilelang_mfma.tileop.call import GEMM, SCALED_GEMM, is_shared
 from tilelang_mfma.tileop.gemm_mfma import check_target, chip_of
 from tilelang_mfma.transform import ir
 from tilelang_mfma.transform.arithmetic import use_fast_arithmetic
+from tilelang_mfma.transform.barriers import mend_barriers
 from tilelang_mfma.transform.early_exit import exit_early
 from tilelang_mfma.transform.footprint import check_lds, lds_in_use
 from tilelang_mfma.transform.kernel import (
@@ -252,7 +253,7 @@ def _lds_allocations(body: tirx.Stmt) -> dict[tirx.Var, int]:
 
 
 def _size_marks(mod: IRModule) -> IRModule:
-    """Restate each mark in bytes: TileLang compares ranges without regard to their element types."""
+    """Restate each mark in bytes: TileLang compares ranges in elements of any size."""
 
     def in_bytes(function: tirx.PrimFunc) -> tirx.PrimFunc:
         sizes = _lds_allocations(function.body)
@@ -286,7 +287,7 @@ def attach_helpers(function: tirx.PrimFunc) -> tirx.PrimFunc:
     def unmarked(stmt: tirx.Evaluate) -> tirx.Stmt | None:
         return tirx.Evaluate(0) if ir.extern_name(stmt) == device.TOUCH else None
 
-    body = _fold_lds_addresses(ir.rewrite(function.body, unmarked, "Evaluate"))
+    body = _fold_lds_addresses(mend_barriers(ir.rewrite(function.body, unmarked, "Evaluate")))
     source = tirx.StringImm(device.helper_source(names))
     return function.with_body(tirx.AttrStmt(0, "pragma_import_c", source, body))
 
@@ -328,9 +329,9 @@ def _warn_of_widening(problem: Problem) -> None:
             else "it has no fp8, so its narrowest native float types are float16 and bfloat16"
         )
         warnings.warn(
-            f"{arch.name} cannot multiply {' by '.join(foreign)}, so both operands are widened exactly "
-            f"to bfloat16. That costs about ten VALU instructions for each element read, and runs at "
-            f"the 16-bit rate; {remedy}",
+            f"{arch.name} cannot multiply {' by '.join(foreign)}, so both operands are widened "
+            "exactly to bfloat16. That costs about ten VALU instructions for each element read, "
+            f"and runs at the 16-bit rate; {remedy}",
             WideningWarning,
             stacklevel=2,
         )

@@ -1,0 +1,107 @@
+"""Mend two things that TileLang assumes when it places barriers.
+
+It puts one in a branch that only some threads enter, meaning a barrier among those alone. CDNA has
+none: `s_barrier` counts every wave, so it would pair with whichever the others reach next.
+
+    if c: a; barrier; b    becomes    (if c: a); barrier; (if c: b)
+
+And it lets a barrier in a loop or a branch separate the code before from the code after, though
+the loop may make no trip. So the way around such a barrier gets one too.
+"""
+
+from __future__ import annotations
+
+from itertools import groupby
+
+from tvm import arith, tirx
+
+from tilelang_mfma.intrinsics import device
+from tilelang_mfma.transform import ir
+
+
+def mend_barriers(body: tirx.Stmt) -> tirx.Stmt:
+    launches = (a for a in ir.nodes(body, tirx.AttrStmt) if a.attr_key == "thread_extent")
+    varying = {a.node.var for a in launches if a.node.thread_tag.startswith("threadIdx")}
+    for bind in ir.nodes(body, tirx.Bind):
+        if ir.mentions(bind.value, varying):
+            varying.add(bind.var)
+
+    def lift(branch: tirx.IfThenElse) -> tirx.Stmt | None:
+        condition, then, otherwise = branch.condition, branch.then_case, branch.else_case
+        if not ir.mentions(condition, varying) or ir.nodes(condition, tirx.BufferLoad):
+            return None
+        if _barriers(then) == _barriers(otherwise):  # The two sides meet at theirs.
+            return None
+        sides = ((condition, then), (tirx.Not(condition), otherwise))
+        return device.sequence(_guarded(c, side, varying) for c, side in sides if side is not None)
+
+    body = ir.rewrite(body, lift, "IfThenElse")
+    return ir.rewrite(body, _on_every_path, "IfThenElse", "For", "While")
+
+
+def _on_every_path(stmt: tirx.Stmt) -> tirx.Stmt | None:
+    if isinstance(stmt, tirx.IfThenElse):
+        sides = (stmt.then_case, stmt.else_case)
+        if bool(_barriers(sides[0])) == bool(_barriers(sides[1])):
+            return None
+        return tirx.IfThenElse(stmt.condition, *map(_with_a_barrier, sides))
+    if isinstance(stmt, tirx.For):
+        skipped = stmt.extent <= 0
+        if arith.Analyzer().can_prove(stmt.extent > 0):
+            return None
+    else:
+        skipped = tirx.Not(stmt.condition)
+    if not _barriers(stmt):
+        return None
+    return device.sequence([device.when([skipped], device.barrier()), stmt])
+
+
+def _with_a_barrier(side: tirx.Stmt | None) -> tirx.Stmt:
+    if side is None:
+        return device.barrier()
+    return side if _barriers(side) else device.sequence([side, device.barrier()])
+
+
+def _is_barrier(stmt: tirx.Stmt) -> bool:
+    return ir.op_name(stmt) == "tirx.tvm_storage_sync"
+
+
+def _barriers(stmt: tirx.Stmt | None) -> int:
+    return 0 if stmt is None else sum(map(_is_barrier, ir.nodes(stmt, tirx.Evaluate)))
+
+
+def _guarded(condition: tirx.PrimExpr, stmt: tirx.Stmt, varying: set[tirx.Var]) -> tirx.Stmt:
+    """`stmt` under `condition`, but for its barriers, which everyone meets."""
+
+    def inner(part: tirx.Stmt) -> tirx.Stmt:
+        return _guarded(condition, part, varying)
+
+    def stands_alone(part: tirx.Stmt) -> bool:
+        declares = isinstance(part, tirx.Bind | tirx.AllocBuffer | tirx.DeclBuffer)
+        return declares or _barriers(part) > 0
+
+    if _is_barrier(stmt):
+        return device.barrier()
+    if isinstance(stmt, tirx.AllocBuffer | tirx.DeclBuffer):
+        return stmt
+    if isinstance(stmt, tirx.Bind):  # Later parts need the name, but others must not do its loads.
+        if not ir.nodes(stmt.value, tirx.BufferLoad):
+            return stmt
+        unused = tirx.const(0, stmt.var.dtype)
+        return tirx.Bind(stmt.var, tirx.if_then_else(condition, stmt.value, unused))
+    if not _barriers(stmt):
+        return device.when([condition], stmt)
+    if isinstance(stmt, tirx.SeqStmt):
+        parts: list[tirx.Stmt] = []
+        for alone, group in groupby(ir.statements(stmt), stands_alone):
+            run = list(group)
+            parts += map(inner, run) if alone else [inner(device.sequence(run))]
+        return device.sequence(parts)
+    if isinstance(stmt, tirx.AttrStmt):
+        return tirx.AttrStmt(stmt.node, stmt.attr_key, stmt.value, inner(stmt.body))
+    if isinstance(stmt, tirx.For) and not ir.mentions(stmt.extent, varying):
+        return ir.with_loop(stmt, body=inner(stmt.body))
+    if isinstance(stmt, tirx.IfThenElse) and not ir.mentions(stmt.condition, varying):
+        otherwise = None if stmt.else_case is None else inner(stmt.else_case)
+        return tirx.IfThenElse(stmt.condition, inner(stmt.then_case), otherwise)
+    return device.when([condition], stmt)
