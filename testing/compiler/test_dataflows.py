@@ -62,10 +62,7 @@ def test_xf32_is_used_only_when_asked_for():
 
 
 def test_a_very_long_k_becomes_a_loop():
-    kernel = check_matmul(
-        "gfx950", (64, 64, 250), dtype="float32", flow="RS", threads=64, instruction="16x16x4"
-    )
-    assert "v_mfma" in assembly_of(kernel)
+    check_matmul("gfx950", (80, 64, 250), dtype="float32", flow="SR", threads=64)
     kernel = check_matmul("gfx950", (80, 80, 250), dtype="float32", threads=64)
     assert assembly_of(kernel).count("v_mfma") < 25 * 250 // 4 // 2
 
@@ -126,3 +123,16 @@ def test_a_16_bit_c_is_rounded_once_after_the_loop(accum):
 
 def test_integer_products_can_be_added_to_a_float_c():
     check_matmul("gfx942", (32, 32, 32), (32, 32, 64), dtype="int8", accum="float32")
+
+
+def test_tilelangs_tfloat32_type_is_refused_with_a_way_out():
+    @T.prim_func
+    def main(A: T.Tensor((32, 32), "float32"), C: T.Tensor((32, 32), "float32")):
+        with T.Kernel(1, threads=64):
+            a, c = T.alloc_shared((32, 32), T.tfloat32), T.alloc_fragment((32, 32), "float32")
+            T.copy(A, a)
+            T.gemm(a, a, c, clear_accum=True)
+            T.copy(c, C)
+
+    with pytest.raises(ValueError, match="declare it float32"):
+        compiled(main)

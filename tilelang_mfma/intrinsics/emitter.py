@@ -233,7 +233,7 @@ class MatrixCoreIntrinEmitter:
         pid_m: Index | None = None,
         pid_n: Index | None = None,
     ) -> None:
-        """Store C: to a matrix, or to blocks [M / 16, N / 16, 16, 16]; at a block's place if given."""
+        """Store C to a matrix, or to [M / 16, N / 16, 16, 16]; at a block's place if given."""
         c = self._tiling.c
         corner = [
             extent * (0 if pid is None else pid)
@@ -344,6 +344,6 @@ def _checked(buffer: tirx.Buffer, distribution: Distribution) -> tirx.Buffer:
     if buffer.scope() == "local" and _shape(buffer) < (distribution.registers,):
         raise ValueError(
             f"{buffer.name} has shape {_shape(buffer)}, but each thread holds "
-            f"{distribution.registers} elements: allocate T.alloc_local(({distribution.registers},))"
+            f"{distribution.registers} elements: allocate that many with T.alloc_local"
         )
     return buffer

@@ -195,7 +195,7 @@ class Tiling:
         return blocks * first.m * first.columns * depth
 
     def products(self) -> list[Product]:
-        """In an order that uses up each loaded vector soon: the side with more blocks streams by."""
+        """Ordered to use up each loaded vector soon: the side with more blocks streams by."""
         streamed = int(self.blocks[1] > self.blocks[0])
         order = []
         for _, group in groupby(self.steps, key=self._vector):
@@ -222,7 +222,7 @@ class Tiling:
 
 
 def keeps_hardware_order(problem: Problem, instruction: Instruction) -> bool:
-    """Whether K's order is not ours to choose: scales or unequal widths tie it to the hardware's."""
+    """Whether scales or unequal widths tie the order of K to the hardware's own."""
     a, b = problem.formats
     return instruction.kinds[0] == MIXED and (a.bits != b.bits or (problem.scaled and a.bits == 8))
 

@@ -56,7 +56,7 @@ class Request:
     k_major: tuple[bool, bool] = (True, True)
     """For each side, whether its neighbours along K will be neighbours in LDS."""
     unpacked: int = 1
-    """Numbers along K that one 128-bit read of packed words turns into, for an operand in registers."""
+    """Numbers along K that 128 bits of packed words turn into, for an operand in registers."""
     reductions: tuple[int, int] = (0, 0)
     """How many run along each axis of C, for each execution of the GEMM."""
 

@@ -22,8 +22,9 @@ class Team:
         return Team(frozenset(range(first, first + count)), first + count)
 
     def keeping(self, members: Iterable[int] | None) -> Team:
-        unknown = members is None or self.members is None
-        return Team(None if unknown else self.members & frozenset(members), self.block)
+        if members is None or self.members is None:
+            return Team(None, self.block)
+        return Team(self.members & frozenset(members), self.block)
 
     @property
     def everyone(self) -> bool:
@@ -56,8 +57,8 @@ class Team:
             )
         if not self.waves:
             raise ValueError(
-                f"a GEMM runs on {len(self.members)} threads, but MFMA needs a whole wave: give "
-                f"T.Kernel at least threads={WAVE}"
+                f"a GEMM runs on {len(self.members)} threads, but MFMA needs a whole wavefront: "
+                f"give T.Kernel at least threads={WAVE}"
             )
         return len(self.waves)
 

@@ -11,7 +11,7 @@ from tvm import arith, tirx
 from tvm.ir import Op
 
 from tilelang_mfma.arch import Arch
-from tilelang_mfma.intrinsics.formats import OPERAND_FORMATS, SCALE_BLOCK, format_of
+from tilelang_mfma.intrinsics.formats import OPERAND_FORMATS, SCALE_BLOCK, XF32, format_of
 from tilelang_mfma.intrinsics.preshuffle import BLOCK_ROWS
 from tilelang_mfma.intrinsics.tiling import Problem
 from tilelang_mfma.intrinsics.transfer import element_size
@@ -121,7 +121,9 @@ class GemmCall:
 
     def with_annotations(self, annotations: Mapping[str, Any]) -> GemmCall:
         options = json.loads(str(getattr(text := annotations.get(OPTIONS, "{}"), "value", text)))
-        fields = {key: tuple(v) if isinstance(v, list) else v for key, v in options.items()}
+        fields: dict[str, Any] = {
+            key: tuple(v) if isinstance(v, list) else v for key, v in options.items()
+        }
         return replace(self, k_pack=int(annotations.get("k_pack", 1)), **fields)
 
     def to_tir(self) -> tirx.Call:
@@ -217,6 +219,11 @@ class GemmCall:
                 raise ValueError(
                     f"{name} and C are both {c.name}, so the product would overwrite its own "
                     f"input: copy {c.name} to another fragment and pass that as {name}"
+                )
+            if str(region.buffer.dtype) in XF32.dtypes:
+                raise ValueError(
+                    f"{name} is {region.buffer.name}, of type tfloat32, which TileLang cannot "
+                    'write in HIP: declare it float32, and give T.gemm_v2 the format "xf32"'
                 )
             if region.buffer.scope() in ("local", "local.var"):
                 raise ValueError(

@@ -50,7 +50,7 @@ def check_target(target: Target, annotations: Mapping[str, Any]) -> None:
     chip = chip_of(target) if target.kind.name == "hip" else target.kind.name
     if chip.startswith("gfx9") and chip not in (*ARCHS, *_OLDER_MATRIX_CORES):
         raise ValueError(
-            f"{chip} has no matrix cores, so it cannot run a GEMM on MFMA: compile for {', '.join(ARCHS)}"
+            f"{chip} has no matrix cores to run a GEMM on: compile for {', '.join(ARCHS)}"
         )
     if OPTIONS in annotations and chip not in ARCHS:
         raise ValueError(

@@ -13,7 +13,7 @@ from tvm.target import Target
 class GemmInst(IntEnum):
     """A number for each of the keys by which TileLang's C++ side names its choice."""
 
-    key: str
+    _key: str
 
     MMA = 0, "cuda.mma"
     WGMMA = 1, "cuda.wgmma"
@@ -31,8 +31,12 @@ class GemmInst(IntEnum):
 
     def __new__(cls, number: int, key: str = "") -> GemmInst:
         member = int.__new__(cls, number)
-        member._value_, member.key = number, key
+        member._value_, member._key = number, key
         return member
+
+    @property
+    def key(self) -> str:
+        return self._key
 
     @classmethod
     def select(cls, gemm: Any, threads: int, target: Target) -> GemmInst:

@@ -21,7 +21,7 @@ from tilelang_mfma.intrinsics.formats import OPERAND_FORMATS
 
 from . import ir
 from .headers import with_headers
-from .integers import element, values
+from .integers import element, is_integer, values
 from .packing import NAMESPACE, helper, lanewise, pack_stores
 
 _ARITHMETIC = (tirx.Add, tirx.Sub, tirx.Mul, tirx.Div)
@@ -111,6 +111,8 @@ class _Widening:
 
     def _call(self, call: tirx.Call, is_narrow: bool) -> tirx.PrimExpr | None:
         op = getattr(call.op, "name", None)
+        if op == "tirx.reinterpret":
+            return _at_declared_width(call)
         if op not in _FUNCTIONS or not (is_narrow or element(call) == "float32"):
             return None
         arguments = [self._widen(argument) for argument in call.args]
@@ -154,6 +156,16 @@ class _Widening:
     def _format(self, expr: tirx.PrimExpr) -> str:
         self.headers.add("float8" if expr.dtype.bits == 8 else "float16")
         return self.formats[element(expr)]
+
+
+def _at_declared_width(reinterpret: tirx.Call) -> tirx.Call | None:
+    """C++ computes on 8- and 16-bit integers in int, whose size the bit cast would refuse."""
+    value = reinterpret.args[0]
+    is_promoted = is_integer(value) and value.dtype.lanes == 1 and value.dtype.bits in (8, 16)
+    if not is_promoted or isinstance(value, tirx.BufferLoad | tirx.Var | tirx.Cast):
+        return None
+    narrowed = tirx.Cast(value.dtype, tirx.Cast("int32", value))
+    return tirx.Call(reinterpret.dtype, reinterpret.op, [narrowed])
 
 
 def _float32(like: tirx.PrimExpr) -> str:

@@ -19,8 +19,10 @@ def phases(nodes: Sequence[Node]) -> list[Node]:
     """The kernel's outermost statements. A buffer's storage is reused only between these."""
     flat: list[Node] = []
     for node in nodes:
-        wrapper = isinstance(node, Scope) and isinstance(node.stmt, tirx.AttrStmt)
-        flat += phases(node.bodies[0]) if wrapper else [node]
+        if isinstance(node, Scope) and isinstance(node.stmt, tirx.AttrStmt):
+            flat += phases(node.bodies[0])
+        else:
+            flat.append(node)
     return flat
 
 

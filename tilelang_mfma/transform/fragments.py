@@ -107,8 +107,8 @@ class Fragments:
                 or len(waves) * WAVE < count
             ):
                 raise ValueError(
-                    f"{fragment.name} is spread over {count} threads, but is used under a condition "
-                    "that leaves some of them out: copy it to shared memory outside the `if`"
+                    f"{fragment.name} is spread over {count} threads, but is used under a "
+                    "condition that leaves some out: copy it to shared memory outside the `if`"
                 )
             team = Team(
                 frozenset(t for w in waves for t in range(w * WAVE, (w + 1) * WAVE)), here.block
@@ -200,7 +200,7 @@ class Fragments:
         *,
         out: bool,
     ) -> tirx.Stmt:
-        """Write a fragment out to LDS, or read it in. `place` gives an element's home and guards."""
+        """Write a fragment out to LDS, or read it in. `place` gives a home and guards."""
 
         def element(found: Element, rank: Index) -> tirx.Stmt:
             buffer, at, guards = place(found.coordinates)

@@ -76,7 +76,7 @@ class Graph:
         accesses = [access for access in node.effects.accesses if is_fragment(access.buffer)]
         if not accesses or any(access.buffer not in self.fragments for access in accesses):
             return None
-        forms = {}
+        forms: dict[tuple[Fragment, tuple[Subscript, ...] | None], bool] = {}
         for access in accesses:
             subscripts = _subscripts(access.indices, node.variables)
             key = (self.fragments[access.buffer], subscripts)

@@ -111,7 +111,7 @@ class BufferLoads:
         return [tirx.AllocBuffer(self._descriptor), tirx.AllocBuffer(self._limits)]
 
     def aim(self, trip: Trip, active: Sequence[tirx.PrimExpr]) -> tirx.Stmt:
-        """Describe a trip's tile. Unless `active` holds, every load reads nothing and gives zero."""
+        """Describe a trip's tile. Unless `active` holds, its loads read nothing and give zero."""
         read = self._read
         corner = sum(
             as_expr(o).astype("int64") * as_expr(s).astype("int64")
@@ -244,10 +244,11 @@ class Staging:
 
     def look_up(self, trip: Trip, *, first: bool = False) -> list[tirx.Stmt]:
         """Read the table entries that a later `load` needs, so that it does not wait for them."""
-        reads = (
-            self._each(lambda r, _, entry=entry, array=array: ir.store(array, [r], entry), 1)
-            for entry, array in self._tables.values()
-        )
+
+        def entries(entry: tirx.BufferLoad, array: tirx.Buffer) -> tirx.Stmt:
+            return self._each(lambda register, _: ir.store(array, [register], entry), 1)
+
+        reads = (entries(*table) for table in self._tables.values())
         return [moved for read in reads if not (moved := trip(read)).same_as(read) or first]
 
     def shift(self) -> list[tirx.Stmt]:
@@ -286,7 +287,8 @@ class Staging:
         if not self._fill.is_copy or self._transfer is None:
             return [device.sequence(stores + loads + self.look_up(following))]
         waiting = dict(zip(self._loads[0].moves, loads[1:], strict=True))
-        pieces, piece, free = [], [loads[0]], set()
+        pieces, piece = [], [loads[0]]
+        free: set[int] = set()
         for move, store in zip(self._transfer.moves, stores, strict=True):
             free.update(move.registers)
             issued = [waiting.pop(m) for m in list(waiting) if free.issuperset(m.registers)]

@@ -33,7 +33,7 @@ LOWERED = "mfma.lowered"
 """The attribute that stands in for finished code while TileLang infers the other layouts."""
 
 _MOST_GROWTH = 4
-"""A fragment is read in LDS rather than converted, if conversion would multiply its registers so."""
+"""A fragment is read in LDS rather than converted, if its registers would grow more."""
 
 Held = dict[tirx.Buffer, tuple[Stored, bool]]
 
@@ -46,6 +46,7 @@ class Lowering:
         self.gemm_buffers: set[tirx.Buffer] = set()
         """Those whose layouts `GemmMFMA` gives to TileLang."""
         self.schedules: dict[Node, str] = {}
+        self._lender: Stored | None = None
         in_use = lds_in_use(plan.kernel, plan.nodes)
         self._lds_bytes = max(in_use)
         self._rooms = {
@@ -201,7 +202,7 @@ class Lowering:
             agree = all(use.served_by(self._plan.fragments[use.fragment.key], loop) for use in uses)
             usable = usable if agree and len(usable) == len(ours) else []
         elif len(buffers) > 1 or not ir.op_name(node.stmt) or node.stmt.value.annotations:
-            usable = []
+            usable = [s for s in usable if self._lends_layout(node, s, buffers)]
         before, after, targets = [], [], {}
         for stored in (s for s in ours if s not in usable):
             self.fragments.note(node, stored, "it is used by an operator that TileLang lays out")
@@ -220,6 +221,19 @@ class Lowering:
             before += [self._ours([out]), *into]
             after += [*out_of, self._ours([back])] if original.data in node.effects.writes else []
         return device.sequence([*before, ir.redirect(node.stmt, targets), *after])
+
+    def _lends_layout(self, node: Node, stored: Stored, fragments: Sequence[tirx.Buffer]) -> bool:
+        """Whether a copy to or from a reshaped fragment may pass our layout on to TileLang.
+
+        Only one fragment of a kernel does so, which leaves TileLang no two layouts to reconcile.
+        """
+        kernel = self._kernel
+        others = [b for b in fragments if not b.same_as(stored.original)]
+        is_copy = isinstance(node, Elementwise) and stored.original in kernel.added
+        if not is_copy or any(kernel.movable(b) or b.data in kernel.layouts for b in others):
+            return False
+        self._lender = self._lender or stored
+        return self._lender is stored
 
     def _staging(self, fill: Fill) -> Staging:
         pattern = self._plan.fill_pattern(fill)
@@ -320,7 +334,7 @@ def _padding_is_harmless(node: Elementwise, uses: Sequence[Use], body: tirx.Stmt
 
 def _overwrites(node: Elementwise, use: Use) -> bool:
     """Whether the loop sets every element of the fragment and reads none."""
-    buffer = use.fragment.key
+    buffer: tirx.Buffer = use.fragment.key
     if not isinstance(node.body, tirx.BufferStore) or buffer.data in node.effects.reads:
         return False
     if isinstance(node, Reduction) and not node.clear:

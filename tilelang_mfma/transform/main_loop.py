@@ -1,7 +1,7 @@
 """The code around and inside a loop whose fills are loaded ahead.
 
-Nothing is peeled. A load for a trip beyond the last gets an empty descriptor, so it reads no memory,
-and a loop may have fewer trips than stages, or none.
+Nothing is peeled. A load for a trip beyond the last gets an empty descriptor, so it reads no
+memory, and a loop may have fewer trips than stages, or none.
 """
 
 from __future__ import annotations
@@ -96,7 +96,7 @@ class MainLoop:
         """Whether it is over before a schedule that works two trips ahead could pay."""
 
     def _trip(self, number: Index, fill: Fill) -> Trip:
-        """A fill that reads a table, or that no descriptor guards, repeats the last trip instead."""
+        """Beyond the last trip, a fill whose loads are not all guarded repeats the last."""
         header = self._header
         tables = len(ir.nodes(fill.body.value, tirx.BufferLoad)) > len(fill.reads)
         if tables:
@@ -200,7 +200,10 @@ class MainLoop:
             (fill, piece)
             for fill, staging in self._staged.items()
             for piece in staging.refills(
-                *(self._trip(now + ahead, fill) for ahead in (1, 2, 3)), self._exists(now + 2)
+                self._trip(now + 1, fill),
+                self._trip(now + 2, fill),
+                self._trip(now + 3, fill),
+                self._exists(now + 2),
             )
         ]
         refills += self._direct_loads(now + slots, self._slot(now))

@@ -152,8 +152,8 @@ class KernelPlan:
     def _tiles_to_transpose(self) -> set[tirx.Buffer]:
         """Those that every GEMM reads down the columns, and that only our own fills write."""
         along_rows: dict[tirx.Buffer, bool] = defaultdict(bool)
-        for node, operand, region in _lds_operands(self.nodes):
-            along_rows[region.buffer] |= operand >= 2 or node.call.k_last(operand)
+        for gemm, operand, region in _lds_operands(self.nodes):
+            along_rows[region.buffer] |= operand >= 2 or gemm.call.k_last(operand)
         for node in walk(self.nodes):
             if not isinstance(node, Fill) or node.direct:
                 along_rows.update((a.buffer, True) for a in node.effects.accesses if a.writes)
@@ -167,16 +167,14 @@ class KernelPlan:
 
     def _tile_uses(self) -> dict[tirx.Buffer, tuple[TileUse, ...]]:
         uses: dict[tirx.Buffer, list[TileUse]] = defaultdict(list)
-        for node, operand, region in _lds_operands(self.nodes):
-            tiling = self.layouts.tilings[self.graph.gemms[node]]
-            uses[region.buffer] += lds.operand_uses(tiling, operand, _corner(region))
+        for gemm, operand, read in _lds_operands(self.nodes):
+            tiling = self.layouts.tilings[self.graph.gemms[gemm]]
+            uses[read.buffer] += lds.operand_uses(tiling, operand, _corner(read))
         for node in walk(self.nodes):
             if isinstance(node, Fill) and is_shared(tile := node.target.buffer):
-                uses[tile] += (
-                    []
-                    if node.direct
-                    else [TileUse(self.fill_pattern(node), _corner(node.target), True)]
-                )
+                found = uses[tile]
+                if not node.direct:  # Direct loads write LDS in order, and cannot conflict.
+                    found.append(TileUse(self.fill_pattern(node), _corner(node.target), True))
             elif copy := self.tile_copy(node):
                 uses.setdefault(copy.source.buffer, [])
         for node in walk(self.nodes):
@@ -192,7 +190,7 @@ class KernelPlan:
         """For each fragment, the teams of the GEMMs that reach it. Those threads hold it."""
         teams = dict.fromkeys(node.place.team for node in self.graph.gemms)
         if len(teams) == 1:
-            return dict.fromkeys(self.fragments, list(teams))
+            return {buffer: list(teams) for buffer in self.fragments}
         homes: dict[tirx.Buffer, list[Team]] = defaultdict(list)
         for node in self.graph.gemms:
             for buffer in (b for b in node.effects.buffers if b in self.fragments):

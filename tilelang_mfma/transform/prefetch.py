@@ -130,7 +130,7 @@ class Prefetcher:
             return "the loop's step is not 1"
         if not fill.place.team.everyone or kernel.rows_of_threads:
             return "only some of the workgroup's threads run the loop"
-        if not is_shared(target) and not (is_ours(kernel, target) and _feeds_gemm(target, inside)):
+        if not is_shared(target) and not _feeds_gemm(kernel, target, inside):
             return "the fragment's layout does not come from a GEMM of this loop"
         return None
 
@@ -180,11 +180,12 @@ class Prefetcher:
         tiles = [fills[at].target.buffer for at in sorted(direct)]
         rings = {tile: self._ring(tile, slots) for tile in tiles}
         slot = (header.loop_var - header.min).astype("int32") % slots
+        onto_rings = {tile: ir.onto(ring, slot) for tile, ring in rings.items()}
         body = list(loop.bodies[0])
         if rings:
             body = parse(
                 kernel,
-                ir.redirect(to_tir(body), {t: ir.onto(r, slot) for t, r in rings.items()}),
+                ir.redirect(to_tir(body), onto_rings),
                 body[0].place,
             )
         for at, fill in fills.items():
@@ -201,7 +202,7 @@ class Prefetcher:
                 target=target,
                 ahead=0 if at in direct else depth,
                 direct=at in direct,
-                body=body[at].body if at in direct else fill.body,
+                body=ir.redirect(fill.body, onto_rings),
             )
 
         main = ir.with_loop(header, extent=as_expr(trips).astype(header.loop_var.dtype))
@@ -336,7 +337,7 @@ class Prefetcher:
         return None if ir.is_zero(trips) and not ir.is_zero(header.extent) else trips
 
     def _trips_inside(self, header: tirx.For, read: TileRead) -> tirx.PrimExpr | None:
-        """For a tile that moves along the tensor's rows: the trips before it straddles their end."""
+        """For a tile that moves along the tensor's rows: the trips before it meets their end."""
         linear = arith.detect_linear_equation(as_expr(read.origin[-1]), [header.loop_var])
         step = self._kernel.simplify(linear[0]) if linear else None
         if not isinstance(step, int) or step <= 0 or step % read.width:
@@ -358,7 +359,7 @@ class Prefetcher:
     def _stale_after(
         self, nodes: Sequence[Node], loop: Scope, tile: tirx.Buffer, stale: bool
     ) -> bool | None:
-        """Whether the tile may hold the loop's leftovers after these nodes; None if they are read."""
+        """Whether the tile may hold the loop's leftovers afterwards; None if they are read."""
         for node in nodes:
             if isinstance(node.stmt, tirx.For) and node.stmt.loop_var.same_as(loop.stmt.loop_var):
                 stale = True
@@ -397,13 +398,14 @@ class Prefetcher:
         )
 
 
-def _feeds_gemm(fragment: tirx.Buffer, inside: Sequence[Node]) -> bool:
-    """Whether elementwise work joins the fragment to one of a GEMM's."""
+def _feeds_gemm(kernel: Kernel, fragment: tirx.Buffer, inside: Sequence[Node]) -> bool:
+    """Whether elementwise work on our own fragments joins this one to a GEMM's."""
     joined = {fragment.data}
     for _ in range(2):
         for node in (n for n in inside if isinstance(n, Elementwise | Gemm)):
-            touched = {b.data for b in node.effects.buffers if b.scope() == "local.fragment"}
-            if touched & joined:
+            fragments = [b for b in node.effects.buffers if b.scope() == "local.fragment"]
+            touched = {b.data for b in fragments}
+            if touched & joined and all(is_ours(kernel, b) for b in fragments):
                 if isinstance(node, Gemm):
                     return True
                 joined |= touched

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from math import gcd
+from typing import TypeAlias
 
 from tvm import arith, tirx
 
@@ -26,7 +27,7 @@ from tilelang_mfma.tileop.gemm_mfma import window
 from tilelang_mfma.transform import ir
 from tilelang_mfma.transform.kernel import Kernel
 
-Access = tirx.BufferLoad | tirx.BufferStore
+Access: TypeAlias = tirx.BufferLoad | tirx.BufferStore
 
 
 def mark(*bodies: tirx.Stmt) -> tirx.Stmt:
@@ -163,7 +164,7 @@ class _Vector:
         return self._arrays[-1]
 
     def _is_steady(self, access: Access) -> bool:
-        """Whether it can leave the loop: its place is known outside, and nothing else goes there."""
+        """Whether it can leave the loop: its place is known outside, and is its alone."""
         data, effects = access.buffer.data, self._effects
         if not self._vectors.reaches(access.buffer) or data in effects.pointers:
             return False
