@@ -65,6 +65,8 @@ def barrier() -> tirx.Stmt:
 
 
 TOUCH = NAMESPACE + "touch"
+ANOTHER_TRIP = NAMESPACE + "another_trip"
+"""Marks a branch that is one trip of an unrolled loop: to skip it is only to end the loop."""
 
 
 def touch(reads: Iterable[tirx.Buffer] = (), writes: Iterable[tirx.Buffer] = ()) -> tirx.Stmt:

@@ -211,6 +211,10 @@ TL_DEVICE int concealed(int value) {
 
 TL_DEVICE int uniform(int value) { return __builtin_amdgcn_readfirstlane(value); }
 TL_DEVICE void keep_order() { __builtin_amdgcn_sched_barrier(0); }
+// Waits for a kernel argument. Its scalar load shares a counter with LDS reads and returns out of
+// order, so one still pending at a loop would make the first wait of every trip a wait for all.
+TL_DEVICE void fetch_argument(const void *pointer) { asm volatile("" : : "s"(pointer)); }
+
 TL_DEVICE void bare_barrier() { __builtin_amdgcn_s_barrier(); }
 template <int Level> TL_DEVICE void set_priority() { __builtin_amdgcn_s_setprio(Level); }
 

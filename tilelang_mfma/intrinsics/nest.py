@@ -22,6 +22,8 @@ from tilelang_mfma.layout.moves import Move, Pattern
 MOST_UNROLLED = 1024
 """Instructions in a wave beyond which K becomes a loop."""
 
+LDS_LATENCY = 128
+"""Cycles from issuing a read to using it, with the queue busy."""
 _LOOKAHEAD = 8
 """Instructions by which a read goes ahead of its first use."""
 
@@ -107,7 +109,7 @@ class Nest:
         for number, product in enumerate(self.products):
             while reads and reads[-1].due <= number + _LOOKAHEAD:
                 body.append(reads.pop().issue())
-            if number == 0 and len(self.products) <= _LOOKAHEAD and self.reads:
+            if number == 0 and self._tiling.cycles <= LDS_LATENCY and self.reads:
                 body.append(device.keep_order())  # The compiler would wait for each in turn.
             body.append(product)
         return device.sequence(body)

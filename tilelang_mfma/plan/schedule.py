@@ -21,10 +21,9 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from tilelang_mfma.arch import SIMDS_PER_CU
+from tilelang_mfma.intrinsics.nest import LDS_LATENCY
 from tilelang_mfma.layout.distribution import ceil_div
 
-_LDS_LATENCY = 128
-"""Cycles from issuing a read to using it, with the queue busy."""
 _BURSTS = (0.3, 0.5, 0.7, 1.0)
 """Where a ping-pong's bursts of MFMAs end. The first and the last have most reads to hide."""
 _SHORTEST_BURST = 256
@@ -102,7 +101,7 @@ def schedule(trip: Trip) -> Schedule:
 def _interleaved(trip: Trip, early: set[Hashable], share: float) -> list[Event]:
     """All reads are over after `share` of the products. Times count products."""
     total = trip.products
-    latency = ceil_div(_LDS_LATENCY, trip.cycles * ceil_div(trip.waves, SIMDS_PER_CU))
+    latency = ceil_div(LDS_LATENCY, trip.cycles * ceil_div(trip.waves, SIMDS_PER_CU))
     late = int(total * share)
     head = min(2 * latency, (total - late) // 2)
     publish = total - head
@@ -163,7 +162,7 @@ def _ping_pong(trip: Trip, early: set[Hashable]) -> list[Event]:
 
 def _alternating(trip: Trip) -> list[Event]:
     """Only the first reads come before the products, which keeps the wait between bursts short."""
-    latency = ceil_div(_LDS_LATENCY, trip.cycles)
+    latency = ceil_div(LDS_LATENCY, trip.cycles)
     first = sum(read.due <= latency for read in trip.reads)
     timed: list[tuple[float, Event]] = [(i + 0.5, (Do.MULTIPLY, i)) for i in range(trip.products)]
     for i, read in enumerate(trip.reads):

@@ -42,7 +42,8 @@ def mend_barriers(body: tirx.Stmt) -> tirx.Stmt:
 def _on_every_path(stmt: tirx.Stmt) -> tirx.Stmt | None:
     if isinstance(stmt, tirx.IfThenElse):
         sides = (stmt.then_case, stmt.else_case)
-        if bool(_barriers(sides[0])) == bool(_barriers(sides[1])):
+        is_trip = device.ANOTHER_TRIP in map(ir.extern_name, ir.statements(stmt.then_case))
+        if is_trip or bool(_barriers(sides[0])) == bool(_barriers(sides[1])):
             return None
         return tirx.IfThenElse(stmt.condition, *map(_with_a_barrier, sides))
     if isinstance(stmt, tirx.For):

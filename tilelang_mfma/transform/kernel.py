@@ -116,6 +116,9 @@ class Kernel:
         self.tensors_may_overlap = "tl.non_restrict_params" in annotated
 
         effects = ir.Effects.of(stmt)
+        parameters = {buffer.data for buffer in function.buffer_map.values()}
+        self.tensors = list(dict.fromkeys(b.data for b in effects.buffers if b.data in parameters))
+        """The arguments that it uses."""
         views: dict[tirx.Var, set[tirx.Buffer]] = defaultdict(set)
         for buffer in (*self.buffers, *effects.buffers):
             views[buffer.data].add(buffer)

@@ -37,14 +37,18 @@ def _wait(in_flight: int) -> tirx.Stmt:
     return device.run(device.template("wait_for_loads", in_flight))
 
 
+def _trip_of(loop: tirx.For, number: Index) -> tirx.Stmt:
+    mark = device.run(device.ANOTHER_TRIP)
+    return device.sequence([mark, tirx.Bind(loop.loop_var, loop.min + number), loop.body])
+
+
 def _unrolled(loop: tirx.For, slots: int) -> tirx.For:
     """A trip for each slot of a ring, so that no LDS address changes from one round to the next."""
     turn = tirx.Var("turn", loop.loop_var.dtype)
 
     def trip(slot: tirx.Var) -> tirx.Stmt:
         number = turn * slots + slot
-        body = device.sequence([tirx.Bind(loop.loop_var, loop.min + number), loop.body])
-        return device.when([tirx.any(slot == 0, number < loop.extent)], body)
+        return device.when([tirx.any(slot == 0, number < loop.extent)], _trip_of(loop, number))
 
     turns, first = (loop.extent + slots - 1) // slots, tirx.const(0, turn.dtype)
     return tirx.For(turn, first, turns, loop.kind, device.loop(slots, trip))
@@ -57,9 +61,8 @@ def _in_rounds(loop: tirx.For, length: int) -> tirx.Stmt:
     def part(leftover: tirx.Var) -> tirx.Stmt:
         def trip(turn: tirx.Var, step: tirx.Var) -> tirx.Stmt:
             number = (leftover * rounds + turn) * length + step
-            body = device.sequence([tirx.Bind(loop.loop_var, loop.min + number), loop.body])
             exists = tirx.all(step < length - 1, number < loop.extent)
-            return device.when([tirx.any(leftover == 0, exists)], body)
+            return device.when([tirx.any(leftover == 0, exists)], _trip_of(loop, number))
 
         turns = tirx.Select(leftover == 0, rounds, rounds * 0 + 1)
         return device.loop(turns, lambda turn: device.loop(length, partial(trip, turn)), loop.kind)
@@ -259,6 +262,7 @@ class MainLoop:
             self._start(slots) + nest.declarations() + [tirx.AllocBuffer(a) for a in spare.values()]
         )
         start += aims
+        start += [device.run(device.template("fetch_argument"), t) for t in self._kernel.tensors]
         # The compiler counts its waits exactly only if these loads are in the loop's own order.
         in_order = dict.fromkeys(refills[i][0] for do, i in events if do is Do.REFILL)
         for fill in (fill for fill in in_order if not fill.direct):

@@ -50,6 +50,7 @@ PLAN = "mfma.plan"
 """The attribute of a device function that holds its `summary`."""
 
 _RECORD = device.template("record")
+_MARKS = (device.TOUCH, device.ANOTHER_TRIP)
 _STAGE_KEYS = ("num_stages", "tl_pipeline_order", "tl_pipeline_stage")
 
 Pass = Callable[[IRModule], IRModule]
@@ -285,9 +286,9 @@ def attach_helpers(function: tirx.PrimFunc) -> tirx.PrimFunc:
         return function
 
     def unmarked(stmt: tirx.Evaluate) -> tirx.Stmt | None:
-        return tirx.Evaluate(0) if ir.extern_name(stmt) == device.TOUCH else None
+        return tirx.Evaluate(0) if ir.extern_name(stmt) in _MARKS else None
 
-    body = _fold_lds_addresses(mend_barriers(ir.rewrite(function.body, unmarked, "Evaluate")))
+    body = _fold_lds_addresses(ir.rewrite(mend_barriers(function.body), unmarked, "Evaluate"))
     source = tirx.StringImm(device.helper_source(names))
     return function.with_body(tirx.AttrStmt(0, "pragma_import_c", source, body))
 
