@@ -40,7 +40,7 @@ def gemm_v2(
         transpose_B: B is given as N×K.
         policy: How the waves should preferably share C.
         clear_accum: Compute C = A·B instead. It may be a run-time condition.
-        k_pack: 1 or 2: the fewest instructions' worth of K that a lane should read at once.
+        k_pack: 1 or 2: a hint of how many instructions' worth of K a lane may read at once.
         instruction: A shape such as "32x32x8", or a catalogue name, in place of the planner's.
         a_format: What A's bytes hold, where its dtype cannot say: "e2m1", "e2m3" or "e3m2" packed
             along K into uint8, an fp8 kind in uint8, or "xf32" for float32.
