@@ -321,8 +321,13 @@ def test_a_reduction_across_some_waves_while_the_others_wait():
     check(body, m=16)
 
 
-@pytest.mark.parametrize("looping", [True, False])
-def test_a_tile_is_complete_after_code_that_is_skipped(looping):
+@pytest.mark.parametrize("how", ["for", "if", "while", "break", "continue"])
+def test_barriers_hold_on_every_way_through_a_loop_or_a_branch(how):
+    @T.macro
+    def step(A, a, b, c):
+        T.copy(A, b)
+        T.gemm_v2(a, b, c)
+
     @T.prim_func
     def main(A: T.Tensor((64, 64), "float16"), trips: T.int32, C: T.Tensor((64, 64), "float32")):
         with T.Kernel(1, threads=256):
@@ -330,18 +335,28 @@ def test_a_tile_is_complete_after_code_that_is_skipped(looping):
             c = T.alloc_fragment((64, 64), "float32")
             T.clear(c)
             T.copy(A, a)
-            if looping:
+            if how == "for":
                 for _ in T.serial(trips):
-                    T.copy(A, b)
-                    T.gemm_v2(a, b, c)
-            elif trips > 0:
-                T.copy(A, b)
-                T.gemm_v2(a, b, c)
+                    step(A, a, b, c)
+            elif how == "while":
+                done = T.alloc_var("int32", init=0)
+                while done < trips:
+                    step(A, a, b, c)
+                    done += 1
+            else:
+                for k in T.serial(3):
+                    if how == "if":
+                        if k < trips:
+                            step(A, a, b, c)
+                    else:
+                        if k >= trips:
+                            T.loop_break() if how == "break" else T.continue_loop()
+                        step(A, a, b, c)
             T.gemm_v2(a, a, c)
             T.copy(c, C)
 
     a, kernel = integers((64, 64)), compiled(main)
-    for trips in (0, 1):
+    for trips in (0, 2):
         assert_exact(kernel(a, trips), (trips + 1) * a.double() @ a.double())
 
 

@@ -1,4 +1,4 @@
-"""Mend two things that TileLang assumes when it places barriers.
+"""Mend what TileLang assumes when it places barriers.
 
 It puts one in a branch that only some threads enter, meaning a barrier among those alone. CDNA has
 none: `s_barrier` counts every wave, so it would pair with whichever the others reach next.
@@ -6,17 +6,21 @@ none: `s_barrier` counts every wave, so it would pair with whichever the others 
     if c: a; barrier; b    becomes    (if c: a); barrier; (if c: b)
 
 And it lets a barrier in a loop or a branch separate the code before from the code after, though
-the loop may make no trip. So the way around such a barrier gets one too.
+the loop may make no trip, or jump. So the way around such a barrier gets one too, as does the way
+from one trip of a `while` to the next, which TileLang does not look at.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from itertools import groupby
 
 from tvm import arith, tirx
 
 from tilelang_mfma.intrinsics import device
 from tilelang_mfma.transform import ir
+
+_JUMPS = ("tirx.break_loop", "tirx.continue_loop", "tl.loop_break")
 
 
 def mend_barriers(body: tirx.Stmt) -> tirx.Stmt:
@@ -46,15 +50,26 @@ def _on_every_path(stmt: tirx.Stmt) -> tirx.Stmt | None:
         if is_trip or bool(_barriers(sides[0])) == bool(_barriers(sides[1])):
             return None
         return tirx.IfThenElse(stmt.condition, *map(_with_a_barrier, sides))
-    if isinstance(stmt, tirx.For):
-        skipped = stmt.extent <= 0
-        if arith.Analyzer().can_prove(stmt.extent > 0):
-            return None
-    else:
-        skipped = tirx.Not(stmt.condition)
     if not _barriers(stmt):
         return None
-    return device.sequence([device.when([skipped], device.barrier()), stmt])
+    body = _each_jump(stmt.body, lambda jump: device.sequence([device.barrier(), jump]))
+    if isinstance(stmt, tirx.While):
+        loop = tirx.While(stmt.condition, device.sequence([body, device.barrier()]))
+        return device.sequence([device.barrier(), loop])
+    loop = ir.with_loop(stmt, body=body)
+    if arith.Analyzer().can_prove(stmt.extent > 0):
+        return loop
+    return device.sequence([device.when([stmt.extent <= 0], device.barrier()), loop])
+
+
+def _each_jump(body: tirx.Stmt, change: Callable[[tirx.Stmt], tirx.Stmt]) -> tirx.Stmt:
+    """Those out of this body, and not out of a loop within it."""
+
+    def visit(stmt: tirx.Stmt) -> tirx.Stmt:
+        return change(stmt) if ir.op_name(stmt) in _JUMPS else stmt
+
+    kinds = ["tirx.For", "tirx.While", "tirx.Evaluate"]
+    return tirx.stmt_functor.ir_transform(body, visit, None, kinds)
 
 
 def _with_a_barrier(side: tirx.Stmt | None) -> tirx.Stmt:
@@ -77,6 +92,13 @@ def _guarded(condition: tirx.PrimExpr, stmt: tirx.Stmt, varying: set[tirx.Var]) 
     def inner(part: tirx.Stmt) -> tirx.Stmt:
         return _guarded(condition, part, varying)
 
+    def is_shared_by_all(*header: tirx.PrimExpr) -> bool:
+        """Whether the threads outside the branch would take the same way through `stmt`."""
+        jumps = any(ir.op_name(call) in _JUMPS for call in ir.nodes(stmt, tirx.Evaluate))
+        return not jumps and not any(
+            ir.mentions(value, varying) or ir.nodes(value, tirx.BufferLoad) for value in header
+        )
+
     def stands_alone(part: tirx.Stmt) -> bool:
         declares = isinstance(part, tirx.Bind | tirx.AllocBuffer | tirx.DeclBuffer)
         return declares or _barriers(part) > 0
@@ -86,7 +108,10 @@ def _guarded(condition: tirx.PrimExpr, stmt: tirx.Stmt, varying: set[tirx.Var]) 
     if isinstance(stmt, tirx.AllocBuffer | tirx.DeclBuffer):
         return stmt
     if isinstance(stmt, tirx.Bind):  # Later parts need the name, but others must not do its loads.
-        if not ir.nodes(stmt.value, tirx.BufferLoad):
+        loads = ir.nodes(stmt.value, tirx.BufferLoad)
+        if loads or ir.mentions(stmt.value, varying):
+            varying.add(stmt.var)
+        if not loads:
             return stmt
         unused = tirx.const(0, stmt.var.dtype)
         return tirx.Bind(stmt.var, tirx.if_then_else(condition, stmt.value, unused))
@@ -100,9 +125,9 @@ def _guarded(condition: tirx.PrimExpr, stmt: tirx.Stmt, varying: set[tirx.Var]) 
         return device.sequence(parts)
     if isinstance(stmt, tirx.AttrStmt):
         return tirx.AttrStmt(stmt.node, stmt.attr_key, stmt.value, inner(stmt.body))
-    if isinstance(stmt, tirx.For) and not ir.mentions(stmt.extent, varying):
+    if isinstance(stmt, tirx.For) and is_shared_by_all(stmt.extent):
         return ir.with_loop(stmt, body=inner(stmt.body))
-    if isinstance(stmt, tirx.IfThenElse) and not ir.mentions(stmt.condition, varying):
+    if isinstance(stmt, tirx.IfThenElse) and is_shared_by_all(stmt.condition):
         otherwise = None if stmt.else_case is None else inner(stmt.else_case)
         return tirx.IfThenElse(stmt.condition, inner(stmt.then_case), otherwise)
     return device.when([condition], stmt)
