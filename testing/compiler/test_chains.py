@@ -71,6 +71,7 @@ def test_attention_keeps_p_in_registers(chip, d):
     ],
     ids=str,
 )
+@pytest.mark.filterwarnings("error::tilelang_mfma.toolchain.SpillWarning")
 def test_so_do_its_variants(options):
     assert conversions(check_attention("gfx942", 64, **options)) == []
 

@@ -14,7 +14,9 @@ template <int Bytes> using Bits = typename BitsOf<Bytes>::type;
 // Count elements of Size bytes, Stride apart in a register array.
 template <int Size, int Count, int Stride> struct Slice {
   static constexpr int size = Size, bytes = Size * Count;
-  static constexpr int pieces = Stride == 1 ? 1 : Count, piece = bytes / pieces;
+  // LLVM would leave an array in memory for one copy of, say, six bytes.
+  static constexpr bool whole = Stride == 1 && (bytes % 4 == 0 || bytes == 2);
+  static constexpr int pieces = whole ? 1 : Count, piece = bytes / pieces;
 
   // Not a loop: a kernel inlines thousands of these, and LLVM's time grows as the square of its loops.
   template <int ToStep, int FromStep, int I = 0> static TL_DEVICE void move(char *to, const char *from) {
