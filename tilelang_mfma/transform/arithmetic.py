@@ -110,7 +110,7 @@ class _Widening:
         return wide if target == "float32" else tirx.Cast(cast.dtype, wide)
 
     def _call(self, call: tirx.Call, is_narrow: bool) -> tirx.PrimExpr | None:
-        op = getattr(call.op, "name", None)
+        op = ir.op_name(call)
         if op == "tirx.reinterpret":
             return _at_declared_width(call)
         if op not in _FUNCTIONS or not (is_narrow or element(call) == "float32"):

@@ -12,20 +12,19 @@ from one trip of a `while` to the next, which TileLang does not look at.
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from itertools import groupby
 
 from tvm import arith, tirx
 
 from tilelang_mfma.intrinsics import device
 from tilelang_mfma.transform import ir
+from tilelang_mfma.transform.kernel import thread_indices
 
 _JUMPS = ("tirx.break_loop", "tirx.continue_loop", "tl.loop_break")
 
 
 def mend_barriers(body: tirx.Stmt) -> tirx.Stmt:
-    launches = (a for a in ir.nodes(body, tirx.AttrStmt) if a.attr_key == "thread_extent")
-    varying = {a.node.var for a in launches if a.node.thread_tag.startswith("threadIdx")}
+    varying = thread_indices(body)
     for bind in ir.nodes(body, tirx.Bind):
         if ir.mentions(bind.value, varying):
             varying.add(bind.var)
@@ -52,7 +51,7 @@ def _on_every_path(stmt: tirx.Stmt) -> tirx.Stmt | None:
         return tirx.IfThenElse(stmt.condition, *map(_with_a_barrier, sides))
     if not _barriers(stmt):
         return None
-    body = _each_jump(stmt.body, lambda jump: device.sequence([device.barrier(), jump]))
+    body = _barrier_before_jumps(stmt.body)
     if isinstance(stmt, tirx.While):
         loop = tirx.While(stmt.condition, device.sequence([body, device.barrier()]))
         return device.sequence([device.barrier(), loop])
@@ -62,11 +61,11 @@ def _on_every_path(stmt: tirx.Stmt) -> tirx.Stmt | None:
     return device.sequence([device.when([stmt.extent <= 0], device.barrier()), loop])
 
 
-def _each_jump(body: tirx.Stmt, change: Callable[[tirx.Stmt], tirx.Stmt]) -> tirx.Stmt:
+def _barrier_before_jumps(body: tirx.Stmt) -> tirx.Stmt:
     """Those out of this body, and not out of a loop within it."""
 
     def visit(stmt: tirx.Stmt) -> tirx.Stmt:
-        return change(stmt) if ir.op_name(stmt) in _JUMPS else stmt
+        return device.sequence([device.barrier(), stmt]) if ir.op_name(stmt) in _JUMPS else stmt
 
     kinds = ["tirx.For", "tirx.While", "tirx.Evaluate"]
     return tirx.stmt_functor.ir_transform(body, visit, None, kinds)

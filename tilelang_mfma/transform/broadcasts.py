@@ -36,7 +36,6 @@ _KINDS = [
     "tirx.IfThenElse",
     *(f"tirx.{k.__name__}" for k in _UNSURE),
 ]
-_DIVISIONS = tirx.Div | tirx.Mod | tirx.FloorDiv | tirx.FloorMod
 
 
 def elementwise_loop(
@@ -170,9 +169,7 @@ def _is_inside(kernel: Kernel, load: tirx.BufferLoad) -> bool:
 
 def _is_harmless(expr: tirx.PrimExpr) -> bool:
     """Whether evaluating it where the user did not can do nothing, its loads apart."""
-    divisors = (d.b for d in ir.nodes(expr, _DIVISIONS) if "int" in str(d.dtype))
-    calls = ir.nodes(expr, tirx.Call)
-    return all(isinstance(d, tirx.IntImm) for d in divisors) and all(map(is_pure, calls))
+    return not ir.may_divide_by_zero(expr) and all(map(is_pure, ir.nodes(expr, tirx.Call)))
 
 
 def _both_arms(kernel: Kernel, call: tirx.Call, registers: set[tirx.Buffer]) -> tirx.Select | None:

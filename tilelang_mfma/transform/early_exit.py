@@ -10,14 +10,13 @@ from tvm import tirx
 
 from tilelang_mfma.intrinsics import device
 from tilelang_mfma.transform import ir
-from tilelang_mfma.transform.kernel import ROOT, is_launch, with_block
+from tilelang_mfma.transform.kernel import ROOT, thread_indices, with_block
 from tilelang_mfma.transform.packing import is_pure
 
 
 def exit_early(kernel: tirx.Stmt) -> tirx.Stmt:
     """Where the condition is the same in all threads of a workgroup."""
-    launches = filter(is_launch, ir.nodes(kernel, tirx.AttrStmt))
-    varying = {s.node.var for s in launches if s.node.thread_tag.startswith("threadIdx")}
+    varying = thread_indices(kernel)
     written = ir.Effects.of(kernel).writes
 
     def is_uniform(value: tirx.PrimExpr) -> bool:

@@ -137,9 +137,9 @@ def as_fill(
     variables, extents, target = list(node.variables), list(node.extents), body.buffer
     if is_shared(target) and len(variables) == 1 and len(target.shape) > 1:
         variables, extents = [tirx.Var("row", "int32"), *variables], [1, *extents]
-    rank, whole_bytes = len(variables), target.dtype.lanes == 1 and target.dtype.bits % 8 == 0
+    rank = len(variables)
     storable = is_fragment(target) or (is_shared(target) and rank == 2 and ir.static_shape(target))
-    if not storable or not whole_bytes or not 0 < rank <= len(target.shape):
+    if not storable or not ir.has_whole_bytes(target) or not 0 < rank <= len(target.shape):
         return None
     steps = [0] * (len(target.shape) - rank) + [
         v if ir.mentions(body, [v]) else 0 for v in variables
@@ -207,9 +207,7 @@ def _tile_read(
     kernel: Kernel, load: tirx.BufferLoad, variables: list[tirx.Var], extents: list[int]
 ) -> TileRead | None:
     buffer = load.buffer
-    plain_tensor = (
-        buffer.dtype.lanes == 1 and buffer.dtype.bits % 8 == 0 and ir.is_zero(buffer.elem_offset)
-    )
+    plain_tensor = ir.has_whole_bytes(buffer) and ir.is_zero(buffer.elem_offset)
     if (
         buffer.scope() != "global"
         or not plain_tensor

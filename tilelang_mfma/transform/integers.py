@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
+from .ir import op_name
+
 _EXACT = range(-256, 257)
 _BYTES = (range(256), range(-128, 128))
 
@@ -26,10 +28,6 @@ def element(expr: tirx.PrimExpr) -> str:
 
 def is_integer(expr: tirx.PrimExpr) -> bool:
     return element(expr).startswith(("int", "uint"))
-
-
-def is_call(expr: tirx.PrimExpr, op: str) -> bool:
-    return isinstance(expr, tirx.Call) and getattr(expr.op, "name", None) == op
 
 
 def values(expr: tirx.PrimExpr) -> range | None:
@@ -58,9 +56,9 @@ def _unchecked_values(expr: tirx.PrimExpr) -> range | None:
     if isinstance(expr, tirx.Add | tirx.Sub) and (a := values(expr.a)) and (b := values(expr.b)):
         low, high = (b[0], b[-1]) if isinstance(expr, tirx.Add) else (-b[-1], -b[0])
         return range(a[0] + low, a[-1] + high + 1)
-    if is_call(expr, "tirx.shift_right") and (a := values(expr.args[0])):
+    if op_name(expr) == "tirx.shift_right" and (a := values(expr.args[0])):
         return range(min(a[0], 0), max(a[-1], 0) + 1)
-    if is_call(expr, "tirx.bitwise_and"):
+    if op_name(expr) == "tirx.bitwise_and":
         masks = [mask[-1] for mask in map(values, expr.args) if mask and mask[0] >= 0]
         return range(min(masks) + 1) if masks else None
     return None
@@ -84,11 +82,11 @@ def uncast(expr: tirx.PrimExpr) -> tirx.PrimExpr:
 
 def as_field(expr: tirx.PrimExpr) -> Field | None:
     """`expr` as a field of at most 4 bits in a word of at most 32."""
-    if not is_call(expr, "tirx.bitwise_and") or expr.dtype.bits not in (8, 16, 32):
+    if op_name(expr) != "tirx.bitwise_and" or expr.dtype.bits not in (8, 16, 32):
         return None
     for shifted, mask in (expr.args, reversed(expr.args)):
         for bits in range(1, 5):
             is_mask = values(mask) == range((1 << bits) - 1, 1 << bits)
-            if is_mask and is_call(shifted, "tirx.shift_right"):
+            if is_mask and op_name(shifted) == "tirx.shift_right":
                 return Field(shifted.args[0], shifted.args[1], bits)
     return None

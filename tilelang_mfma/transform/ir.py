@@ -45,6 +45,12 @@ def is_zero(value: Index) -> bool:
     return isinstance(number, int | float) and number == 0 and copysign(1, number) > 0
 
 
+def may_divide_by_zero(root: Any) -> bool:
+    """Whether it divides an integer by anything but a constant."""
+    divisions = nodes(root, tirx.Div | tirx.Mod | tirx.FloorDiv | tirx.FloorMod)
+    return any("int" in str(d.dtype) and not isinstance(d.b, tirx.IntImm) for d in divisions)
+
+
 def mentions(root: Any, variables: Iterable[tirx.Var]) -> bool:
     return not set(variables).isdisjoint(nodes(root, tirx.Var))
 
@@ -107,6 +113,11 @@ def statements(body: tirx.Stmt | None) -> list[tirx.Stmt]:
 def strides_of(buffer: tirx.Buffer) -> list[tirx.PrimExpr]:
     shape = list(buffer.shape)
     return list(buffer.strides) or [as_expr(prod(shape[dim + 1 :])) for dim in range(len(shape))]
+
+
+def has_whole_bytes(buffer: tirx.Buffer) -> bool:
+    """Whether each element is one number, with an address of its own."""
+    return bool(buffer.dtype.lanes == 1 and buffer.dtype.bits % 8 == 0)
 
 
 def static_shape(buffer: tirx.Buffer) -> tuple[int, ...] | None:

@@ -14,6 +14,7 @@ from tvm.ir import Range
 from tilelang_mfma.arch import MAX_THREADS, Arch
 from tilelang_mfma.layout.distribution import Index
 from tilelang_mfma.layout.tir import as_expr
+from tilelang_mfma.tileop.call import is_fragment
 from tilelang_mfma.transform import ir
 
 ROOT = "tilelang_root"
@@ -32,6 +33,11 @@ def is_launch(stmt: Any) -> bool:
 
 def _launches(kernel: tirx.Stmt) -> dict[str, tirx.AttrStmt]:
     return {s.node.thread_tag: s for s in ir.nodes(kernel, tirx.AttrStmt) if is_launch(s)}
+
+
+def thread_indices(kernel: tirx.Stmt) -> set[tirx.Var]:
+    launches = filter(is_launch, ir.nodes(kernel, tirx.AttrStmt))
+    return {s.node.var for s in launches if s.node.thread_tag in _AXES}
 
 
 def with_block(block: tirx.SBlock, **changes: Any) -> tirx.SBlock:
@@ -127,7 +133,7 @@ class Kernel:
             for c in ir.nodes(stmt, tirx.Call)
             if ir.op_name(c).startswith("tl.tileop.") and ir.op_name(c) not in _BY_INDEX
         )
-        raw = {b.data for b in ir.Effects.of(*foreign).buffers if b.scope() != "local.fragment"}
+        raw = {b.data for b in ir.Effects.of(*foreign).buffers if not is_fragment(b)}
         self._pinned = (
             raw | effects.pointers | {data for data, seen in views.items() if len(seen) > 1}
         )
@@ -191,10 +197,9 @@ class Kernel:
 
     def movable(self, buffer: tirx.Buffer) -> bool:
         """Whether every access to it is in sight, so that we may change how it is stored."""
-        whole_bytes = buffer.dtype.lanes == 1 and buffer.dtype.bits % 8 == 0
         sized = ir.static_shape(buffer) is not None
         return (
             buffer.data not in self._pinned
             and sized
-            and (whole_bytes or buffer.scope() == "local.fragment")
+            and (ir.has_whole_bytes(buffer) or is_fragment(buffer))
         )

@@ -314,8 +314,7 @@ def _padding_is_harmless(node: Elementwise, uses: Sequence[Use], body: tirx.Stmt
         for buffer in effects.buffers
     ):
         return False
-    divisions = ir.nodes(body, tirx.Div | tirx.Mod | tirx.FloorDiv | tirx.FloorMod)
-    if any("int" in str(d.dtype) and not isinstance(d.b, tirx.IntImm) for d in divisions):
+    if ir.may_divide_by_zero(body):
         return False
     for use in uses:
         if use.subscripts is None or (use.writes and len(use.subscripts) < len(node.extents)):

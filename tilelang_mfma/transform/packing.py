@@ -19,7 +19,8 @@ from tvm.ir import Op
 from tvm.tirx.analysis import expr_deep_equal
 from tvm.tirx.stmt_functor import ir_transform, post_order_visit, substitute
 
-from .integers import Field, as_field, element, is_byte, is_call, is_integer, uncast, values, within
+from .integers import Field, as_field, element, is_byte, is_integer, uncast, values, within
+from .ir import op_name
 
 NAMESPACE = "tl_mfma::num::"
 _OPERATORS = {tirx.Add: "add", tirx.Sub: "sub", tirx.Mul: "mul"}
@@ -34,7 +35,7 @@ def helper(dtype: str, name: str, *arguments: tirx.PrimExpr) -> tirx.Call:
 
 def lanewise(expr: tirx.PrimExpr) -> str:
     """The name of the helper that `expr` calls, if that takes vectors too; else nothing."""
-    if not is_call(expr, "tirx.call_pure_extern") or not expr.args[0].value.startswith(NAMESPACE):
+    if op_name(expr) != "tirx.call_pure_extern" or not expr.args[0].value.startswith(NAMESPACE):
         return ""
     name = expr.args[0].value.removeprefix(NAMESPACE)
     return name if "::" in name else ""

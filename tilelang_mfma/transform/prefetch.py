@@ -21,7 +21,7 @@ from tilelang_mfma.layout.moves import WIDEST
 from tilelang_mfma.layout.tir import as_expr
 from tilelang_mfma.plan.gemm import register_budget
 from tilelang_mfma.plan.lds import direct_width
-from tilelang_mfma.tileop.call import is_shared
+from tilelang_mfma.tileop.call import is_fragment, is_shared
 from tilelang_mfma.transform import ir
 from tilelang_mfma.transform.fills import Fill, TileRead, as_fill
 from tilelang_mfma.transform.footprint import lds_in_use
@@ -141,7 +141,7 @@ class Prefetcher:
         direct = {at for at in owned if self._can_go_direct(header, fills[at])}
         gemms = [node for node in walk(loop.bodies[0]) if isinstance(node, Gemm)]
         results = {gemm.call.c.buffer for gemm in gemms}
-        spare = register_budget(-(-kernel.threads // WAVE)) - _WORKING_REGISTERS
+        spare = register_budget(ceil_div(kernel.threads, WAVE)) - _WORKING_REGISTERS
         spare -= sum(self._registers(prod(map(int, c.shape)) * element_size(c)) for c in results)
         depth = 1 if direct == set(fills) else self._depth(loop, gemms, fills.values(), spare)
         slots = self._reserve_rings(loop, [fills[at] for at in direct if depth == 1])
@@ -403,7 +403,7 @@ def _feeds_gemm(kernel: Kernel, fragment: tirx.Buffer, inside: Sequence[Node]) -
     joined = {fragment.data}
     for _ in range(2):
         for node in (n for n in inside if isinstance(n, Elementwise | Gemm)):
-            fragments = [b for b in node.effects.buffers if b.scope() == "local.fragment"]
+            fragments = [b for b in node.effects.buffers if is_fragment(b)]
             touched = {b.data for b in fragments}
             if touched & joined and all(is_ours(kernel, b) for b in fragments):
                 if isinstance(node, Gemm):

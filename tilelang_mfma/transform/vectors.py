@@ -72,7 +72,7 @@ class Vectors:
         """Whether our helpers can address it."""
         if is_shared(buffer):
             return self._kernel.movable(buffer)
-        whole_bytes = buffer.dtype.lanes == 1 and buffer.dtype.bits % 8 == 0
+        whole_bytes = ir.has_whole_bytes(buffer)
         plain_tensor = ir.is_zero(buffer.elem_offset) and not self._kernel.has_safe_values
         return bool(buffer.scope() == "global" and whole_bytes and plain_tensor and buffer.shape)
 

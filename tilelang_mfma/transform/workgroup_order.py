@@ -16,6 +16,7 @@ from tvm.tirx.stmt_functor import ir_transform
 from tilelang_mfma.arch import Arch
 
 from .headers import with_headers
+from .kernel import is_launch
 
 _SWIZZLE = "threadblock_swizzle_pattern"
 _BY_ROWS = {"rasterization2DRow": "true", "rasterization2DColumn": "false"}
@@ -26,18 +27,14 @@ def order_for_xcds(func: tirx.PrimFunc, arch: Arch) -> tirx.PrimFunc:
     """Reorders each launch in `func` that asks for a swizzle. Launches must be materialised."""
 
     def launch(stmt: tirx.AttrStmt) -> tirx.Stmt | None:
-        return _reordered(stmt, arch) if _is_launch(stmt) else None
+        return _reordered(stmt, arch) if is_launch(stmt) else None
 
     return func.with_body(ir_transform(func.body, launch, None, ["tirx.AttrStmt"]))
 
 
-def _is_launch(stmt: tirx.Stmt) -> bool:
-    return isinstance(stmt, tirx.AttrStmt) and stmt.attr_key == "thread_extent"
-
-
 def _reordered(launch: tirx.AttrStmt, arch: Arch) -> tirx.Stmt:
     axes, body = [], launch
-    while _is_launch(body):
+    while is_launch(body):
         axes.append(body)
         body = body.body
 
