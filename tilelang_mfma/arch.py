@@ -20,6 +20,8 @@ REGISTERS_PER_LANE = 512
 
 MAX_VGPRS = 256
 BANK_BYTES = 4
+ALIGNMENT = 4
+"""Scalar loads, and loads straight into LDS, are defined only at multiples of this many bytes."""
 LDS_LATENCY = 128
 """Cycles from issuing a read to using it, with the queue busy."""
 MEMORY_LATENCY = 1024

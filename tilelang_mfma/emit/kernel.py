@@ -78,13 +78,13 @@ class _Emitter:
 
     def _steps(self, node: Node) -> list[Step]:
         if isinstance(node, Pipeline):
-            if not can_schedule(node):
-                self.schedules[node] = "compiler"
-                return in_written_order(self.storage, node, self._node)
-            expander = Expander(self.storage, node, self._node, self._multiply)
-            order = expander.schedule()
-            self.schedules[node] = order.name
-            return expander.steps(order)
+            if can_schedule(node):
+                expander = Expander(self.storage, node, self._node, self._multiply)
+                if order := expander.schedule():
+                    self.schedules[node] = order.name
+                    return expander.steps(order)
+            self.schedules[node] = "compiler"
+            return in_written_order(self.storage, node, self._node)
         if isinstance(node, Block):
             return self._control(node)
         if isinstance(node, Opaque):

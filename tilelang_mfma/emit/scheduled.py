@@ -9,7 +9,7 @@ from itertools import starmap
 
 from tvm import tirx
 
-from tilelang_mfma.arch import SIMDS_PER_CU, WAVE
+from tilelang_mfma.arch import REGISTERS_PER_LANE, SIMDS_PER_CU, WAVE
 from tilelang_mfma.device import helpers, ir
 from tilelang_mfma.device.helpers import BARE_BARRIER, KEEP_ORDER, SET_PRIORITY, WAIT_FOR_LOADS
 from tilelang_mfma.emit.bounds import speculative
@@ -55,8 +55,11 @@ class Expander:
         computing = (Event(Do.STEP, i) for i, step in enumerate(self._steps) if step.computes)
         self._held = self._staging + int(peak_registers(self._steps, computing))
 
-    def schedule(self) -> Schedule:
+    def schedule(self) -> Schedule | None:
+        """None if the loop lives in scratch memory, where an order would only lengthen its code."""
         kernel, held = self._kernel, self._held
+        if held > REGISTERS_PER_LANE:
+            return None
         has_neighbour = (
             kernel.most_workgroups >= 2 * kernel.arch.compute_units
             and 2 * self._plan.lds_bytes <= kernel.arch.lds_bytes

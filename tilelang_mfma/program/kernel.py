@@ -14,7 +14,7 @@ from tilelang.layout import Layout
 from tvm import tirx
 from tvm.ir import Range
 
-from tilelang_mfma.arch import MAX_THREADS, WAVE, Arch
+from tilelang_mfma.arch import ALIGNMENT, MAX_THREADS, WAVE, Arch
 from tilelang_mfma.device import ir
 from tilelang_mfma.device.helpers import IMPORT
 from tilelang_mfma.layout.tir import as_expr
@@ -35,7 +35,6 @@ _SCOPES = (
     "local.fragment",
     "local.reducer",
 )
-_DWORD = 4
 _LIBRARY = Path(tilelang.__file__).parent
 
 
@@ -135,7 +134,7 @@ def read_kernel(
     workspaces = {buffer.data for block in every_block for buffer in block.alloc_buffers}
     overlapping = frozenset(() if restricted and parameters | workspaces >= {*tensors} else tensors)
     changed = _changed(effects, overlapping)
-    narrow = {b.data for b in function.buffer_map.values() if ir.element_size(b) < _DWORD}
+    narrow = {b.data for b in function.buffer_map.values() if ir.element_size(b) < ALIGNMENT}
     realigned = tuple(data for data in tensors if data in narrow - changed)
     return Kernel(
         arch=arch,

@@ -50,9 +50,14 @@ def device_flags(pass_configs: Mapping[str, Any] | None, extra: Any = None) -> l
     return [*hip_compile_flags(configured), *hip_compile_flags(extra)]
 
 
+def build_options(kernel: Any) -> tuple[str, list[str]]:
+    """Its chip and its compiler's flags."""
+    return target_get_mcpu(kernel.target), device_flags(kernel.pass_configs, kernel.compile_flags)
+
+
 def settings_of(kernel: Any) -> dict[str, Any]:
     """The pass configuration under which it was lowered."""
-    flags = device_flags(kernel.pass_configs, kernel.compile_flags)
+    _, flags = build_options(kernel)
     return {**kernel.pass_configs, PassConfigKey.TL_DEVICE_COMPILE_FLAGS.value: [shlex.join(flags)]}
 
 
@@ -77,8 +82,7 @@ def resource_usage(build: toolchain.Listing) -> dict[str, KernelResourceUsage]:
 class SimulatorAdapter(BaseKernelAdapter):
     def __init__(self, kernel: Any, lowered: Lowered, out_idx: Any) -> None:
         super().__init__(None, kernel.artifact.params, out_idx)
-        chip = target_get_mcpu(kernel.target)
-        flags = device_flags(kernel.pass_configs, kernel.compile_flags)
+        chip, flags = build_options(kernel)
         build = toolchain.build(lowered.source, chip, flags)
         again = functools.partial(
             lower_with_directives, kernel.prim_func, kernel.backend_context, settings_of(kernel)

@@ -6,12 +6,11 @@ import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from tilelang_mfma.arch import ALIGNMENT
 from tilelang_mfma.device import ir
 
 from .expressions import operation, tirx
 
-ALIGNMENT = 4
-"""Scalar loads, and loads straight into LDS, are defined only at multiples of this many bytes."""
 ALIGNED_COPY, WORKSPACE = "tilelang_mfma.aligned_copy", "tilelang_mfma.workspace"
 """What host code calls for memory. Saved libraries hold these names."""
 

@@ -118,8 +118,9 @@ class Executable:
             announce_simulator(self.build.arch)
             self.last_runs = tuple(launch.run() for launch in launches)
         device = next((value.device for value in inputs if isinstance(value, torch.Tensor)), "cpu")
-        outputs = [values[index].to(device) for index in self.signature.outputs]
-        return outputs[0] if len(outputs) == 1 else outputs
+        for index in self.signature.outputs:
+            values[index] = values[index].to(device)
+        return self.signature.returned(values)
 
     def _launches(self, values: Sequence[Any]) -> list[Launch]:
         calls = run_host(self.lowered.host, self.signature.parameters, values, self.lowered.kernels)

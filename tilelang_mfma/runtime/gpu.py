@@ -12,10 +12,10 @@ import torch
 from tilelang.rocm.target import target_get_mcpu
 
 from tilelang_mfma import toolchain
+from tilelang_mfma.arch import ALIGNMENT
 from tilelang_mfma.device import helpers
 
-from .adapter import device_flags
-from .arguments import ALIGNMENT
+from .adapter import build_options, device_flags
 from .launcher import Launcher
 from .signature import Signature
 
@@ -46,13 +46,11 @@ def keeping_compile_errors() -> Iterator[None]:
 
 
 def build_of(kernel: Any) -> toolchain.Build:
-    flags = device_flags(kernel.pass_configs, kernel.compile_flags)
-    return toolchain.build_for_gpu(kernel.kernel_source, target_get_mcpu(kernel.target), flags)
+    return toolchain.build_for_gpu(kernel.kernel_source, *build_options(kernel))
 
 
 def source_for_hipcc(kernel: Any) -> str:
-    flags = device_flags(kernel.pass_configs, kernel.compile_flags)
-    return toolchain.for_hipcc(kernel.kernel_source, target_get_mcpu(kernel.target), flags)
+    return toolchain.for_hipcc(kernel.kernel_source, *build_options(kernel))
 
 
 def caller(kernel: Any, adapter: Any) -> Callable[..., Any]:

@@ -17,8 +17,9 @@ import numpy as np
 from tilelang import tvm
 
 from tilelang_mfma import sim
+from tilelang_mfma.arch import ALIGNMENT
 
-from .arguments import ALIGNED_COPY, ALIGNMENT
+from .arguments import ALIGNED_COPY
 from .devices import byte_view
 from .expressions import Scope, convert, tirx, unsupported
 from .signature import POISON, Parameter

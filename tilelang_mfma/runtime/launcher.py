@@ -68,8 +68,7 @@ class Launcher:
                 self._host(*arguments)
         finally:
             _CALL.reset(token)
-        outputs = [values[index] for index in signature.outputs]
-        return outputs[0] if len(outputs) == 1 else outputs
+        return signature.returned(values)
 
     def _taken(self, parameter: Parameter, value: Any) -> Any:
         if parameter.is_scalar:

@@ -16,13 +16,12 @@ from pathlib import Path
 from typing import Any
 
 import tilelang
-from tilelang.rocm.target import target_get_mcpu
 
 from tilelang_mfma import toolchain
 from tilelang_mfma.arch import ARCHS
 
 from . import targets
-from .adapter import device_flags, settings_of
+from .adapter import build_options, settings_of
 from .executable import Executable
 from .expressions import tirx, tvm
 from .launcher import Launcher
@@ -89,15 +88,10 @@ class Library:
 def export(kernel: Any, path: str | os.PathLike[str]) -> None:
     """Whatever runs the kernel here, the file is for a GPU. It is written whole or not at all."""
     engine = importlib.import_module("tilelang.engine.lower")  # A function hides its name.
-    function, context, chip = (
-        kernel.prim_func,
-        kernel.backend_context,
-        target_get_mcpu(kernel.target),
-    )
+    function, context = kernel.prim_func, kernel.backend_context
     with lowering(context, settings_of(kernel)):
         artifact = engine.lower_with_context(function, context)
-        flags = device_flags(kernel.pass_configs, kernel.compile_flags)
-        build = toolchain.build_for_gpu(artifact.kernel_source, chip, flags)
+        build = toolchain.build_for_gpu(artifact.kernel_source, *build_options(kernel))
         module = engine.host_codegen(artifact.host_mod, context)
         module.import_module(engine.device_codegen(artifact.device_mod, context))
     header = tirx.PrimFunc(function.params, tirx.Evaluate(0), buffer_map=function.buffer_map)

@@ -132,6 +132,11 @@ class Signature:
                 byte_view(result[-1]).fill(POISON)
         return result
 
+    def returned(self, values: Sequence[Any]) -> Any:
+        """What a call gives back, out of a value for every parameter."""
+        outputs = [values[index] for index in self.outputs]
+        return outputs[0] if len(outputs) == 1 else outputs
+
     def made_up_inputs(self, sizes: Mapping[str, float]) -> list[Any]:
         """Zeros for each tensor. `sizes` gives dynamic sizes and integer scalars, by name."""
         scalars = [p.var for p in self.inputs if p.is_scalar]
