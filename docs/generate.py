@@ -33,6 +33,7 @@ chip cannot multiply them.
 
 - A and B have one type, except that any two of the 8-, 6- and 4-bit floats may be paired. A pair
   runs at the rate of its wider type, and is converted if the chip lacks either.
+- One of those may also be paired with f16 or bf16, and is then converted to that.
 - Converting to bf16 costs vector instructions, so it comes with a warning that names the chip's own
   type. Bits are never reinterpreted.
 - `float8_e4m3`, with no suffix, means e4m3fnuz on gfx942 and e4m3 elsewhere.
@@ -40,7 +41,8 @@ chip cannot multiply them.
   along K, low bits first. An 8-bit float may be stored as `uint8` in the same way.
 - xf32 keeps 10 bits of each operand's mantissa, so it is used only when asked for.
 - A `float16` or `bfloat16` C is accumulated in f32.
-- MX block scales, one E8M0 byte to 32 numbers along K, need gfx950.
+- MX block scales, one E8M0 byte to 32 numbers along K, have an instruction on gfx950.
+  [Elsewhere](api.md#packed-formats-and-mx-scales) they take vector instructions.
 
 ## Instructions
 

@@ -1,7 +1,7 @@
 """An MXFP4 GEMM: C = A @ B.T, where each byte holds two E2M1 numbers, the first in its low bits.
 
 Every 32 numbers along K share an E8M0 scale: a byte e that stands for 2 ** (e - 127). The
-instruction that applies them is gfx950's alone, so compiling for another chip raises ValueError.
+instruction that applies them is gfx950's alone, so other chips are right but far slower.
 """
 
 import tilelang

@@ -281,7 +281,7 @@ def test_what_has_no_form_here_is_refused_by_name(monkeypatch, name, use):
         compiled(per_thread(body))
 
 
-@pytest.mark.parametrize("dtype", ["float4_e2m1fn", "int4", "uint4"])
+@pytest.mark.parametrize("dtype", ["int4", "uint4"])
 def test_types_of_4_bits_are_refused_where_they_cannot_be_moved(dtype):
     with pytest.raises(ValueError, match=rf"is of {dtype}, .* declare it as uint8"):
         compiled(elementwise(lambda x, y: x, dtype), "gfx942")

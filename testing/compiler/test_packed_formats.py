@@ -3,10 +3,9 @@
 import ml_dtypes
 import numpy as np
 import pytest
-import tilelang
 import tilelang.language as T
 import torch
-from kernels import CHIPS, assembly_of, assert_exact, compiled, integers, target
+from kernels import CHIPS, assembly_of, assert_exact, compiled, integers
 
 import tilelang_mfma
 
@@ -102,11 +101,6 @@ def test_packed_operands(chip, a_format, b_format, shape, scales, allocate):
     kernel = compiled(mx_kernel(a_format, b_format, m, n, k, 2, scales, allocate), chip)
     assert_exact(kernel(a, b, sa, sb), scaled(x, sa) @ scaled(y, sb).T if scales else x @ y.T)
     assert ("f8f6f4" in assembly_of(kernel)) == (chip == "gfx950")
-
-
-def test_scales_need_gfx950():
-    with pytest.raises(ValueError, match="gfx942 has no block-scaled instruction"):
-        tilelang.lower(mx_kernel("e2m1", "e2m1", 32, 32, 128, 1, True), target=target("gfx942"))
 
 
 @pytest.mark.parametrize(("granularity", "dtype"), [(32, "uint8"), (128, "uint8"), (32, "uint32")])

@@ -86,9 +86,9 @@ def test_mxfp4_with_a_short_loop_and_a_ragged_store():
     mxfp4.main(5, 50, 352, target("gfx950"), block_M=16, block_N=48, block_K=96)
 
 
-def test_mxfp4_names_the_chip_that_it_needs():
-    with pytest.raises(ValueError, match=r"gfx942 has no block-scaled .* need gfx950"):
-        mxfp4.main(target=target("gfx942"))
+@pytest.mark.filterwarnings("ignore::tilelang_mfma.tileop.gemm_mfma.WideningWarning")
+def test_mxfp4_on_a_chip_without_the_instruction():
+    mxfp4.main(20, 40, 320, target("gfx942"), block_M=32, block_N=64, block_K=64)
 
 
 @both_chips

@@ -63,7 +63,7 @@ EXAMPLES = {
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_lds_reads_are_wide_and_free_of_conflicts(name, chip):
     if (name, chip) == ("mxfp4", "gfx942"):
-        pytest.skip("MX scales need gfx950")
+        pytest.skip("it is written for gfx950's scaled instruction")
     function, given = EXAMPLES[name]
     kernel = executable_of(compiled(function(chip), chip))
     (launch,) = kernel.launches(given()) if callable(given) else kernel.launches(**given)

@@ -81,6 +81,9 @@ OPERAND_FORMATS = (
     E2M1,
 )
 
+FLOAT4 = "float4_e2m1fn"
+"""TileLang's type for e2m1. The compiler turns it into packed bytes as it reads a kernel."""
+
 SCALE_BLOCK = 32
 """Numbers along K that share one MX scale."""
 

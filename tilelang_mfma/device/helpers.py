@@ -18,7 +18,11 @@ from tilelang_mfma.layout.tir import as_expr
 IMPORT = "pragma_import_c"
 _CALL = re.compile(r"tl_mfma::([\w:]+)(?:<(.*)>)?$")
 _EXTERNS = ("tirx.call_extern", "tirx.call_pure_extern")
-_NEEDS_LANES = ("float16", "float8", "integers", "fast")
+_NEEDS = {
+    **dict.fromkeys(("float16", "float8", "integers", "fast"), ("lanes",)),
+    "instructions": ("helpers",),
+}
+"""The headers that a header builds on."""
 _LANE_BOUND = {
     f"tl.{name}"
     for name in ("get_lane_idx", "get_warp_idx", "get_warp_idx_sync", "get_warp_group_idx")
@@ -108,6 +112,10 @@ ALONE = define("alone", pure=True)
 OF_PAIR = define("of_pair")
 FROM_LANE = define("from_lane")
 
+FROM_E2M1 = define("num::from_e2m1", "microscaling", pure=True)
+TO_E2M1 = define("num::to_e2m1", "microscaling", pure=True)
+SCALED = define("num::scaled", "microscaling", pure=True)
+
 KEEP_ORDER = define("keep_order")
 FETCH_ARGUMENT = define("fetch_argument")
 WAIT_FOR_LOADS = define("wait_for_loads")
@@ -165,7 +173,7 @@ def attach(function: tirx.PrimFunc) -> tirx.PrimFunc:
 
 def _sources(names: list[str]) -> Iterator[tuple[str, str]]:
     for helper in (_KNOWN[name] for name in names):
-        for header in ("lanes",) * (helper.header in _NEEDS_LANES) + (helper.header,):
+        for header in (*_NEEDS.get(helper.header, ()), helper.header):
             yield from [(header, _header(header))] if header else ()
         if helper.definition:
             yield helper.name, f"namespace tl_mfma {{ {helper.definition} }}\n"

@@ -19,7 +19,7 @@ from tilelang_mfma.device.formats import format_of
 from tilelang_mfma.intrinsics import nest
 from tilelang_mfma.intrinsics.catalogue import Instruction
 from tilelang_mfma.intrinsics.preshuffle import blocked
-from tilelang_mfma.intrinsics.tiling import OPERANDS, Problem, Segment, Tiling, deal_k
+from tilelang_mfma.intrinsics.tiling import Problem, Segment, Tiling, deal_k
 from tilelang_mfma.layout.distribution import Axis, Distribution, Index, registers, threads
 from tilelang_mfma.layout.tir import as_expr, to_fragment
 
@@ -166,11 +166,11 @@ class MatrixCoreIntrinEmitter:
 
     def make_mfma_load_layout(self, local_buf: tirx.Buffer, matrix: str = "A") -> Fragment:
         """The layout in which `mfma` takes a fragment as A or B, or as their MX scales."""
-        if matrix not in OPERANDS[: len(self._tiling.problem.operands)]:
+        if matrix not in (roles := self._tiling.problem.roles):
             raise ValueError(
                 f"matrix is {matrix!r}: use 'A' or 'B', or make_mfma_store_layout for C"
             )
-        return to_fragment(self._operand(OPERANDS.index(matrix), local_buf), ir.shape_of(local_buf))
+        return to_fragment(self._operand(roles.index(matrix), local_buf), ir.shape_of(local_buf))
 
     def make_mfma_store_layout(self, local_buf: tirx.Buffer) -> Fragment:
         """The layout in which `mfma` leaves a fragment as C."""

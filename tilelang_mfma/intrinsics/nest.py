@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
@@ -14,9 +15,9 @@ from tvm import tirx
 
 from tilelang_mfma.arch import LDS_LATENCY
 from tilelang_mfma.device import helpers, ir
-from tilelang_mfma.device.formats import Format
+from tilelang_mfma.device.formats import F16, SCALE_BLOCK
 from tilelang_mfma.intrinsics.catalogue import INSTRUCTIONS, MIXED, Instruction
-from tilelang_mfma.intrinsics.tiling import Product, Step, Tiling
+from tilelang_mfma.intrinsics.tiling import Problem, Product, Step, Tiling
 from tilelang_mfma.intrinsics.transfer import Transfer, Window
 from tilelang_mfma.layout.distribution import Distribution, Index
 from tilelang_mfma.layout.moves import Move, Pattern
@@ -30,7 +31,7 @@ def _wrapper(instruction: Instruction) -> helpers.Helper:
     types = ", ".join(f"{element}, {count}" for element, count in instruction.c_types)
     definition = f"{macro}({instruction.name}, {instruction.builtin}, {types})"
     return helpers.define(
-        instruction.name, reads=(0, 2, 4, 6, 8), writes=(4,), definition=definition
+        instruction.name, "instructions", reads=(0, 2, 4, 6, 8), writes=(4,), definition=definition
     )
 
 
@@ -130,7 +131,8 @@ class Nest:
 
     def _parts(self, product: Product) -> list[tuple[int, Step, int]]:
         """For each operand: its number, the step along K, and its block."""
-        return [(i, product.step, product.blocks[i % 2]) for i in self.tiling.problem.operands]
+        problem = self.tiling.problem
+        return [(i, product.step, product.blocks[problem.side(i)]) for i in problem.operands]
 
     def _results(self, product: Product) -> Move:
         tiling, x = self.tiling, self.tiling.x_side
@@ -143,12 +145,11 @@ class Nest:
         )
 
     def _reads(self) -> Iterator[Read]:
-        by_register = {
-            (operand, step.segment, register): numbers
-            for (operand, step, block), numbers in self._users.items()
-            if (operand, step.segment) in self._transfers
-            for register in self._registers(operand, step, block)
-        }
+        by_register = defaultdict[tuple[int, ...], list[int]](list)
+        for (operand, step, block), numbers in self._users.items():
+            if (operand, step.segment) in self._transfers:
+                for register in self._registers(operand, step, block):
+                    by_register[operand, step.segment, register] += numbers
         for key, transfer in self._transfers.items():
             for move in transfer.moves:
                 numbers = [n for r in move.registers for n in by_register.get((*key, r), ())]
@@ -189,7 +190,8 @@ class Nest:
         """The step's registers along K, less those that are padding in every lane."""
         stored = self.tiling.problem.stored
         end = stored(operand, step.position + step.instruction.depth)
-        return range(stored(operand, step.position), min(end, self._used(operand, step.segment)))
+        start = step.position // SCALE_BLOCK if operand >= 2 else stored(operand, step.position)
+        return range(start, min(end, self._used(operand, step.segment)))
 
     def _place(self, operand: int, step: Step, block: int, position: int) -> tuple[Index, int]:
         """The register at this position along K, and the stride to the next one."""
@@ -230,7 +232,7 @@ class Nest:
             positions = self._positions(side, step)
             register, stride = self._place(side, step, product.blocks[side], positions.start)
             part = helpers.register_slice(problem.size(side), len(positions), stride)
-            types.append(_widened(part, problem.formats[side], problem.multiplied_as[side]))
+            types.append(_widened(part, problem, side))
             arguments += [self._held[side, step.segment].buffer, register]
 
         sums = self._results(product)
@@ -239,7 +241,10 @@ class Nest:
 
         if MIXED in instruction.kinds:
             types += [problem.formats[side].selector for side in sides]
-        for operand in (side + 2 for side in sides if problem.scaled):
+        if problem.scales_while_widening:
+            block, position = product.blocks[problem.side(2)], self._positions(2, step).start
+            arguments += [self._held[2, 0].buffer, self._place(2, step, block, position)[0]]
+        for operand in (side + 2 for side in sides if instruction.scaled):
             # Up to four neighbouring scales share a register, and the instruction picks the byte.
             run = min(tiling.segments[0].axes[operand].run(1), 4)
             word, byte = divmod(problem.stored(operand, step.position), run)
@@ -247,16 +252,17 @@ class Nest:
             count = min(run, self._used(operand, 0) - word * run)
             types += [helpers.register_slice(1, count, stride), byte]
             arguments += [self._held[operand, 0].buffer, register]
-        types += [tiling.fills_agprs] * problem.scaled
+        types += [tiling.fills_agprs] * instruction.scaled
         return _WRAPPERS[instruction][tuple(types)](*arguments)
 
 
-def _widened(part: helpers.Helper, stored: Format, multiplied: Format) -> helpers.Helper:
-    small = stored.minifloat
-    if small is None or stored is multiplied:
+def _widened(part: helpers.Helper, problem: Problem, side: int) -> helpers.Helper:
+    stored, multiplied = problem.formats[side], problem.multiplied_as[side]
+    if (small := stored.minifloat) is None or stored is multiplied:
         return part
-    specials = helpers.Helper(small.specials)
-    return helpers.WIDENED[part, small.exponent, small.mantissa, small.bias, specials]
+    fields = small.exponent, small.mantissa, small.bias, helpers.Helper(small.specials)
+    ways = stored.native_on(problem.arch), multiplied is F16, side in problem.scaled
+    return helpers.WIDENED[(part, *fields, *ways)]
 
 
 Arrangement = Callable[[Nest], tirx.Stmt]

@@ -1,7 +1,7 @@
 """One GEMM cut into instructions: an immutable plan from which every layout and call follows.
 
-Operands are numbered A = 0, B = 1, and their MX scales 2 and 3; `operand % 2` is the side. Each has
-K and an outer axis, which is C's axis of the same number. So nothing is written twice for B.
+Operands are numbered A = 0 and B = 1, which are the two sides, and then their MX scales. Each has K
+and an outer axis, which is C's axis of its side's number. So nothing is written twice for B.
 
 The plan fixes C's distribution. One side enters the instruction as Y, whose rows are on the lanes
 just as D's columns are, so that side's outer axis is C's. The other enters as X; its outer axis is
@@ -19,7 +19,7 @@ from functools import cached_property
 from itertools import groupby
 
 from tilelang_mfma.arch import BANK_BYTES, MAX_VGPRS, WAVE, Arch
-from tilelang_mfma.device.formats import BF16, F32, F64, I8, I32, SCALE_BLOCK, XF32, Format
+from tilelang_mfma.device.formats import BF16, F16, F32, F64, I8, I32, SCALE_BLOCK, XF32, Format
 from tilelang_mfma.intrinsics.catalogue import INSTRUCTIONS, MIXED, Instruction
 from tilelang_mfma.layout.distribution import (
     Axis,
@@ -30,8 +30,12 @@ from tilelang_mfma.layout.distribution import (
     threads,
 )
 
-OPERANDS = ("A", "B", "scale_a", "scale_b")
 _MOST_UNROLLED = 1024
+
+
+def roles(scaled: Sequence[int]) -> tuple[str, ...]:
+    """The operands' names, given the sides that have scales."""
+    return "A", "B", *(f"scale_{'ab'[side]}" for side in scaled)
 
 
 @dataclass(frozen=True)
@@ -45,10 +49,18 @@ class Problem:
     formats: tuple[Format, Format]
     k_last: tuple[bool, bool]
     """For each side, whether K is the buffer's last axis."""
-    scaled: bool = False
+    scaled: tuple[int, ...] = ()
+    """The sides that have MX scales."""
+
+    def side(self, operand: int) -> int:
+        return (0, 1, *self.scaled)[operand]
+
+    @property
+    def roles(self) -> tuple[str, ...]:
+        return roles(self.scaled)
 
     def outer(self, operand: int) -> int:
-        return (self.m, self.n)[operand % 2]
+        return (self.m, self.n)[self.side(operand)]
 
     def stored(self, operand: int, count: int) -> int:
         """Elements of the operand's buffer that go with `count` numbers along K."""
@@ -62,22 +74,34 @@ class Problem:
 
     @property
     def operands(self) -> range:
-        return range(4 if self.scaled else 2)
+        return range(2 + len(self.scaled))
 
     @cached_property
     def multiplied_as(self) -> tuple[Format, Format]:
-        """What the instruction sees. bf16 holds every minifloat exactly, and none as a denormal."""
+        """What the instruction sees. f16 and bf16 hold every minifloat exactly."""
         a, b = self.formats
         if any(i.takes(a, b, self.arch) for i in INSTRUCTIONS):
             return a, b
         if {a, b} <= {F32, XF32}:
             return F32, F32
-        if a.minifloat and b.minifloat:
-            return BF16, BF16
+        for wide in (BF16, F16):
+            if all(f.minifloat or f is wide for f in self.formats):
+                return wide, wide
         raise ValueError(
             f"A is {a.name} and B is {b.name}, but matrix cores multiply two operands of one type "
-            "(or two 8-, 6- or 4-bit floats): cast one operand to the other's type"
+            "(or an 8-, 6- or 4-bit float by a float of up to 16 bits): cast one operand to the "
+            "other's type"
         )
+
+    @property
+    def has_scaled_instruction(self) -> bool:
+        return any(i.scaled and i.takes(*self.formats, self.arch) for i in INSTRUCTIONS)
+
+    @property
+    def scales_while_widening(self) -> bool:
+        """Whether just one side has scales, and is widened to bf16, which has float32's range."""
+        is_small = [bool(self.formats[side].minifloat) for side in self.scaled]
+        return is_small == [True] and self.multiplied_as[0] is BF16
 
     @property
     def accumulator(self) -> Format:
@@ -89,7 +113,7 @@ class Problem:
         found = (
             i
             for i in INSTRUCTIONS
-            if i.scaled == self.scaled
+            if i.scaled == (bool(self.scaled) and not self.scales_while_widening)
             and i.takes(x, y, self.arch)
             and all(i.depth * f.bits % 8 == 0 for f in self.formats)
         )
@@ -151,7 +175,7 @@ class Tiling:
 
     def outer_axis(self, operand: int) -> Axis:
         assert self.outer_axes is not None
-        return self.outer_axes[operand % 2]
+        return self.outer_axes[self.problem.side(operand)]
 
     def operand(self, operand: int, segment: int = 0) -> Distribution:
         """How a segment of the operand lies in registers, with its axes in the buffer's order."""
@@ -254,7 +278,9 @@ class Tiling:
 def keeps_hardware_order(problem: Problem, instruction: Instruction) -> bool:
     """Whether scales or unequal widths tie the order of K to the hardware's own."""
     a, b = problem.formats
-    return instruction.kinds[0] == MIXED and (a.bits != b.bits or (problem.scaled and a.bits == 8))
+    return instruction.kinds[0] == MIXED and (
+        a.bits != b.bits or (instruction.scaled and a.bits == 8)
+    )
 
 
 def deal_k(
@@ -263,7 +289,7 @@ def deal_k(
     """Each operand's K axis when a lane takes `run` numbers at a time, and `waves` take turns."""
     fixed = keeps_hardware_order(problem, instruction)
     runs = [f.stored(instruction.native_run(f.bits) if fixed else run) for f in problem.formats]
-    runs += [1 if fixed else run // SCALE_BLOCK] * 2 * problem.scaled
+    runs += [1 if fixed else run // SCALE_BLOCK] * len(problem.scaled)
     axes = (instruction.k_axis(stored) for stored in runs)
     turn = instruction.k if fixed else run * instruction.groups
     return tuple(

@@ -147,9 +147,10 @@ def cost(request: Request, tiling: Tiling) -> float:
             held += elements * problem.size(side) // 4
         else:
             operands += _LDS_READ * request.waves * elements / _read_width(request, tiling, side)
-    for side, blocks in enumerate(tiling.blocks if problem.scaled else ()):
-        if not request.in_registers[2 + side]:
-            reads = blocks * len(tiling.steps) / tiling.segments[0].axes[2 + side].run(WIDEST)
+    for operand, side in enumerate(problem.scaled, 2):
+        if not request.in_registers[operand]:
+            run = tiling.segments[0].axes[operand].run(WIDEST)
+            reads = tiling.blocks[side] * len(tiling.steps) / run
             operands += _LDS_READ * request.waves * reads
     if request.policy is not Policy.SQUARE:
         against = tiling.waves[int(request.policy is Policy.FULL_ROW)]
@@ -260,14 +261,9 @@ def _why_none(request: Request) -> str:
     problem = request.problem
     types = " × ".join(f.name for f in problem.formats)
     shapes = ", ".join(dict.fromkeys(i.shape for i in problem.instructions(False)))
-    if shapes:
-        return (
-            f"instruction={request.instruction!r} does not multiply {types} on "
-            f"{problem.arch.name}: use one of {shapes}, or leave the choice to the planner"
-        )
     return (
-        f"{problem.arch.name} has no block-scaled instruction for {types}: MX scales need gfx950 "
-        "and e4m3, e5m2, e2m3, e3m2 or e2m1 operands; elsewhere, scale the operands or the result"
+        f"instruction={request.instruction!r} does not multiply {types} on "
+        f"{problem.arch.name}: use one of {shapes}, or leave the choice to the planner"
     )
 
 
@@ -295,7 +291,7 @@ def _segments(
         longest = max(longest, request.k_pack * first.depth)
     if narrowest >= 8:
         longest = max(longest, request.unpacked)
-    if problem.scaled and not keeps_hardware_order(problem, first):
+    if first.scaled and not keeps_hardware_order(problem, first):
         longest *= 4
     runs = [run for run in (1 << i for i in range(8, -1, -1)) if shortest <= run <= longest]
     lanes = Distribution((first.m, first.columns), first.result().axes, WAVE).transposed(swapped)

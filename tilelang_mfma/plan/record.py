@@ -12,7 +12,6 @@ import numpy as np
 from tvm import DataType
 
 from tilelang_mfma.arch import WAVE
-from tilelang_mfma.intrinsics.tiling import OPERANDS
 from tilelang_mfma.layout.distribution import Distribution
 from tilelang_mfma.layout.exchange import Shuffle
 from tilelang_mfma.layout.tiles import TileUse
@@ -109,7 +108,7 @@ def _gemm(plan: Plan, node: Gemm, loop: Loop | None, loops: list[Loop]) -> dict[
         "c": {**_buffer(plan, call.c), **_distribution(tiling.c)},
         "operands": [
             {
-                "role": OPERANDS[index],
+                "role": problem.roles[index],
                 **_buffer(plan, region),
                 "in_registers": region.in_registers,
                 "k_dim": problem.k_dim(index),

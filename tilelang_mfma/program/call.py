@@ -14,7 +14,7 @@ from tilelang_mfma.arch import Arch
 from tilelang_mfma.device.formats import OPERAND_FORMATS, SCALE_BLOCK, XF32, format_of
 from tilelang_mfma.device.ir import element_size, is_fragment, load, plain
 from tilelang_mfma.intrinsics.preshuffle import BLOCK_ROWS, BLOCK_SCALES
-from tilelang_mfma.intrinsics.tiling import OPERANDS, Problem
+from tilelang_mfma.intrinsics.tiling import Problem, roles
 from tilelang_mfma.layout.distribution import Index, ceil_div
 from tilelang_mfma.layout.moves import WIDEST
 from tilelang_mfma.layout.tir import as_expr
@@ -104,6 +104,8 @@ class GemmCall:
     instruction: str | None = None
     formats: tuple[str | None, str | None] = (None, None)
     preshuffled: tuple[bool, bool] = (False, False)
+    scaled: tuple[int, ...] = ()
+    """The sides that have scales."""
     scales_preshuffled: tuple[bool, bool] = (False, False)
     granularities: tuple[int, int] = (SCALE_BLOCK, SCALE_BLOCK)
     """Numbers along K that share a scale; the first is number `k_start` of the scales' K."""
@@ -119,8 +121,11 @@ class GemmCall:
         )
         if len(regions) > 2:
             first, second = (int(call.annotations[key]) for key in _GRANULARITIES)
-            found = replace(found, granularities=(first, second), k_start=plain(rest[5]))
-        return found.with_annotations(call.annotations or {})
+            found = replace(
+                found, scaled=(0, 1), granularities=(first, second), k_start=plain(rest[5])
+            )
+        found = found.with_annotations(call.annotations or {})
+        return replace(found, operands=regions[: 2 + len(found.scaled)])
 
     def with_annotations(self, annotations: Mapping[str, Any]) -> GemmCall:
         options = json.loads(str(getattr(text := annotations.get(OPTIONS, "{}"), "value", text)))
@@ -138,6 +143,7 @@ class GemmCall:
             "instruction": self.instruction,
             "formats": any(self.formats) and self.formats,
             "preshuffled": any(self.preshuffled) and self.preshuffled,
+            "scaled": len(self.scaled) == 1 and self.scaled,
             "scales_preshuffled": any(self.scales_preshuffled) and self.scales_preshuffled,
         }
         if given := {key: value for key, value in options.items() if value}:
@@ -147,17 +153,29 @@ class GemmCall:
         c = self.c.argument(_WRITE if clear is True else _READ | _WRITE)
         slots = [a, b, c, *self.transposed, m, n, k, self.policy, clear, 0, *self.c.origin[-2:]]
         if scales:
-            slots += [*scales, self.k_start]
+            slots += [scales[0], scales[-1], self.k_start]  # It has to be given two.
             annotations |= dict(zip(_GRANULARITIES, map(as_expr, self.granularities), strict=True))
         op = Op.get(SCALED_GEMM if scales else GEMM)
         return tirx.call_intrin("handle", op, *slots, annotations=annotations)
+
+    @property
+    def roles(self) -> tuple[str, ...]:
+        return roles(self.scaled)
+
+    def unscaled(self) -> GemmCall:
+        return replace(self, operands=self.operands[:2], scaled=())
+
+    def scales(self, side: int) -> tuple[Region, str]:
+        """Those of a side that has them, and their role."""
+        operand = 2 + self.scaled.index(side)
+        return self.operands[operand], self.roles[operand]
 
     def k_last(self, side: int) -> bool:
         return self.preshuffled[side] or self.transposed[side] == bool(side)
 
     def stored_shape(self, side: int) -> tuple[int, int]:
         """The side's extent along M or N, and along K in elements of its buffer."""
-        region, name = self.operands[side], OPERANDS[side]
+        region, name = self.operands[side], self.roles[side]
         if not self.preshuffled[side]:
             rows, columns = region.last(2, name)
             return (rows, columns) if self.k_last(side) else (columns, rows)
@@ -191,21 +209,18 @@ class GemmCall:
         """What every target asks of the arguments."""
         if isinstance(self.k_pack, bool) or self.k_pack not in (1, 2):
             raise ValueError(f"k_pack is {self.k_pack!r}: use 1 or 2")
-        if len(self.operands) == 3:
-            raise ValueError(
-                "only one of scale_a and scale_b is given: pass both, filling the unscaled side's "
-                "with 127, which means 1"
-            )
-        if any(self.scales_preshuffled) and len(self.operands) == 2:
-            raise ValueError(
-                "scales are said to be preshuffled, but there are none: pass scale_a and scale_b"
-            )
+        for side in (side for side in (0, 1) if side not in self.scaled):
+            if self.scales_preshuffled[side]:
+                raise ValueError(
+                    f"the scales of {self.roles[side]} are said to be preshuffled, but there are "
+                    f"none: pass {roles([side])[2]}"
+                )
         *rows, k = self.shape()
-        for side in range(len(self.operands) - 2):
+        for side in self.scaled:
             self._check_scales(side, rows[side], k)
 
     def scales_shape(self, side: int) -> tuple[int, ...]:
-        region, name = self.operands[2 + side], OPERANDS[2 + side]
+        region, name = self.scales(side)
         if not self.scales_preshuffled[side]:
             return region.last(2, name)
         (down, across, rows, columns), block = region.last(4, name), [BLOCK_ROWS, BLOCK_SCALES]
@@ -220,7 +235,7 @@ class GemmCall:
         return down * rows, across * columns
 
     def _check_scales(self, side: int, rows: int, k: int) -> None:
-        region, name = self.operands[2 + side], OPERANDS[2 + side]
+        region, name = self.scales(side)
         dtype, granularity = str(region.buffer.dtype), self.granularities[side]
         found, columns = self.scales_shape(side)
         if dtype not in ("uint8", "float8_e8m0fnu", "uint32") or granularity % SCALE_BLOCK:
@@ -244,7 +259,7 @@ class GemmCall:
                 f"C is {c.name}, in {c.scope()} memory, but MFMA accumulates in registers: "
                 "allocate it with T.alloc_fragment, and copy it out afterwards"
             )
-        for name, region in zip(OPERANDS, self.operands, strict=False):
+        for name, region in zip(self.roles, self.operands, strict=True):
             if region.buffer.data.same_as(c.data) and not _apart(region, self.c):
                 raise ValueError(
                     f"{name} and C are both {c.name}, so the product would overwrite its own "
@@ -264,10 +279,10 @@ class GemmCall:
     def problem(self, arch: Arch) -> Problem:
         a, b = (
             format_of(name, str(region.buffer.dtype), arch, given)
-            for name, region, given in zip(OPERANDS, self.operands, self.formats, strict=False)
+            for name, region, given in zip(self.roles, self.operands, self.formats, strict=False)
         )
         k_last = (self.k_last(0), self.k_last(1))
-        return Problem(arch, *self.shape(), (a, b), k_last, scaled=len(self.operands) > 2)
+        return Problem(arch, *self.shape(), (a, b), k_last, self.scaled)
 
     def replacing(self, operands: Sequence[Region], c: Region) -> GemmCall:
         return replace(self, operands=tuple(operands), c=c)

@@ -12,6 +12,7 @@ from tvm.ir import Op
 from tilelang_mfma.arch import GFX950, Arch
 from tilelang_mfma.device import ir
 from tilelang_mfma.device.assertions import assertion
+from tilelang_mfma.device.formats import FLOAT4
 from tilelang_mfma.program.effects import POINTERS
 from tilelang_mfma.program.kernel import ROOT
 
@@ -62,11 +63,11 @@ def check_packed_types(lowered: tirx.PrimFunc, arch: Arch) -> None:
     addresses = {ir.id_of(call.args[0]) for call in calls if ir.op_name(call) in POINTERS}
     for access in ir.nodes(lowered.body, tirx.BufferLoad | tirx.BufferStore):
         buffer, lanes = access.buffer, access.indices[-1].dtype.lanes
-        if buffer.dtype == "float4_e2m1fn" and (arch is not GFX950 or lanes > _WIDEST_RAMP):
+        if buffer.dtype == FLOAT4 and (arch is not GFX950 or lanes > _WIDEST_RAMP):
             raise ValueError(
-                f"{buffer.name} is of float4_e2m1fn, which TileLang can move in HIP only on "
-                f"gfx950, and {_WIDEST_RAMP} elements at a time: declare it as uint8, two elements "
-                "to a byte, and give T.gemm_v2 the format 'e2m1'"
+                f"{buffer.name} is of {FLOAT4}, in a kernel that is left to TileLang, which moves "
+                f"that only on gfx950, and {_WIDEST_RAMP} elements at a time: store to tensors in "
+                "whole pairs, with T.copy, or declare it as uint8, two elements to a byte"
             )
         is_moved = (ir.is_global(buffer) or lanes > 1) and ir.id_of(access) not in addresses
         if buffer.dtype in ("int4", "uint4") and is_moved:

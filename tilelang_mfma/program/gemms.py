@@ -51,7 +51,7 @@ class Staging:
                 pays = str(c.dtype) in _NARROW and accumulator is F32
             if pays and all(_only_accumulates(user, gemm) for user in users):
                 whole, place = Region.of(c), replace(node.place, team=gemm.place.team)
-                own = _temporary(c, whole.extents, accumulator.dtypes[0])
+                own = temporary(c, whole.extents, accumulator.dtypes[0])
                 (loop,) = redirected([node], {c: ir.onto(own.buffer)})
                 return [
                     _assign(own, whole, place),
@@ -74,7 +74,7 @@ class Staging:
 
         c, clear, dtype = call.c, call.clear, str(call.c.buffer.dtype)
         if dtype not in accumulator.dtypes or not (c.in_registers and self._usable(c)):
-            c = _temporary(c.buffer, c.extents[-2:], accumulator.dtypes[0])
+            c = temporary(c.buffer, c.extents[-2:], accumulator.dtypes[0])
             if dtype in accumulator.dtypes or (dtype in _NARROW and accumulator is F32):
                 before += [_assign(c, call.c, place)] * (call.c.buffer.data in node.effects.reads)
                 after.append(_assign(call.c, c, place))
@@ -120,14 +120,15 @@ class Staging:
         if self._usable(region):
             return None
         return _assign(
-            _temporary(region.buffer, region.extents[-2:], region.buffer.dtype), region, place
+            temporary(region.buffer, region.extents[-2:], region.buffer.dtype), region, place
         )
 
     def _scales(self, call: GemmCall, index: int, place: Place) -> Map | None:
         """One byte for each block of K, whatever the granularity and packing of the user's."""
-        region, granularity = call.operands[index], call.granularities[index - 2]
-        shape = (call.shape()[index - 2], ceil_div(call.shape()[2], SCALE_BLOCK))
-        if call.scales_preshuffled[index - 2]:
+        region, side = call.operands[index], call.scaled[index - 2]
+        granularity = call.granularities[side]
+        shape = (call.shape()[side], ceil_div(call.shape()[2], SCALE_BLOCK))
+        if call.scales_preshuffled[side]:
             # Each scale serves several waves, which share it through LDS.
             scope = "shared.dyn" if ir.is_global(region.buffer) else _FRAGMENT
             return _unshuffled(region, shape, place, scope)
@@ -135,7 +136,7 @@ class Staging:
         as_given = (size, granularity, region.extents[-2:]) == (1, SCALE_BLOCK, shape)
         if as_given and ir.is_zero(call.k_start) and self._usable(region):
             return None
-        tile = _temporary(region.buffer, shape, "uint8" if size > 1 else region.buffer.dtype)
+        tile = temporary(region.buffer, shape, "uint8" if size > 1 else region.buffer.dtype)
         row, block = ir.variables(2)
         number = self.kernel.facts.simplify((call.k_start + block * SCALE_BLOCK) // granularity)
         value = ir.load(region.buffer, region.offset([row, number // size]))
@@ -154,7 +155,7 @@ def _only_accumulates(node: Node, like: Gemm) -> bool:
     )
 
 
-def _temporary(
+def temporary(
     like: tirx.Buffer, shape: Sequence[int], dtype: object, scope: str = _FRAGMENT
 ) -> Region:
     return Region.of(tirx.decl_buffer(shape, dtype, f"{like.name}_tile", scope=scope))
@@ -165,7 +166,7 @@ def _unshuffled(
 ) -> Map:
     at = ir.variables(2)
     value = ir.load(region.buffer, region.offset(blocked(at, region.extents[-2:])))
-    tile = _temporary(region.buffer, shape, value.dtype, scope)
+    tile = temporary(region.buffer, shape, value.dtype, scope)
     return Map(place, tuple(at), shape, ir.store(tile.buffer, at, value))
 
 

@@ -16,6 +16,7 @@ from tvm.ir import Range
 
 from tilelang_mfma.arch import ALIGNMENT, MAX_THREADS, WAVE, Arch
 from tilelang_mfma.device import ir
+from tilelang_mfma.device.formats import FLOAT4
 from tilelang_mfma.device.helpers import IMPORT
 from tilelang_mfma.layout.tir import as_expr
 from tilelang_mfma.program.call import GEMMS
@@ -115,7 +116,9 @@ def read_kernel(
     for buffer in (*allocated, *effects.buffers):
         static = ir.is_global(buffer) or all(isinstance(n, tirx.IntImm) for n in buffer.shape)
         whole_bytes = buffer.dtype.lanes == 1 and buffer.dtype.bits % 8 == 0
-        if not (static and whole_bytes and buffer.scope() in _SCOPES):
+        if not (
+            static and (whole_bytes or str(buffer.dtype) == FLOAT4) and buffer.scope() in _SCOPES
+        ):
             raise Foreign(f"{buffer.name} is no array of whole bytes of a fixed size")
 
     facts = Facts(_assumptions(blocks[-1].body))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 
 from tvm import tirx
 
@@ -17,9 +18,11 @@ from tilelang_mfma.program.errors import Foreign
 from tilelang_mfma.program.forwarding import with_plain_fills
 from tilelang_mfma.program.gemms import Staging
 from tilelang_mfma.program.kernel import Kernel
+from tilelang_mfma.program.nibbles import as_bytes
 from tilelang_mfma.program.nodes import Gemm, Node, effects_of, expand, redirected, walk
 from tilelang_mfma.program.parse import parse
 from tilelang_mfma.program.reducers import without_reducers
+from tilelang_mfma.program.scales import with_usable_scales
 from tilelang_mfma.program.uniformity import Uniformity
 
 
@@ -36,12 +39,14 @@ class Program:
 
 def read_program(kernel: Kernel) -> Program:
     _check_tile_layouts(kernel)
-    nodes = without_reducers(kernel, parse(kernel, canonical(kernel)))
+    kernel, nodes = as_bytes(kernel, parse(kernel, canonical(kernel)))
+    nodes = without_reducers(kernel, nodes)
     if kernel.asked_threads < kernel.threads:
         nodes = tuple(fragments.only_asked_threads(kernel, nodes, Uniformity.of(kernel, nodes)))
     nodes = fragments.housed(kernel, nodes)
     staging = Staging(kernel, views.bases(kernel, nodes))
     nodes = expand(expand(nodes, staging.around_loop), staging.around_gemm)
+    nodes = expand(nodes, partial(with_usable_scales, staging))
     buffers = effects_of(nodes).buffers
     nodes = redirected(nodes, views.onto_bases(staging.bases, kernel, buffers))
     nodes = expand(redirected(nodes, flat_tensors(kernel, buffers)), views.tidied)

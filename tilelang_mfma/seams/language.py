@@ -50,7 +50,7 @@ def gemm_v2(
             along K into uint8, an fp8 kind in uint8, or "xf32" for float32.
         b_format: Likewise for B.
         scale_a: MX scales of A, as M × K/32 E8M0 bytes.
-        scale_b: MX scales of B, as N × K/32. Give both or neither.
+        scale_b: MX scales of B, as N × K/32.
         a_preshuffled: A is a slice of what `preshuffle` returns, and `transpose_A` has no effect.
         b_preshuffled: Likewise for B.
         scale_a_preshuffled: `scale_a` is a slice of what `preshuffle(..., scales=True)` returns.
@@ -73,6 +73,7 @@ def gemm_v2(
         instruction=instruction,
         formats=(a_format, b_format),
         preshuffled=(bool(a_preshuffled), bool(b_preshuffled)),
+        scaled=tuple(side for side, given in enumerate((scale_a, scale_b)) if given is not None),
         scales_preshuffled=(bool(scale_a_preshuffled), bool(scale_b_preshuffled)),
     )
     with blaming(where, (region.buffer for region in (*operands, c))):

@@ -30,6 +30,7 @@ from tilelang_mfma.program.dialect import check_packed_types, in_our_dialect
 from tilelang_mfma.program.errors import Foreign, blaming
 from tilelang_mfma.program.kernel import read_kernel, source_of
 from tilelang_mfma.program.model import read_program
+from tilelang_mfma.program.nibbles import with_byte_pointers
 from tilelang_mfma.runtime.arguments import fit_launcher, only_reading, with_wide_floats
 from tilelang_mfma.seams.failures import refusing
 from tilelang_mfma.seams.simplifying import flatten_buffers, simplify, with_hidden_counts
@@ -204,6 +205,6 @@ def _finished(function: tirx.PrimFunc, arch: Arch) -> tirx.PrimFunc:
     else:  # Beside matrix work, exp2 is a softmax's, whose denormal results count for nothing.
         used = map(helpers.called, ir.nodes(function.body, tirx.Evaluate))
         fast = ["tirx.exp2"] * any(helper and helper.definition for helper in used)
-    check_packed_types(function, arch)
+    check_packed_types(function := with_byte_pointers(function), arch)
     function = use_our_arithmetic(with_hidden_counts(fold_lds_addresses(function)), arch, fast)
     return helpers.attach(with_traps(use_our_atomics(function)))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from tilelang.layout import Layout
@@ -18,7 +18,7 @@ from tilelang_mfma.device import helpers, ir
 from tilelang_mfma.device.formats import OPERAND_FORMATS
 from tilelang_mfma.intrinsics import MatrixCoreIntrinEmitter
 from tilelang_mfma.intrinsics.nest import Arrangement, Held, Nest, Source
-from tilelang_mfma.intrinsics.tiling import OPERANDS, Problem, Tiling
+from tilelang_mfma.intrinsics.tiling import Problem, Tiling
 from tilelang_mfma.intrinsics.transfer import Window
 from tilelang_mfma.layout.swizzle import TileLayout, stacked
 from tilelang_mfma.layout.tiles import plan_tile
@@ -49,7 +49,7 @@ class GemmPlan:
 
     def node(self) -> Any:
         """A `tl.Gemm` that carries this plan, in which its scales and options are too."""
-        call = replace(self.call, operands=self.call.operands[:2]).to_tir()
+        call = self.call.unscaled().to_tir()
         return Op.get(GEMM).get_attr("TLOpBuilder")(call.args, {_PLAN: self})
 
 
@@ -89,7 +89,7 @@ class GemmMFMA:
         plan = self._plan(arch, Team.of(0, int(thread_nums)))
         emitter, c = MatrixCoreIntrinEmitter.for_tiling(plan.tiling), plan.call.c.buffer
         layouts = {c: emitter.make_mfma_store_layout(c)}
-        for role, region, tile in zip(OPERANDS, plan.call.operands, plan.tiles, strict=False):
+        for role, region, tile in zip(plan.call.roles, plan.call.operands, plan.tiles, strict=True):
             if region.in_registers:
                 layouts[region.buffer] = emitter.make_mfma_load_layout(region.buffer, role)
             elif tile is not None:
@@ -189,7 +189,7 @@ def _warn_of_widening(problem: Problem) -> None:
         for f, used in zip(problem.formats, problem.multiplied_as, strict=True)
         if f.minifloat and used is not f
     ]
-    if foreign:
+    if len(foreign) == 2:  # Beside a 16-bit operand, widening is what was asked for.
         native = [
             f.dtypes[0]
             for f in OPERAND_FORMATS
@@ -202,7 +202,7 @@ def _warn_of_widening(problem: Problem) -> None:
         )
         warnings.warn(
             f"{arch.name} cannot multiply {' by '.join(foreign)}, so both operands are widened "
-            "exactly to bfloat16. That costs about ten VALU instructions for each element read, "
+            "exactly to bfloat16. That costs up to ten VALU instructions for each element read, "
             f"and runs at the 16-bit rate; {remedy}",
             WideningWarning,
             stacklevel=2,

@@ -36,34 +36,6 @@ template <int Size, int Count, int Stride> struct Slice {
   }
 };
 
-enum Specials { none, ieee, all_ones, negative_zero };
-
-// A slice of packed minifloats, read as bf16.
-template <class S, int Exponent, int Mantissa, int Bias, Specials Kind> struct Widened {
-  static constexpr int width = 1 + Exponent + Mantissa;
-
-  static TL_DEVICE unsigned short widen(unsigned code) {
-    constexpr unsigned top = 1u << (width - 1), one = 1u << Mantissa, infinity = top - one;
-    const unsigned magnitude = code & (top - 1);
-    // Read as a normal number, a denormal is too large by half of the smallest normal, and halved.
-    const float normal = __builtin_bit_cast(float, (magnitude << (23 - Mantissa)) + ((127 - Bias) << 23));
-    const float smallest = __builtin_bit_cast(float, (128 - Bias) << 23);
-    unsigned wide = __builtin_bit_cast(unsigned, __builtin_fminf(normal, 2 * normal - smallest)) >> 16;
-    if (Kind == ieee && magnitude >= infinity) wide = magnitude == infinity ? 0x7f80 : 0x7fc0;
-    if (Kind == all_ones ? magnitude == top - 1 : Kind == negative_zero && code == top) wide = 0x7fc0;
-    return wide | (code & top) << (16 - width);
-  }
-
-  template <class V> static TL_DEVICE V get(const void *array, int at) {
-    constexpr int count = sizeof(V) / 2;
-    const auto packed = S::template get<unsigned long long>(array, at);
-    Vector<unsigned short, count> wide;
-#pragma unroll
-    for (int i = 0; i < count; ++i) wide[i] = widen(packed >> (i * width) & ((1 << width) - 1));
-    return __builtin_bit_cast(V, wide);
-  }
-};
-
 template <int Bytes> TL_DEVICE void copy_all(void *to, const void *from) { __builtin_memcpy(to, from, Bytes); }
 
 // Into other registers, here. Left to itself, LLVM copies at the end of a trip, and so would wait
@@ -324,37 +296,6 @@ template <class T> TL_DEVICE T from_lane(T value, int mask) {
   for (int &word : bits) word = __builtin_amdgcn_ds_bpermute((lane ^ mask) * 4, word);
   __builtin_memcpy(&value, bits, sizeof(T));
   return value;
-}
-
-// One function for each instruction in use follows. X, Y and D are slices.
-#define TL_MFMA_INSTRUCTION(Name, Builtin, In, InCount, Out, OutCount)                             \
-  template <class X, class Y, class D>                                                             \
-  TL_DEVICE void Name(const void *x, int xi, const void *y, int yi, void *d, int di) {             \
-    D::put(d, di, Builtin(X::template get<Vector<In, InCount>>(x, xi),                             \
-                          Y::template get<Vector<In, InCount>>(y, yi),                             \
-                          D::template get<Vector<Out, OutCount>>(d, di), 0, 0, 0));                \
-  }
-
-// With no scales given, both are the constant 0, which selects the unscaled instruction.
-// LLVM does not know that the scaled one needs every lane, and would sink it into a branch that only
-// some take, such as a ragged store. The empty asm holds it in place.
-#define TL_MFMA_MIXED_INSTRUCTION(Name, Builtin, In, InCount, Out, OutCount)                       \
-  template <class X, class Y, class D, int XFormat, int YFormat, class XScales = void,             \
-            int XByte = 0, class YScales = void, int YByte = 0, bool InAgprs = false>              \
-  TL_DEVICE void Name(const void *x, int xi, const void *y, int yi, void *d, int di,               \
-                      const void *xs = nullptr, int xsi = 0, const void *ys = nullptr, int ysi = 0) { \
-    const auto sum = Builtin(X::template get<Vector<In, InCount>>(x, xi),                          \
-                             Y::template get<Vector<In, InCount>>(y, yi),                          \
-                             D::template get<Vector<Out, OutCount>>(d, di), XFormat, YFormat,      \
-                             XByte, scales<XScales>(xs, xsi), YByte, scales<YScales>(ys, ysi));    \
-    if constexpr (InAgprs) asm volatile("" ::"a"(sum));                                            \
-    else if constexpr (!__is_same(XScales, void)) asm volatile("" ::"v"(sum));                     \
-    D::put(d, di, sum);                                                                            \
-  }
-
-template <class S> TL_DEVICE int scales(const void *array, int at) {
-  if constexpr (__is_same(S, void)) return 0;
-  else return S::template get<int>(array, at);
 }
 
 }  // namespace tl_mfma

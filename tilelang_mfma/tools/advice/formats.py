@@ -55,7 +55,8 @@ def _inputs(case: Case, gemms: Sequence[tuple[Record, Product]]) -> Iterator[tup
 
 
 def _widens(gemm: Record) -> bool:
-    return gemm["a_type"] != gemm["multiplied_as"][0] and bool(FORMATS[gemm["a_type"]].minifloat)
+    are_small = all(FORMATS[gemm[key]].minifloat for key in ("a_type", "b_type"))
+    return are_small and gemm["a_type"] != gemm["multiplied_as"][0]
 
 
 def _own(foreign: Format, arch: Arch) -> Format:
