@@ -102,3 +102,10 @@ def _enabled_and_seeded():
 
     tilelang_mfma.enable()
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def as_chip(chip, _enabled_and_seeded):
+    import tilelang_mfma
+
+    tilelang_mfma.enable(chip)

@@ -6,6 +6,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from . import ops
     from .intrinsics.preshuffle import preshuffle
     from .runtime.libraries import load
     from .runtime.naming import named_by
@@ -20,6 +21,7 @@ __all__ = [
     "gemm_configs",
     "load",
     "named_by",
+    "ops",
     "plot_layout",
     "preshuffle",
     "report",
@@ -33,6 +35,7 @@ _HOMES = {
     "gemm_configs": "runtime.tuning",
     "load": "runtime.libraries",
     "named_by": "runtime.naming",
+    "ops": "ops",
     "plot_layout": "tools.plot",
     "preshuffle": "intrinsics.preshuffle",
     "report": "tools.reporting",
@@ -59,7 +62,8 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     if name != "plot_layout":  # It draws instructions without TileLang.
         _require_tilelang()
-    globals()[name] = value = getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
+    home = importlib.import_module(f".{_HOMES[name]}", __name__)
+    globals()[name] = value = home if name == _HOMES[name] else getattr(home, name)
     return value
 
 

@@ -13,7 +13,8 @@ import inspect
 import operator
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -63,6 +64,21 @@ def disable() -> None:
 def enabled_chip() -> str | None:
     """The `arch` in force, or None while disabled."""
     return _installed[0] if _installed else None
+
+
+@contextmanager
+def enabled() -> Iterator[None]:
+    """For the whole process meanwhile. A disabled TileLang is disabled again afterwards."""
+    with _lock, ExitStack() as afterwards:
+        if _installed is None:
+            enable()
+            afterwards.callback(disable)
+        yield
+
+
+def automatic_chip() -> str:
+    """What the target `"hip"` means, or would once enabled."""
+    return targets.default_chip(enabled_chip() or _DEFAULT_CHIP)
 
 
 def compile_stock(func: Any, out_idx: Any = None, target: Any = "auto", **options: Any) -> Any:

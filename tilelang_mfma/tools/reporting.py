@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from tilelang_mfma import sim
+from tilelang_mfma.ops.launching import call_of, is_operator
+from tilelang_mfma.seams.backend import enabled
 from tilelang_mfma.tools.advice import advise
 from tilelang_mfma.tools.compiled import Compiled
 from tilelang_mfma.tools.facts import gather
@@ -69,7 +71,8 @@ def report(
     It needs no GPU: a few workgroups of each `T.Kernel` run on the simulator.
 
     Args:
-        kernel: What `tilelang.compile` returns.
+        kernel: What `tilelang.compile` returns, or an operator of `ops`, which needs `inputs`.
+            Give an operator its keywords with `functools.partial`.
         inputs: The arguments of a call, which are left unchanged. Without them the tensors hold
             zeros, which will not do where lengths or indices come from a tensor.
         sizes: In place of `inputs`, the dynamic sizes and scalars by name. The report assumes
@@ -83,6 +86,20 @@ def report(
         raise ValueError("inputs and sizes are both given, but the inputs fix every size: drop one")
     if workgroup is not None and not (isinstance(workgroup, Sequence) and 1 <= len(workgroup) <= 3):
         raise ValueError(f"workgroup is {workgroup!r}: give its place in the grid, as (0, 0, 0)")
+    if not is_operator(kernel):
+        return _report(kernel, inputs, sizes, workgroup)
+    if inputs is None:
+        raise ValueError("an operator picks its kernel by its arguments: give inputs=[...]")
+    with enabled():
+        return _report(*call_of(kernel, inputs), None, workgroup)
+
+
+def _report(
+    kernel: Any,
+    inputs: Sequence[Any] | None,
+    sizes: Mapping[str, float] | None,
+    workgroup: Sequence[int] | None,
+) -> Report:
     compiled = Compiled(kernel)
     study = gather(compiled, inputs, sizes or {}, workgroup)
     runs = {symbol: trial.seen.run for symbol, trial in study.trials.items() if trial.seen}

@@ -11,4 +11,4 @@ runs:
     - shell: bash
       run: |
         pip install torch==2.13.0 --index-url https://download.pytorch.org/whl/cpu
-        pip install -e ".[test,lint,triton]"
+        pip install -e ".[test,lint,triton,transformers]"

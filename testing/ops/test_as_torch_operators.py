@@ -1,0 +1,115 @@
+"""Each operator under `opcheck` and `torch.compile`, and in a graph's capture."""
+
+import functools
+import json
+
+import pytest
+import torch
+from ops_kit import awq, dense
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import tilelang_mfma
+from tilelang_mfma import ops
+from tilelang_mfma.ops import launching
+
+
+def numbers(*shape, grad=False):
+    return dense(shape)[0].requires_grad_(grad)
+
+
+def pages(rows):
+    return torch.arange(2 * rows).view(rows, 2).int(), torch.full((rows,), 11).int()
+
+
+def routes(rows):
+    return torch.arange(2 * rows).view(rows, 2) % 3, torch.rand(rows, 2)
+
+
+@functools.cache
+def int4():
+    return awq((24, 128))[0]
+
+
+CASES = {
+    "linear": (
+        ops.linear,
+        lambda rows: (
+            numbers(rows, 40, grad=True),
+            *(numbers(*s, grad=True) for s in [(24, 40), (24,)]),
+        ),
+    ),
+    "quantized": (ops.linear, lambda rows: (numbers(rows, 128, grad=True), int4())),
+    "attention": (
+        functools.partial(ops.attention, is_causal=True),
+        lambda rows: [numbers(2, rows, 2, 16).transpose(1, 2).requires_grad_() for _ in range(3)],
+    ),
+    "paged_attention": (
+        ops.paged_attention,
+        lambda rows: (numbers(rows, 4, 16), *numbers(2, 12, 8, 2, 16), *pages(rows)),
+    ),
+    "mla_decode": (
+        functools.partial(ops.mla_decode, scale=0.1, value_size=32),
+        lambda rows: (numbers(rows, 8, 48), numbers(12, 8, 48), *pages(rows)),
+    ),
+    "moe": (ops.moe, lambda rows: (numbers(rows, 16), *numbers(3, 3, 16, 16), *routes(rows))),
+    "chunk_kkt": (ops.chunk_kkt, lambda rows: (numbers(1, rows, 1, 16), torch.rand(1, rows, 2))),
+}
+each = pytest.mark.parametrize(("operator", "inputs"), CASES.values(), ids=CASES)
+
+
+class Calls(TorchDispatchMode):
+    """Notes the calls of our own operators."""
+
+    def __init__(self):
+        super().__init__()
+        self.found = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.found += [(function, args)] * (function.namespace == "tilelang_mfma")
+        return function(*args, **kwargs or {})
+
+
+@each
+def test_opcheck(operator, inputs):
+    with Calls() as calls:
+        result = operator(*(given := inputs(4)))
+        if result.requires_grad:
+            result.backward(torch.ones_like(result))
+    assert calls.found
+    for function, args in calls.found:
+        has_gradient = given[0].requires_grad and "backward" not in str(function)
+        leaves = [
+            x.detach().requires_grad_(has_gradient and x.dtype == torch.bfloat16)
+            if isinstance(x, torch.Tensor)
+            else x
+            for x in args
+        ]
+        assert set(torch.library.opcheck(function, tuple(leaves)).values()) == {"SUCCESS"}
+
+
+@each
+def test_one_compiled_graph_serves_any_rows(operator, inputs):
+    torch.compiler.reset()
+    compiled = torch.compile(operator, fullgraph=True, dynamic=True, backend="aot_eager")
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for rows in (5, 6):
+            given = inputs(rows)
+            assert torch.equal(compiled(*given), operator(*given))
+
+
+@each
+def test_report(operator, inputs):
+    facts = json.loads(tilelang_mfma.report(operator, inputs=inputs(4)).json())
+    assert facts["microseconds"] > 0
+    assert all(kernel["sample"]["faults"] == [] for kernel in facts["kernels"])
+
+
+@each
+def test_nothing_waits_for_the_gpu(operator, inputs, request, monkeypatch):
+    expected = operator(*(given := inputs(4)))
+    gpu = request.getfixturevalue("gpu")
+    monkeypatch.setattr(launching, "compiled", functools.cache(launching.compiled.__wrapped__))
+    assert torch.equal(operator(*given), expected) and gpu.hip.launches
+    with gpu.capture() as launches:
+        operator(*given)
+    assert launches

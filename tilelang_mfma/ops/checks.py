@@ -1,0 +1,46 @@
+"""Refusals of an operator's arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+HALVES = (torch.float16, torch.bfloat16)
+FLOATS = (*HALVES, torch.float32)
+INDICES = (torch.int32, torch.int64)
+
+
+def expect(
+    name: str, tensor: Any, dtypes: Sequence[torch.dtype], shape: Sequence[Any] | None = None
+) -> None:
+    """In `shape`, a name stands for any size."""
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"{name} is a {type(tensor).__name__}: pass a torch.Tensor")
+    if tensor.dtype not in dtypes:
+        raise ValueError(f"{name} has dtype {tensor.dtype}: pass {' or '.join(map(str, dtypes))}")
+    if shape is not None and not (
+        tensor.ndim == len(shape)
+        and all(isinstance(n, str) or n == m for n, m in zip(shape, tensor.shape, strict=True))
+    ):
+        raise ValueError(
+            f"{name} has shape {tuple(tensor.shape)}: pass ({', '.join(map(str, shape))})"
+        )
+
+
+def expect_axes(name: str, tensor: Any, dtypes: Sequence[torch.dtype], *last: Any) -> None:
+    """Any axes may come before these."""
+    leading = max(getattr(tensor, "ndim", 0) - len(last), 0)
+    expect(name, tensor, dtypes, (*getattr(tensor, "shape", ())[:leading], *last))
+
+
+def expect_together(**tensors: torch.Tensor | None) -> None:
+    (first, device), *others = ((name, t.device) for name, t in tensors.items() if t is not None)
+    for name, other in others:
+        if other != device:
+            raise ValueError(f"{name} is on {other}, but {first} is on {device}: move it there")
+
+
+def int32(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to(torch.int32).contiguous()

@@ -1,0 +1,58 @@
+"""The chunked K·Kᵀ step of gated linear attention."""
+
+from typing import Any
+
+import tilelang.language as T
+
+from tilelang_mfma.ops.kernels import sequences
+from tilelang_mfma.ops.kernels.softmax import LOG2_E
+
+_DEPTH = 64
+
+
+def chunk_kkt(
+    heads: int, value_heads: int, size: int, chunk: int, dtype: str, is_gated: bool, is_packed: bool
+) -> Any:
+    batch, tokens, bounds = map(T.dynamic, ("batch", "tokens", "bounds"))
+
+    @T.prim_func
+    def chunk_kkt(
+        Keys: T.Tensor((batch, tokens, heads, size), dtype),
+        Beta: T.Tensor((batch, tokens, value_heads), "float32"),
+        G: T.Tensor((batch, tokens, value_heads), "float32"),
+        Starts: T.Tensor((bounds,), "int32"),
+        A: T.Tensor((batch, tokens, value_heads, chunk), "float32"),
+    ) -> None:
+        count = (
+            sequences.most_blocks(tokens, Starts, chunk) if is_packed else T.ceildiv(tokens, chunk)
+        )
+        with T.Kernel(count, value_heads, batch, threads=256) as (number, h, b):
+            k = T.alloc_shared((chunk, _DEPTH), dtype)
+            g = T.alloc_shared((chunk,), "float32")
+            beta = T.alloc_fragment((chunk,), "float32")
+            a = T.alloc_fragment((chunk, chunk), "float32")
+            if is_packed:
+                sequence, row = sequences.find_block(Starts, number, chunk)
+                start, length = sequences.extent(Starts, sequence, tokens)
+            else:
+                row, start, length = number * chunk, 0, tokens
+            first, head = start + row, h // (value_heads // heads)
+
+            if row < length:
+                T.copy(Beta[b, first : first + chunk, h], beta)
+                if is_gated:
+                    T.copy(G[b, first : first + chunk, h], g)
+                T.clear(a)
+                for step in T.Pipelined(T.ceildiv(size, _DEPTH), num_stages=2):
+                    at = step * _DEPTH
+                    T.copy(Keys[b, first : first + chunk, head, at : at + _DEPTH], k)
+                    T.gemm(k, k, a, transpose_B=True)
+                for i, j in T.Parallel(chunk, chunk):
+                    gate = T.exp2((g[i] - g[j]) * LOG2_E) if is_gated else 1
+                    # Above the diagonal the gate may be infinite, and 0 times that would be NaN.
+                    a[i, j] = T.if_then_else(i > j, beta[i] * a[i, j] * gate, 0)
+                for i, j in T.Parallel(chunk, chunk):
+                    if row + i < length:
+                        A[b, first + i, h, j] = a[i, j]
+
+    return chunk_kkt

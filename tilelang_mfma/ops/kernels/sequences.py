@@ -1,0 +1,46 @@
+"""Sequences that lie end to end, cut into blocks with no table and no look at their lengths.
+
+The blocks of sequence s are numbered from `Starts[s] // block + s`. That leaves each enough
+numbers, and at most one to spare.
+"""
+
+from typing import Any
+
+import tilelang.language as T
+
+
+@T.macro
+def settled(value: Any) -> Any:
+    """The same number, unseen by TileLang's simplifier, which takes minutes over nested limits."""
+    variable = T.alloc_var("int32")
+    variable = value
+    number = variable + 0
+    return number
+
+
+def most_blocks(rows: Any, Starts: Any, block: int) -> Any:
+    return rows // block + Starts.shape[0] - 1
+
+
+@T.macro
+def find_block(Starts: Any, number: Any, block: int) -> Any:
+    """Its sequence, and its first row within that. A spare number's row is past the end."""
+    low, high = T.alloc_var("int32", init=0), T.alloc_var("int32")
+    high = Starts.shape[0] - 1
+    while high - low > 1:
+        middle = (low + high) // 2
+        if Starts[middle] // block + middle <= number:
+            low = middle
+        else:
+            high = middle
+    sequence = T.max(low, 0)
+    row = (number - Starts[sequence] // block - sequence) * block
+    row = settled(T.if_then_else(row < 0, Starts[sequence + 1], row))
+    return sequence, T.max(row, 0)
+
+
+@T.macro
+def extent(Starts: Any, sequence: Any, rows: Any) -> Any:
+    """Its first row and its length, kept within the tensor whatever `Starts` holds."""
+    start = T.max(Starts[sequence], 0)
+    return start, settled(T.max(T.min(Starts[sequence + 1], rows) - start, 0))

@@ -1,0 +1,68 @@
+"""`chunk_kkt`."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from tilelang_mfma.ops.checks import FLOATS, HALVES, INDICES, expect, expect_together, int32
+from tilelang_mfma.ops.kernels import kkt
+from tilelang_mfma.ops.launching import dtype_of, launch
+
+_LARGEST_CHUNK = 256
+
+
+def chunk_kkt(
+    k: Tensor,
+    beta: Tensor,
+    g: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    *,
+    chunk_size: int = 64,
+) -> Tensor:
+    """In each chunk, `beta[i] * (k[i] · k[j]) * exp(g[i] - g[j])` where i > j, and else 0.
+
+    Args:
+        k: (batch, tokens, heads, size).
+        beta: (batch, tokens, value_heads), a multiple of the heads.
+        g: Likewise, already summed within its chunk.
+        cu_seqlens: For a batch of one: where each sequence starts, and then where the last ends.
+            Each starts a new chunk.
+
+    Returns:
+        (batch, tokens, value_heads, chunk_size), in float32.
+    """
+    expect("k", k, HALVES, ("batch" if cu_seqlens is None else 1, "tokens", "heads", "size"))
+    expect("beta", beta, FLOATS, (*k.shape[:2], "value_heads"))
+    if not k.shape[2] or beta.shape[2] % k.shape[2]:
+        raise ValueError(f"beta has {beta.shape[2]} heads: pass a multiple of k's {k.shape[2]}")
+    if not 0 < chunk_size <= _LARGEST_CHUNK:
+        raise ValueError(f"chunk_size is {chunk_size}: give 1 to {_LARGEST_CHUNK}")
+    if g is not None:
+        expect("g", g, FLOATS, beta.shape)
+    if cu_seqlens is not None:
+        expect("cu_seqlens", cu_seqlens, INDICES, ("sequences + 1",))
+    expect_together(k=k, beta=beta, g=g, cu_seqlens=cu_seqlens)
+    return _chunk_kkt(k, beta, g, cu_seqlens, chunk_size)
+
+
+def _result(k: Tensor, beta: Tensor, g: Tensor | None, starts: Tensor | None, chunk: int) -> Tensor:
+    return k.new_empty(*beta.shape, chunk, dtype=torch.float32)
+
+
+@torch.library.custom_op("tilelang_mfma::chunk_kkt", mutates_args=())
+def _chunk_kkt(
+    k: Tensor, beta: Tensor, g: Tensor | None, starts: Tensor | None, chunk: int
+) -> Tensor:
+    a = _result(k, beta, g, starts, chunk)
+    if starts is not None or not k.numel():  # Some rows may be in no sequence.
+        a.zero_()
+    if k.numel() and a.numel() and (starts is None or len(starts) > 1):
+        sizes = k.shape[2], beta.shape[2], k.shape[3], chunk
+        lines = (x if x is None else x.float().contiguous() for x in (beta, g))
+        arguments = k.contiguous(), *lines, None if starts is None else int32(starts), a
+        launch(kkt.chunk_kkt, (*sizes, dtype_of(k), g is not None, starts is not None), *arguments)
+    return a
+
+
+_chunk_kkt.register_fake(_result)
