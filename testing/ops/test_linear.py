@@ -28,7 +28,7 @@ def test_result_and_gradients(chip, m, n, k, dtype):
 
 
 @on(*CHIPS)
-@pytest.mark.parametrize("tile", [(256, 256, 1), (96, 128, 4), (4, 8, 2)])
+@pytest.mark.parametrize("tile", [(256, 256, 1), (80, 160, 4), (12, 24, 1), (4, 8, 2)])
 def test_tiles_that_only_larger_shapes_get(chip, tile, monkeypatch):
     (x, _), (w, _), (bias, _) = dense((tile[0] + 3, 1400)), dense((tile[1] + 6, 1400)), dense((1,))
     forced = tiles._Weight(ARCHS[chip], *w.shape, 2)._tile(*tile)

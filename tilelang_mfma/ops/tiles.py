@@ -17,12 +17,13 @@ from tilelang_mfma.ops.kernels.readers import Dense, Reader, Tile
 from tilelang_mfma.runtime.tuning import sketch
 from tilelang_mfma.sim import timing
 
-MOST_TILES = 8
-"""For one weight, whatever the rows."""
+_MOST_TILES = 8
+"""For one weight, up to the most of the usual rows. All more share one further tile."""
 
-_SIDES = (4, 8, 16, 32, 48, 64, 96, 128, 192, 256)
+_SIDES = (4, 8, 12, 16, 24, 32, 48, 64, 80, 96, 128, 160, 192, 256)
 _SPLITS = (1, 2, 4, 8, 16)
-_USUAL_ROWS = sorted({*(1 << i for i in range(16)), *(3 << i for i in range(3, 11))})
+_USUAL_ROWS = sorted({*(1 << i for i in range(13)), *(3 << i for i in range(3, 11))})
+_MANY_ROWS = 16384
 _TRIP_BYTES = 24 * 1024
 _QUANTIZED_DEPTH = 128
 _HALF = 2
@@ -48,7 +49,7 @@ class _Weight:
         for rows, columns, parts in product(down, across, _SPLITS):
             tile = self._tile(rows, columns, parts)
             is_long = parts == 1 or self.k >= 2 * parts * tile.depth
-            if is_long and (columns == across[0] or columns < 2 * self.n):
+            if is_long and columns <= max(2 * self.n - 1, sketch.BLOCK, across[0]):
                 yield tile
 
     def _tile(self, rows: int, columns: int, parts: int) -> Tile:
@@ -104,7 +105,7 @@ def _menu(weight: _Weight) -> list[Tile]:
     tiles = list(dict.fromkeys(t for m in _USUAL_ROWS for t in weight.contenders(m, every)[:3]))
     costs = np.log([[weight.microseconds(m, tile) for m in _USUAL_ROWS] for tile in tiles])
     chosen = list(range(len(tiles)))
-    while len(chosen) > MOST_TILES:
+    while len(chosen) > _MOST_TILES:
         chosen.remove(min(chosen, key=lambda i: costs[[j for j in chosen if j != i]].min(0).sum()))
     return [tiles[i] for i in chosen]
 
@@ -112,18 +113,21 @@ def _menu(weight: _Weight) -> list[Tile]:
 @lru_cache(maxsize=1 << 16)
 def for_linear(arch: Arch, reader: Reader, rows: int) -> Tile:
     weight = _Weight(arch, reader.n, reader.k, reader.bytes_each)
+    if rows > _USUAL_ROWS[-1]:
+        return _best(weight, _MANY_ROWS)
     return min(_menu(weight), key=lambda tile: weight.microseconds(rows, tile))
 
 
 def for_gradient(arch: Arch, n: int, k: int, rows: int) -> Tile:
     """The rows are this product's K. They are rounded up to a power of four."""
     depth = 4 ** ceil_div((max(rows, 64) - 1).bit_length(), 2)
-    return _best(_Weight(arch, max(k, sketch.BLOCK), depth, _HALF), n)
+    return _best(_Weight(arch, k, depth, _HALF), n)
 
 
 @cache
 def _best(weight: _Weight, m: int) -> Tile:
-    return weight.contenders(m, [t for t in weight.tiles() if min(t[:2]) >= sketch.BLOCK])[0]
+    whole = [t for t in weight.tiles() if t.rows % sketch.BLOCK == t.columns % sketch.BLOCK == 0]
+    return weight.contenders(m, whole)[0]
 
 
 def for_experts(arch: Arch, readers: Sequence[Reader], slots: int) -> Tile:
