@@ -20,6 +20,7 @@ from benchmarks.rows import AiterKernel, Row, integers
 from benchmarks.triton_compiler import TritonCall
 from examples import decode_gemm, flash_attention, kkt, mla_decode, mxfp4, w4a16
 from tilelang_mfma.arch import WAVE
+from tilelang_mfma.ops.kernels.kkt import chunk_kkt
 
 _DTYPES = {"f16": "float16", "bf16": "bfloat16"}
 
@@ -140,7 +141,7 @@ class W4A16(Row):
 class Kkt(Row):
     whole = True
     tolerance = 1e-5
-    tile = _defaults(kkt.kkt)
+    tile = _defaults(chunk_kkt)
     key_size = 128
 
     @property
@@ -149,11 +150,11 @@ class Kkt(Row):
 
     def shape(self, small: bool) -> tuple[int, int, int]:
         """Tokens, key heads and value heads."""
-        return (self.tile.BT + 9, 1, 2) if small else (16384, 16, 32)
+        return (self.tile.chunk + 9, 1, 2) if small else (16384, 16, 32)
 
     @property
     def workgroup_macs(self) -> int:
-        return self.tile.BT**2 * self.key_size
+        return self.tile.chunk**2 * self.key_size
 
     def arguments(self, small: bool) -> list[Any]:
         tokens, heads, value_heads = self.shape(small)
@@ -162,21 +163,24 @@ class Kkt(Row):
             integers((1, tokens, heads, self.key_size), torch.bfloat16, -3, 3),
             torch.rand(each).bfloat16(),
             -torch.rand(each).cumsum(dim=1) / 8,
-            torch.tensor(kkt.spans_of([0, tokens], self.tile.BT), dtype=torch.int32),
-            torch.zeros(*each, self.tile.BT),
+            torch.tensor([0, tokens], dtype=torch.int32),
+            torch.zeros(*each, self.tile.chunk),
         ]
 
     def reference(self, *inputs: Any) -> torch.Tensor:
-        return kkt.reference(*inputs[:3], BT=self.tile.BT)
+        return kkt.reference(*inputs[:3], BT=self.tile.chunk)
 
     def prim_func(self, small: bool, num_stages: int) -> Any:
-        return kkt.kkt(*self.shape(small)[1:], self.key_size, varlen=True, num_stages=num_stages)
+        return chunk_kkt(
+            *self.shape(small)[1:], self.key_size, is_packed=True, num_stages=num_stages
+        )
 
     def triton_call(self, *arguments: Any) -> TritonCall:
-        keys, beta, _, spans, _ = arguments
-        sizes = (keys.shape[2], beta.shape[2], self.key_size, self.tile.BT, self.tile.BK)
-        grid = (len(spans), beta.shape[2])
-        return TritonCall(triton_models.kkt, grid, (*arguments, *sizes), _tile_keywords(self.tile))
+        keys, beta, g, starts, a = arguments
+        spans = starts.new_tensor(kkt.spans_of(starts.tolist(), self.tile.chunk))
+        sizes = (keys.shape[2], beta.shape[2], self.key_size, self.tile.chunk, self.tile.depth)
+        grid, args = (len(spans), beta.shape[2]), (keys, beta, g, spans, a, *sizes)
+        return TritonCall(triton_models.kkt, grid, args, {"num_warps": 4})
 
 
 @dataclass(frozen=True)

@@ -6,59 +6,24 @@ For `k` of [B, T, H, K], and `beta` and `g` of [B, T, HV], each chunk of BT rows
 
 as [B, T, HV, BT] in float32. `g` is optional, and already summed within its chunk. With
 `cu_seqlens`, the sequences lie end to end along T, and each starts a new chunk.
+
+`ops.chunk_kkt` runs the same kernel, untuned. Its module is private, so copy it to build on it.
 """
 
 import itertools
-import math
 
 import tilelang
-import tilelang.language as T
 import torch
 from tilelang.autotuner import set_autotune_inputs
 
 import tilelang_mfma
+from tilelang_mfma.ops.kernels.kkt import chunk_kkt
 
 
-def kkt(
-    H, HV, K, BT=64, varlen=False, gated=True, dtype="bfloat16", BK=64, num_stages=2, threads=256
-):
+def kkt(H, HV, K, BT=64, varlen=False, gated=True, dtype="bfloat16", BK=64, num_stages=2):
     if HV % H:
         raise ValueError(f"HV={HV} must be a multiple of H={H}")
-    batch, tokens, chunks = T.dynamic("batch"), T.dynamic("tokens"), T.dynamic("chunks")
-
-    @T.prim_func
-    def kkt(
-        Keys: T.Tensor((batch, tokens, H, K), dtype),
-        Beta: T.Tensor((batch, tokens, HV), dtype),
-        G: T.Tensor((batch, tokens, HV), "float32"),  # None unless gated.
-        Spans: T.Tensor((chunks, 2), "int32"),  # None unless varlen.
-        A: T.Tensor((batch, tokens, HV, BT), "float32"),
-    ):
-        blocks = chunks if varlen else T.ceildiv(tokens, BT)
-        with T.Kernel(blocks, HV, batch, threads=threads) as (chunk, h, b):
-            k = T.alloc_shared((BT, BK), dtype)
-            g = T.alloc_shared((BT,), "float32")
-            beta = T.alloc_fragment((BT,), "float32")
-            a = T.alloc_fragment((BT, BT), "float32")
-            start = Spans[chunk, 0] if varlen else chunk * BT
-            end = Spans[chunk, 1] if varlen else tokens
-
-            T.copy(Beta[b, start : start + BT, h], beta)
-            if gated:
-                T.copy(G[b, start : start + BT, h], g)
-            T.clear(a)
-            for step in T.Pipelined(T.ceildiv(K, BK), num_stages=num_stages):
-                T.copy(Keys[b, start : start + BT, h // (HV // H), step * BK : (step + 1) * BK], k)
-                T.gemm_v2(k, k, a, transpose_B=True)
-            for i, j in T.Parallel(BT, BT):
-                gate = T.exp2((g[i] - g[j]) * math.log2(math.e)) if gated else 1
-                # Above the diagonal the gate may be infinite, and 0 times that would be NaN.
-                a[i, j] = T.if_then_else(i > j, beta[i] * a[i, j] * gate, 0)
-            for i, j in T.Parallel(BT, BT):
-                if start + i < end:
-                    A[b, start + i, h, j] = a[i, j]
-
-    return kkt
+    return chunk_kkt(H, HV, K, BT, varlen, gated, dtype, dtype, BK, num_stages)
 
 
 def tuner(target="auto"):
@@ -75,10 +40,10 @@ def spans_of(cu_seqlens, BT):
 
 def chunked_kkt(tuned, k, beta, g=None, cu_seqlens=None, BT=64):
     varlen, dtype = cu_seqlens is not None, str(k.dtype).removeprefix("torch.")
-    spans = cu_seqlens.new_tensor(spans_of(cu_seqlens.tolist(), BT)).int() if varlen else None
-    with set_autotune_inputs(k, beta, g, spans):
+    starts = cu_seqlens.int() if varlen else None
+    with set_autotune_inputs(k, beta, g, starts):
         kernel = tuned(k.shape[2], beta.shape[2], k.shape[3], BT, varlen, g is not None, dtype)
-    return kernel(k, beta, g, spans)
+    return kernel(k, beta, g, starts)
 
 
 def reference(k, beta, g=None, cu_seqlens=None, BT=64):

@@ -26,9 +26,7 @@ def check(result, *arguments):
 @functools.cache
 def ragged(chip):
     kernel = compiled(kkt.kkt(2, 6, 72, varlen=True, BK=32), chip)
-    return lambda k, beta, g, starts: kernel(
-        k, beta, g, torch.tensor(kkt.spans_of(starts.tolist(), 64), dtype=torch.int32)
-    )
+    return lambda k, beta, g, starts: kernel(k, beta, g, starts.int())
 
 
 def test_the_reference_is_the_formula():

@@ -49,7 +49,7 @@ EXAMPLES = {
     "fp8": (lambda _: fp8_block_scales.fp8_block_scales(*SHAPE), {}),
     "gemm": (lambda _: gemm.matmul(*SHAPE), {}),
     "grouped": (lambda _: grouped_gemm.grouped_gemm(2, 2, 128, 1024), {"tokens": 64, "tiles": 1}),
-    "kkt": (lambda _: kkt.kkt(1, 1, 128), {"batch": 1, "tokens": 64, "chunks": 1}),
+    "kkt": (lambda _: kkt.kkt(1, 1, 128), {"batch": 1, "tokens": 64, "bounds": 2}),
     "mla": (lambda _: mla_decode.mla_decode(16, 16, 1.0), mla_inputs),
     "mxfp4": (lambda _: mxfp4.mxfp4(*SHAPE), {}),
     "preshuffled": (lambda _: preshuffled_weights.preshuffled(*SHAPE), {}),

@@ -59,9 +59,10 @@ def _chunk_kkt(
         a.zero_()
     if k.numel() and a.numel() and (starts is None or len(starts) > 1):
         sizes = k.shape[2], beta.shape[2], k.shape[3], chunk
-        lines = (x if x is None else x.float().contiguous() for x in (beta, g))
-        arguments = k.contiguous(), *lines, None if starts is None else int32(starts), a
-        launch(kkt.chunk_kkt, (*sizes, dtype_of(k), g is not None, starts is not None), *arguments)
+        form = starts is not None, g is not None, dtype_of(k), dtype_of(beta)
+        g = None if g is None else g.float().contiguous()
+        arguments = k.contiguous(), beta.contiguous(), g, None if starts is None else int32(starts)
+        launch(kkt.chunk_kkt, (*sizes, *form), *arguments, a)
     return a
 
 

@@ -7,18 +7,26 @@ import tilelang.language as T
 from tilelang_mfma.ops.kernels import sequences
 from tilelang_mfma.ops.kernels.softmax import LOG2_E
 
-_DEPTH = 64
-
 
 def chunk_kkt(
-    heads: int, value_heads: int, size: int, chunk: int, dtype: str, is_gated: bool, is_packed: bool
+    heads: int,
+    value_heads: int,
+    size: int,
+    chunk: int = 64,
+    is_packed: bool = False,
+    is_gated: bool = True,
+    dtype: str = "bfloat16",
+    beta_dtype: str = "bfloat16",
+    depth: int = 64,
+    num_stages: int = 2,
 ) -> Any:
+    """`G` is None unless it is gated, and `Starts` unless it is packed."""
     batch, tokens, bounds = map(T.dynamic, ("batch", "tokens", "bounds"))
 
     @T.prim_func
     def chunk_kkt(
         Keys: T.Tensor((batch, tokens, heads, size), dtype),
-        Beta: T.Tensor((batch, tokens, value_heads), "float32"),
+        Beta: T.Tensor((batch, tokens, value_heads), beta_dtype),
         G: T.Tensor((batch, tokens, value_heads), "float32"),
         Starts: T.Tensor((bounds,), "int32"),
         A: T.Tensor((batch, tokens, value_heads, chunk), "float32"),
@@ -27,7 +35,7 @@ def chunk_kkt(
             sequences.most_blocks(tokens, Starts, chunk) if is_packed else T.ceildiv(tokens, chunk)
         )
         with T.Kernel(count, value_heads, batch, threads=256) as (number, h, b):
-            k = T.alloc_shared((chunk, _DEPTH), dtype)
+            k = T.alloc_shared((chunk, depth), dtype)
             g = T.alloc_shared((chunk,), "float32")
             beta = T.alloc_fragment((chunk,), "float32")
             a = T.alloc_fragment((chunk, chunk), "float32")
@@ -43,9 +51,9 @@ def chunk_kkt(
                 if is_gated:
                     T.copy(G[b, first : first + chunk, h], g)
                 T.clear(a)
-                for step in T.Pipelined(T.ceildiv(size, _DEPTH), num_stages=2):
-                    at = step * _DEPTH
-                    T.copy(Keys[b, first : first + chunk, head, at : at + _DEPTH], k)
+                for step in T.Pipelined(T.ceildiv(size, depth), num_stages=num_stages):
+                    at = step * depth
+                    T.copy(Keys[b, first : first + chunk, head, at : at + depth], k)
                     T.gemm(k, k, a, transpose_B=True)
                 for i, j in T.Parallel(chunk, chunk):
                     gate = T.exp2((g[i] - g[j]) * LOG2_E) if is_gated else 1
