@@ -93,10 +93,7 @@ def decode(form: Form) -> Any:
             for step in T.Pipelined(T.min(share, blocks - part * share), num_stages=2):
                 first = (part * share + step) * block
                 k = gather(K, Table, b, kv_head, first, length)
-                if form.values is None:
-                    v = k[:, :value_size]
-                else:
-                    v = gather(V, Table, b, kv_head, first, length)
+                v = gather(V, Table, b, kv_head, first, length) if form.values else k
                 if form.is_sparse:
                     T.copy(Table[b, first], listed)
                 T.gemm(q, k, s, transpose_B=True, clear_accum=True)
@@ -106,7 +103,7 @@ def decode(form: Form) -> Any:
                     s[i, j] = T.if_then_else(seen, s[i, j] * factor, -T.infinity("float32"))
                 softmax.take_in(s, out, top, total, 1)
                 T.copy(s, p)
-                T.gemm(p, v, out, policy=T.GemmWarpPolicy.FullCol)
+                T.gemm(p, v[:, :value_size], out, policy=T.GemmWarpPolicy.FullCol)
             softmax.finish(out, top, total, 1)
             if values.is_scaled:
                 for i, d in T.Parallel(rows, value_size):
