@@ -225,3 +225,22 @@ def test_registers_are_reported_as_on_a_gpu():
     (used,) = executable_of(kernel).build.resources.values()
     assert (kernel.n_regs, kernel.n_spills) == (used.vgpr_count, 0)
     assert kernel.n_regs > 0
+
+
+def test_tensors_that_a_macro_gives_one_name_keep_their_own_sizes(device):
+    @T.macro
+    def last(tensors, Out, at):
+        (X,) = tensors
+        with T.Kernel(1, threads=64):
+            Out[at] = X[X.shape[0] - 1]
+
+    m, n = T.dynamic("m"), T.dynamic("n")
+
+    @T.prim_func
+    def lasts(A: T.Tensor((m,), "int32"), B: T.Tensor((n,), "int32"), Out: T.Tensor((2,), "int32")):
+        last((A,), Out, 0)
+        last((B,), Out, 1)
+
+    kernel = tilelang.compile(lasts, out_idx=-1, target=hip())
+    a, b = (torch.arange(size, dtype=torch.int32).to(device) for size in (9, 5))
+    assert kernel(a, b).tolist() == [8, 4]

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
+
+from tilelang import tvm
 
 from tilelang_mfma.arch import ALIGNMENT
 from tilelang_mfma.device import ir
@@ -24,6 +27,18 @@ def only_reading(tensors: Iterable[Any], launch: Any) -> Any:
     for data in tensors:
         launch = tirx.AttrStmt(data, _ONLY_READ, 0, launch)
     return launch
+
+
+def name_tensors_apart(function: Any) -> None:
+    """The launcher finds a tensor's sizes by its name, and `x = A` in a macro renames `A`."""
+    uses = Counter(buffer.data.name for buffer in function.buffer_map.values())
+    for handle, buffer in function.buffer_map.items():
+        if uses[buffer.data.name] > 1:
+            name = handle.name.removesuffix("_handle")
+            while name in uses:
+                name += "_"
+            uses[name] = 1
+            tvm.script.ir_builder.IRBuilder.name(name, buffer)
 
 
 def with_wide_floats(function: Any) -> Any:

@@ -31,7 +31,12 @@ from tilelang_mfma.program.errors import Foreign, blaming
 from tilelang_mfma.program.kernel import read_kernel, source_of
 from tilelang_mfma.program.model import read_program
 from tilelang_mfma.program.nibbles import with_byte_pointers
-from tilelang_mfma.runtime.arguments import fit_launcher, only_reading, with_wide_floats
+from tilelang_mfma.runtime.arguments import (
+    fit_launcher,
+    name_tensors_apart,
+    only_reading,
+    with_wide_floats,
+)
 from tilelang_mfma.seams.failures import refusing
 from tilelang_mfma.seams.simplifying import flatten_buffers, simplify, with_hidden_counts
 from tilelang_mfma.tileop.gemm_mfma import check_target, chip_of
@@ -105,6 +110,8 @@ def lower_module(mod: IRModule, target: Target) -> IRModule:
     calls = (call for f in mod.functions.values() for call in ir.nodes(f.body, tirx.Call))
     for call in (call for call in calls if ir.op_name(call) in GEMMS):
         check_target(target, call.annotations or {})
+    for function in mod.functions.values():
+        name_tensors_apart(function)
     mod = each(lambda function: in_our_dialect(with_wide_floats(function)))(mod)
     if (arch := find_arch(chip_of(target))) is None:
         lowered = fit_launcher(ROCMPassPipelineBody(mod, target))
