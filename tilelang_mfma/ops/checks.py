@@ -43,4 +43,4 @@ def expect_together(**tensors: torch.Tensor | None) -> None:
 
 
 def int32(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.to(torch.int32).contiguous()
+    return tensor.int().contiguous()
