@@ -295,5 +295,5 @@ def test_parameters_that_share_an_annotation_are_refused():
         with T.Kernel(1, threads=64):
             T.copy(X, Z)
 
-    with pytest.raises(ValueError, match=r"Z shares its T\.Tensor"):
+    with pytest.raises(ValueError, match=r"X shares its T\.Tensor"):
         compiled(copy)
