@@ -6,7 +6,7 @@ import pytest
 import tilelang.language as T
 import torch
 from kernels import CHIPS, assembly_of, assert_exact, compiled, integers, plan_of
-from test_packed_formats import packed, scaled
+from minifloats import packed, scaled
 
 pytestmark = pytest.mark.filterwarnings("ignore::tilelang_mfma.tileop.gemm_mfma.WideningWarning")
 FP4, E8M0 = "float4_e2m1fn", "float8_e8m0fnu"

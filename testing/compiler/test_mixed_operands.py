@@ -3,83 +3,37 @@
 import ml_dtypes
 import numpy as np
 import pytest
-import tilelang.language as T
 import torch
-from kernels import CHIPS, assembly_of, assert_exact, compiled, integers, plan_of
-from test_packed_formats import FORMATS, packed, scaled
+from kernels import CHIPS, assembly_of, assert_exact, integers, plan_of
+from minifloats import FORMATS, operand, packed, product, scaled
 
 pytestmark = pytest.mark.filterwarnings("ignore::tilelang_mfma.tileop.gemm_mfma.WideningWarning")
 
 
-def operand(name, rows, k, seed):
-    if name in FORMATS:
-        return packed(name, rows, k, seed)
-    values = integers((rows, k), name, seed=seed)
-    return values, values.double()
-
-
-def product(chip, formats, a, b, scales, trips=1, allocate=T.alloc_shared):
-    """A·Bᵀ, where `scales` has a tensor or None for each side."""
-    (m, ka), (n, kb) = ((len(x), x.shape[1] // trips) for x in (a, b))
-    a_type, b_type = (str(x.dtype).removeprefix("torch.") for x in (a, b))
-    a_format, b_format = (name if name.startswith("e") else None for name in formats)
-    has_a, has_b = (given is not None for given in scales)
-    ks = next((given.shape[1] // trips for given in scales if given is not None), 1)
-
-    @T.prim_func
-    def main(
-        A: T.Tensor((m, trips * ka), a_type),
-        B: T.Tensor((n, trips * kb), b_type),
-        SA: T.Tensor((m, trips * ks), "uint8"),
-        SB: T.Tensor((n, trips * ks), "uint8"),
-        C: T.Tensor((m, n), "float32"),
-    ):
-        with T.Kernel(1, threads=128):
-            x, y = T.alloc_shared((m, ka), a_type), allocate((n, kb), b_type)
-            sa, sb = T.alloc_shared((m, ks), "uint8"), allocate((n, ks), "uint8")
-            c = T.alloc_fragment((m, n), "float32")
-            T.clear(c)
-            for i in T.Pipelined(trips, num_stages=2):
-                T.copy(A[0, i * ka], x)
-                T.copy(B[0, i * kb], y)
-                if has_a:
-                    T.copy(SA[0, i * ks], sa)
-                if has_b:
-                    T.copy(SB[0, i * ks], sb)
-                T.gemm_v2(
-                    x, y, c, transpose_B=True, a_format=a_format, b_format=b_format,
-                    scale_a=sa if has_a else None, scale_b=sb if has_b else None,
-                )  # fmt: skip
-            T.copy(c, C)
-
-    kernel = compiled(main, chip)
-    return kernel, kernel(a, b, *scales)
-
-
 @pytest.mark.parametrize(
-    ("chip", "formats", "shape", "sides", "allocate", "gemms"),
+    ("chip", "formats", "shape", "sides", "fragment", "gemms"),
     [
-        ("gfx942", ("bfloat16", "e2m1"), (16, 32, 256), "b", T.alloc_fragment, 1),
-        ("gfx950", ("bfloat16", "e2m1"), (20, 40, 128), "b", T.alloc_shared, 1),
-        ("gfx90a", ("e3m2", "bfloat16"), (32, 16, 96), "a", T.alloc_shared, 1),
-        ("gfx950", ("bfloat16", "e4m3"), (16, 32, 160), "b", T.alloc_fragment, 1),
-        ("gfx942", ("float16", "e2m3"), (32, 32, 68), "", T.alloc_shared, 1),
-        ("gfx950", ("e2m1", "e2m1"), (32, 32, 128), "b", T.alloc_shared, 1),
-        ("gfx950", ("e4m3", "e2m1"), (32, 32, 128), "a", T.alloc_shared, 1),
-        ("gfx950", ("float16", "e2m1"), (16, 32, 64), "b", T.alloc_fragment, 2),
-        ("gfx942", ("bfloat16", "e5m2"), (32, 32, 64), "ab", T.alloc_shared, 2),
-        ("gfx942", ("e2m1", "e2m1"), (32, 32, 128), "ab", T.alloc_shared, 4),
-        ("gfx90a", ("e2m3", "e4m3"), (20, 32, 64), "ab", T.alloc_fragment, 2),
+        ("gfx942", ("bfloat16", "e2m1"), (16, 32, 256), "b", "b", 1),
+        ("gfx950", ("bfloat16", "e2m1"), (20, 40, 128), "b", "", 1),
+        ("gfx90a", ("e3m2", "bfloat16"), (32, 16, 96), "a", "", 1),
+        ("gfx950", ("bfloat16", "e4m3"), (16, 32, 160), "b", "b", 1),
+        ("gfx942", ("float16", "e2m3"), (32, 32, 68), "", "", 1),
+        ("gfx950", ("e2m1", "e2m1"), (32, 32, 128), "b", "", 1),
+        ("gfx950", ("e4m3", "e2m1"), (32, 32, 128), "a", "", 1),
+        ("gfx950", ("float16", "e2m1"), (16, 32, 64), "b", "b", 2),
+        ("gfx942", ("bfloat16", "e5m2"), (32, 32, 64), "ab", "", 2),
+        ("gfx942", ("e2m1", "e2m1"), (32, 32, 128), "ab", "", 4),
+        ("gfx90a", ("e2m3", "e4m3"), (20, 32, 64), "ab", "b", 2),
     ],
 )
-def test_any_pair_takes_scales_on_either_side(chip, formats, shape, sides, allocate, gemms):
+def test_any_pair_takes_scales_on_either_side(chip, formats, shape, sides, fragment, gemms):
     (m, n, k), trips = shape, 4
     (a, x), (b, y) = operand(formats[0], m, trips * k, 0), operand(formats[1], n, trips * k, 1)
     sa, sb = (
         integers((rows, trips * k // 32), "uint8", 126, 128, rows) if side in sides else None
         for side, rows in zip("ab", (m, n), strict=True)
     )
-    kernel, result = product(chip, formats, a, b, (sa, sb), trips, allocate)
+    kernel, result = product(chip, formats, a, b, (sa, sb), trips, fragment)
     x, y = (v if s is None else scaled(v, s) for v, s in ((x, sa), (y, sb)))
     assert_exact(result, x @ y.T)
     assert len(plan_of(kernel)["gemms"]) == gemms

@@ -1,105 +1,38 @@
 """fp4 and fp6 packed into bytes, MX scales, and preshuffled weights."""
 
-import ml_dtypes
-import numpy as np
 import pytest
 import tilelang.language as T
 import torch
 from kernels import CHIPS, assembly_of, assert_exact, compiled, integers
+from minifloats import packed, product, scaled
 
 import tilelang_mfma
 
 pytestmark = pytest.mark.filterwarnings("ignore::tilelang_mfma.tileop.gemm_mfma.WideningWarning")
 
-FORMATS = {
-    "e2m1": (4, ml_dtypes.float4_e2m1fn),
-    "e2m3": (6, ml_dtypes.float6_e2m3fn),
-    "e3m2": (6, ml_dtypes.float6_e3m2fn),
-    "e4m3": (8, ml_dtypes.float8_e4m3fn),
-    "e5m2": (8, ml_dtypes.float8_e5m2),
-}
-
-
-def packed(name, rows, k, seed):
-    """Bytes, low bits first, and the numbers that they hold."""
-    bits, kind = FORMATS[name]
-    rng = np.random.default_rng(seed)
-    if bits == 8:
-        codes = rng.integers(-4, 5, (rows, k)).astype(kind).view(np.uint8)
-    else:
-        codes = rng.integers(0, 1 << bits, (rows, k), np.uint8)
-    stream = np.unpackbits(codes[..., None], axis=-1, count=bits, bitorder="little")
-    data = np.packbits(stream.reshape(rows, -1), axis=-1, bitorder="little")
-    return torch.from_numpy(data), torch.from_numpy(codes.view(kind).astype(np.float64))
-
-
-def scaled(values, scales, block=32):
-    return (
-        values * torch.exp2(scales.double() - 127).repeat_interleave(block, 1)[:, : values.shape[1]]
-    )
-
-
-def mx_kernel(a_format, b_format, m, n, k, trips, scales, allocate=T.alloc_shared):
-    ka, kb, ks = k * FORMATS[a_format][0] // 8, k * FORMATS[b_format][0] // 8, -(-k // 32)
-
-    @T.prim_func
-    def main(
-        A: T.Tensor((m, trips * ka), "uint8"),
-        B: T.Tensor((n, trips * kb), "uint8"),
-        SA: T.Tensor((m, trips * ks), "uint8"),
-        SB: T.Tensor((n, trips * ks), "uint8"),
-        C: T.Tensor((m, n), "float32"),
-    ):
-        with T.Kernel(1, threads=128):
-            a, b = allocate((m, ka), "uint8"), T.alloc_shared((n, kb), "uint8")
-            sa, sb = allocate((m, ks), "uint8"), T.alloc_shared((n, ks), "uint8")
-            c = T.alloc_fragment((m, n), "float32")
-            T.clear(c)
-            for i in T.Pipelined(trips, num_stages=2):
-                T.copy(A[0, i * ka], a)
-                T.copy(B[0, i * kb], b)
-                if scales:
-                    T.copy(SA[0, i * ks], sa)
-                    T.copy(SB[0, i * ks], sb)
-                    T.gemm_v2(
-                        a,
-                        b,
-                        c,
-                        False,
-                        True,
-                        a_format=a_format,
-                        b_format=b_format,
-                        scale_a=sa,
-                        scale_b=sb,
-                    )
-                else:
-                    T.gemm_v2(a, b, c, False, True, a_format=a_format, b_format=b_format)
-            T.copy(c, C)
-
-    return main
-
 
 @pytest.mark.parametrize(
-    ("chip", "a_format", "b_format", "shape", "scales", "allocate"),
+    ("chip", "a_format", "b_format", "shape", "scales", "fragment"),
     [
-        ("gfx950", "e2m1", "e2m1", (32, 32, 256), True, T.alloc_shared),
-        ("gfx950", "e2m1", "e2m1", (20, 48, 512), True, T.alloc_fragment),
-        ("gfx950", "e2m1", "e2m1", (32, 32, 40), False, T.alloc_shared),
-        ("gfx950", "e2m3", "e3m2", (32, 32, 128), True, T.alloc_shared),
-        ("gfx950", "e3m2", "e2m1", (16, 40, 160), True, T.alloc_fragment),
-        ("gfx950", "e4m3", "e2m1", (32, 32, 192), True, T.alloc_shared),
-        ("gfx950", "e2m3", "e5m2", (32, 32, 140), False, T.alloc_shared),
-        ("gfx950", "e4m3", "e5m2", (32, 32, 96), True, T.alloc_shared),
-        ("gfx942", "e2m1", "e4m3", (32, 32, 72), False, T.alloc_shared),
-        ("gfx90a", "e2m3", "e3m2", (32, 32, 68), False, T.alloc_fragment),
+        ("gfx950", "e2m1", "e2m1", (32, 32, 256), True, ""),
+        ("gfx950", "e2m1", "e2m1", (20, 48, 512), True, "a"),
+        ("gfx950", "e2m1", "e2m1", (32, 32, 40), False, ""),
+        ("gfx950", "e2m3", "e3m2", (32, 32, 128), True, ""),
+        ("gfx950", "e3m2", "e2m1", (16, 40, 160), True, "a"),
+        ("gfx950", "e4m3", "e2m1", (32, 32, 192), True, ""),
+        ("gfx950", "e2m3", "e5m2", (32, 32, 140), False, ""),
+        ("gfx950", "e4m3", "e5m2", (32, 32, 96), True, ""),
+        ("gfx942", "e2m1", "e4m3", (32, 32, 72), False, ""),
+        ("gfx90a", "e2m3", "e3m2", (32, 32, 68), False, "a"),
     ],
 )
-def test_packed_operands(chip, a_format, b_format, shape, scales, allocate):
+def test_packed_operands(chip, a_format, b_format, shape, scales, fragment):
     m, n, k = shape
     (a, x), (b, y) = packed(a_format, m, 2 * k, 0), packed(b_format, n, 2 * k, 1)
     sa, sb = (integers((rows, 2 * -(-k // 32)), "uint8", 126, 128, rows) for rows in (m, n))
-    kernel = compiled(mx_kernel(a_format, b_format, m, n, k, 2, scales, allocate), chip)
-    assert_exact(kernel(a, b, sa, sb), scaled(x, sa) @ scaled(y, sb).T if scales else x @ y.T)
+    given = (sa, sb) if scales else (None, None)
+    kernel, result = product(chip, (a_format, b_format), a, b, given, 2, fragment)
+    assert_exact(result, scaled(x, sa) @ scaled(y, sb).T if scales else x @ y.T)
     assert ("f8f6f4" in assembly_of(kernel)) == (chip == "gfx950")
 
 

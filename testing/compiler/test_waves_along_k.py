@@ -5,7 +5,7 @@ import json
 import pytest
 import tilelang.language as T
 from kernels import assert_exact, check_matmul, compiled, integers, matmul, plan_of, target
-from test_packed_formats import mx_kernel, packed, scaled
+from minifloats import packed, product, scaled
 from tvm.target import Target
 
 from tilelang_mfma import report
@@ -43,21 +43,21 @@ def test_spare_waves_share_k(chip, tile, k, parts, options):
 
 
 @pytest.mark.parametrize(
-    ("a_format", "b_format", "k", "allocate"),
+    ("a_format", "b_format", "k", "fragment"),
     [
-        ("e2m1", "e2m1", 1024, T.alloc_shared),
-        ("e4m3", "e2m1", 704, T.alloc_fragment),
-        ("e4m3", "e5m2", 512, T.alloc_shared),
-        ("e2m3", "e3m2", 736, T.alloc_shared),
+        ("e2m1", "e2m1", 1024, ""),
+        ("e4m3", "e2m1", 704, "a"),
+        ("e4m3", "e5m2", 512, ""),
+        ("e2m3", "e3m2", 736, ""),
     ],
 )
-def test_scales_follow_their_numbers(a_format, b_format, k, allocate):
+def test_scales_follow_their_numbers(a_format, b_format, k, fragment):
     trips = 8
     (a, x), (b, y) = packed(a_format, 16, trips * k, 0), packed(b_format, 16, trips * k, 1)
     sa, sb = (integers((16, trips * k // 32), "uint8", 127, 128, seed) for seed in (0, 1))
-    kernel = compiled(mx_kernel(a_format, b_format, 16, 16, k, trips, True, allocate), "gfx950")
+    kernel, result = product("gfx950", (a_format, b_format), a, b, (sa, sb), trips, fragment)
     assert along_k(kernel) == [2]
-    assert_exact(kernel(a, b, sa, sb), scaled(x, sa) @ scaled(y, sb).T)
+    assert_exact(result, scaled(x, sa) @ scaled(y, sb).T)
 
 
 def around(body):
