@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 VERSION = 1
 BLOCK_ROWS = 16
 BLOCK_SCALES = 8
+_SWAPPED = -3, -2
+"""A block's rows, and the blocks along K."""
 
 
 def preshuffle(
@@ -60,7 +62,12 @@ def preshuffle(
         device=matrix.device,
     )
     padded[..., :rows, :k] = matrix
-    return padded.view(*leading, *blocks).transpose(-3, -2).contiguous()
+    return padded.view(*leading, *blocks).transpose(*_SWAPPED).contiguous()
+
+
+def unshuffled(blocks: torch.Tensor) -> torch.Tensor:
+    """The matrix again, with its padding."""
+    return blocks.transpose(*_SWAPPED).flatten(-2).flatten(-3, -2)
 
 
 def blocked(indices: Sequence[Index], block: Sequence[int]) -> list[Index]:

@@ -182,11 +182,11 @@ def _attention(
     ahead: int,
     aligns_ends: bool,
 ) -> tuple[Tensor, Tensor]:
-    out, lse = _results(q, k, v)
-    if q_starts is not None or _is_empty(q, k, q_starts):  # Some rows may be in no sequence.
+    (out, lse), is_empty = _results(q, k, v), _is_empty(q, k, q_starts)
+    if q_starts is not None or is_empty:  # Some rows may be in no sequence.
         out.zero_()
         lse.fill_(-math.inf)
-    if not _is_empty(q, k, q_starts):
+    if not is_empty:
         form, given = _prepared(q, k, v, q_starts is not None)
         blocks = Blocks(128, 64, 256) if _has_small_heads(form) else Blocks(64, 32, 256)
         if q.shape[2] <= _FEW_QUERIES:
@@ -213,11 +213,11 @@ def _attention_backward(
     ahead: int,
     aligns_ends: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    gradients = _gradients(q, k, v)
-    if q_starts is not None or _is_empty(q, k, q_starts):
+    gradients, is_empty = _gradients(q, k, v), _is_empty(q, k, q_starts)
+    if q_starts is not None or is_empty:
         for gradient in gradients:
             gradient.zero_()
-    if not _is_empty(q, k, q_starts):
+    if not is_empty:
         form, given = _prepared(q, k, v, q_starts is not None)
         blocks = Blocks(64, 32 if _has_small_heads(form) else 16, 256)
         out, dout = (x.transpose(1, 2).contiguous().transpose(1, 2) for x in (out, dout))

@@ -5,16 +5,19 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
+import ml_dtypes
+import numpy as np
 import torch
 
 from tilelang_mfma.device.formats import SCALE_BLOCK
+from tilelang_mfma.intrinsics.preshuffle import unshuffled
 from tilelang_mfma.ops.checks import expect
 from tilelang_mfma.ops.kernels import readers
 from tilelang_mfma.ops.launching import dtype_of
 
 VERSION = 1
 _READERS: dict[torch.dtype, Any] = {torch.int32: readers.Int4, torch.uint8: readers.Mxfp4}
-_E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
+_E2M1 = np.arange(16, dtype=np.uint8).view(ml_dtypes.float4_e2m1fn).astype(float).tolist()
 
 Parts = tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None, torch.Tensor | None]
 """The numbers, scales, zero points and order of columns, each with a first axis of experts."""
@@ -97,14 +100,10 @@ def fields(words: torch.Tensor) -> torch.Tensor:
     return torch.stack([halves & 15, halves >> 4], -1).flatten(-2)
 
 
-def _unshuffled(blocks: torch.Tensor) -> torch.Tensor:
-    return blocks.transpose(2, 3).flatten(3).flatten(1, 2)
-
-
 def dequantized(parts: Parts, group: int, n: int, k: int, dtype: torch.dtype) -> torch.Tensor:
     codes, scales, zeros, order = parts
     assert scales is not None
-    numbers, wide = _unshuffled(codes)[:, :n], torch.promote_types(dtype, torch.float32)
+    numbers, wide = unshuffled(codes)[:, :n], torch.promote_types(dtype, torch.float32)
 
     def spread(by_group: torch.Tensor) -> torch.Tensor:
         return by_group.mT.repeat_interleave(group, -1)[..., :k].to(wide)
@@ -112,8 +111,8 @@ def dequantized(parts: Parts, group: int, n: int, k: int, dtype: torch.dtype) ->
     if zeros is not None:
         matrix = (fields(numbers)[..., :k] - spread(zeros)) * spread(scales)
     elif codes.dtype == torch.uint8:
-        values = torch.tensor([*_E2M1, *(-x for x in _E2M1)], dtype=wide, device=codes.device)
-        exponents = _unshuffled(scales)[:, :n, : k // SCALE_BLOCK].mT
+        values = torch.tensor(_E2M1, dtype=wide, device=codes.device)
+        exponents = unshuffled(scales)[:, :n, : k // SCALE_BLOCK].mT
         powers = torch.where(exponents == 255, torch.nan, torch.exp2(exponents.to(wide) - 127))
         matrix = values[fields(numbers)[..., :k].int()] * spread(powers)
     else:
