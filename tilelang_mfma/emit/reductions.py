@@ -57,7 +57,9 @@ def emit_reduction(storage: Storage, node: Reduce) -> list[Work]:
         sweep(storage, own, register),
         every(lambda r: reduce(combine, (running[r * ways + i] for i in range(ways)))),
     ]
-    for digit in (d for d in loop.axes[dim].split(WAVE) if 0 < d.stride < WAVE):
+    all_meet_in_lds = node.exchange and node.exchange.source.shape[0] == loop.axes[dim].width
+    lanes = (digit for digit in loop.axes[dim].split(WAVE) if 0 < digit.stride < WAVE)
+    for digit in () if all_meet_in_lds else lanes:
         code += [across_lanes(digit.stride << bit) for bit in range(digit.size.bit_length() - 1)]
     steps = [Work(ir.sequence(code), own.effects.accesses)]
 

@@ -12,7 +12,7 @@ from math import prod
 
 from tvm import tirx
 
-from tilelang_mfma.arch import WAVE
+from tilelang_mfma.arch import LDS_LATENCY, WAVE, Arch
 from tilelang_mfma.device import ir
 from tilelang_mfma.layout.distribution import Axis, Distribution, Index
 from tilelang_mfma.plan.bands import Bands, inner_loops, known_beforehand, only_element
@@ -35,6 +35,8 @@ from tilelang_mfma.program.nodes import (
     effects_of,
 )
 
+_FEW_PARTS = 8
+"""Reading so many from LDS takes less time than combining them by shuffles that use LDS too."""
 _MOST_GROWTH = 4
 """A fragment is mirrored rather than converted, if its registers would grow more."""
 
@@ -150,7 +152,8 @@ class Converter:
         targets = {b: sent(b) for b in node.effects.fragments} if places else {}
         result = replace(node.rewritten(lambda code: ir.redirect(code, targets)), layout=loop)
         if isinstance(result, Reduce):
-            return [replace(result, exchange=_across_waves(result, loop)), *after]
+            exchange = _across_waves(result, loop, self._program.kernel.arch)
+            return [replace(result, exchange=exchange), *after]
         if loop.replicas > 1 and self._happens_once(result):
             written = (b for b in result.effects.fragments if b.data in result.effects.writes)
             after[:0] = [self._convert(node.place, buffer, buffer) for buffer in written]
@@ -277,12 +280,10 @@ class Converter:
         return fetched
 
 
-def _across_waves(node: Reduce, loop: Distribution) -> Exchange | None:
-    """From a result in each wave, to all of them in every wave."""
-    waves = Axis.of(*(digit for digit in loop.axes[node.dim].split(WAVE) if digit.stride >= WAVE))
-    kept = loop.without([node.dim])
-    apart, together = (
-        Distribution((waves.width, *kept.shape), (axis, *kept.axes), loop.threads)
-        for axis in (waves, Axis())
-    )
-    return Exchange(apart, together, node.dtype) if waves.digits else None
+def _across_waves(node: Reduce, loop: Distribution, arch: Arch) -> Exchange | None:
+    """From a result in each wave, to all of them in every wave. A few lanes' results go too."""
+    digits, kept = [*loop.axes[node.dim].split(WAVE)], loop.without([node.dim])
+    waves, sharers = (Axis.of(*(d for d in digits if d.stride >= least)) for least in (WAVE, 1))
+    are_few = sharers.width * kept.registers <= _FEW_PARTS
+    parts = sharers if are_few and arch.pace.across_lanes >= LDS_LATENCY else waves
+    return Exchange.gathering(parts, kept, node.dtype) if waves.digits else None

@@ -138,11 +138,6 @@ def _zeroed(gemm: Gemm, beside: Node) -> Map:
 
 def _summed(gemm: Gemm, beside: Node) -> Reduce:
     c, layout, (part, *at) = gemm.call.c.buffer, _by_part(gemm), ir.variables(3)
-    kept = layout.without([0])
-    apart, together = (
-        Distribution((layout.shape[0], *kept.shape), (axis, *kept.axes), kept.threads)
-        for axis in (layout.axes[0], Axis())
-    )
     return Reduce(
         replace(beside.place, team=gemm.place.team),
         (part, *at),
@@ -151,6 +146,6 @@ def _summed(gemm: Gemm, beside: Node) -> Reduce:
         kind="sum",
         dim=0,
         clear=True,
-        exchange=Exchange(apart, together, str(c.dtype)),
+        exchange=Exchange.gathering(layout.axes[0], layout.without([0]), str(c.dtype)),
         layout=layout,
     )

@@ -115,6 +115,13 @@ class Exchange:
     route: Shuffle | Rounds | None = None
     scratch: tirx.Buffer | None = None
 
+    @staticmethod
+    def gathering(parts: Axis, each: Distribution, dtype: str) -> Exchange:
+        """The threads along `parts` have a value of their own, and each gets all of them."""
+        shape = parts.width, *each.shape
+        apart = Distribution(shape, (parts, *each.axes), each.threads)
+        return Exchange(apart, replace(apart, axes=(Axis(), *each.axes)), dtype)
+
 
 @dataclass(frozen=True, eq=False)
 class Reduce(Map):
