@@ -25,14 +25,14 @@ class Element:
     """Of the register, along each axis."""
 
 
-def unshared(thread: Index, threads: int) -> tuple[tirx.Stmt, Index]:
+def unshared(thread: Index, threads: int) -> tuple[list[tirx.Stmt], Index]:
     """The thread's number, under a name of its own.
 
     Addresses that a prologue shared with an epilogue would hold registers throughout the main loop.
     """
     name = tirx.Var("thread", "int32")
     bind = tirx.Bind(name, helpers.CONCEALED.value("int32", thread.astype("int32")))
-    return bind, name & (1 << (threads - 1).bit_length()) - 1
+    return [bind], name & (1 << (threads - 1).bit_length()) - 1
 
 
 def for_each(

@@ -72,7 +72,7 @@ def _in_rounds(
 ) -> Iterator[Work]:
     if isinstance(exchange, Passage):
         named, rank = unshared(rank, exchange.source.threads)
-        yield Work(named)
+        yield from map(Work, named)
     window = Window(exchange.scratch, (0, 0), route.layout.offset)
     out, back = (
         Transfer(Boxed(d, route.box), window, rank) for d in (exchange.source, exchange.target)

@@ -19,7 +19,6 @@ from tilelang_mfma.emit.vectors import may_divide_by_zero, vector_loop
 from tilelang_mfma.intrinsics.transfer import Transfer
 from tilelang_mfma.layout.distribution import Distribution, Index
 from tilelang_mfma.layout.moves import Pattern
-from tilelang_mfma.plan.coalescing import InLines
 from tilelang_mfma.program.call import Region
 from tilelang_mfma.program.effects import Effects
 from tilelang_mfma.program.nodes import Map
@@ -83,10 +82,15 @@ def sweep(
 
     # One element of a tensor is cheaper to read in a branch than through a choice of addresses.
     lanes = partial(vector_loop, storage) if loop.registers > 1 or rolled else ir.loop
-    if isinstance(node, InLines):
-        named, rank = unshared(rank, loop.threads)
-        return ir.sequence([named, for_each(loop, rank, node.extents, iteration, lanes, rolled)])
-    return ir.when(original, for_each(loop, rank, node.extents, iteration, lanes, rolled))
+    named, rank = unshared(rank, loop.threads) if _is_beside_a_loop(storage, node) else ([], rank)
+    code = ir.when(original, for_each(loop, rank, node.extents, iteration, lanes, rolled))
+    return ir.sequence([*named, code])
+
+
+def _is_beside_a_loop(storage: Storage, node: Map) -> bool:
+    """Whether it moves a matrix in a prologue or an epilogue."""
+    moves = len(node.variables) > 1 and any(access.in_memory for access in node.effects.accesses)
+    return moves and not node.place.depth and storage.plan.has_gemm_loop
 
 
 def _effects_only_in(original: list[tirx.PrimExpr], body: tirx.Stmt) -> tirx.Stmt:

@@ -40,13 +40,8 @@ _SPARE_REGISTERS = 32
 
 
 @dataclass(frozen=True, eq=False)
-class InLines(Map):
-    """The loop that meets the tensor."""
-
-
-@dataclass(frozen=True, eq=False)
 class Passage(Exchange):
-    """The way to its layout, or from it."""
+    """The way to the layout that meets the tensor, or from it."""
 
 
 @dataclass(frozen=True)
@@ -110,10 +105,6 @@ def _lives(nodes: Sequence[Node]) -> dict[tirx.Buffer, range]:
     return lives
 
 
-def _in_lines(node: Map, body: tirx.Stmt, layout: Distribution) -> InLines:
-    return InLines(node.place, node.variables, node.extents, body, layout=layout)
-
-
 class _Splitter:
     def __init__(
         self,
@@ -155,7 +146,7 @@ class _Splitter:
             return None
         copy = self._like(target, lines)
         return [
-            _in_lines(node, ir.store(copy, node.variables, value), lines),
+            replace(node, body=ir.store(copy, node.variables, value), layout=lines),
             Convert(node.place, copy, target, Passage(lines, loop, str(target.dtype), route)),
         ]
 
@@ -184,7 +175,7 @@ class _Splitter:
             *[replace(node, body=cleared)] * bool(conditions),
             replace(node, body=own),
             Convert(node.place, values, copy, Passage(loop, lines, str(tensor.dtype), route)),
-            _in_lines(node, stored, lines),
+            replace(node, body=stored, layout=lines),
         ]
 
     def _rows(self, node: Map, access: Any) -> _Rows | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from tvm import tirx
 
@@ -23,7 +24,7 @@ from tilelang_mfma.program.copies import Copy
 from tilelang_mfma.program.errors import blaming
 from tilelang_mfma.program.kernel import source_of
 from tilelang_mfma.program.model import Program
-from tilelang_mfma.program.nodes import Block, Gemm, Map, Node, effects_of, walk
+from tilelang_mfma.program.nodes import Block, Gemm, Loop, Map, Node, effects_of, walk
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,13 @@ class Plan:
     @property
     def lds_bytes(self) -> int:
         return lds.total(self.spaces)
+
+    @cached_property
+    def has_gemm_loop(self) -> bool:
+        """Other than one that is short enough to be unrolled."""
+        loops = (node for node in walk(self.nodes) if isinstance(node, Loop))
+        rolled = [loop for loop in loops if not (isinstance(loop, Pipeline) and loop.is_short)]
+        return any(isinstance(node, Gemm) for node in walk(rolled))
 
     def needs_lds_after(self, loop: Pipeline) -> bool:
         """Not counting the loop's remainder, which waits for it."""
