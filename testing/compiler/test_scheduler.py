@@ -31,6 +31,8 @@ class Trip:
 
     def loaded(self, rows, slices):
         tile, operand = Cell(next(self._stores)), self.fragment(rows, slices)
+        if self._slots:  # This only aims the loads.
+            self._add(Unit.MEMORY, [], [tile], 0, slots=self._slots)
         for _ in range(self._refills):
             self._add(Unit.MEMORY, [], [tile], 32, slots=self._slots, is_direct=self._slots > 0)
         for cell in itertools.chain(*operand):
@@ -114,7 +116,7 @@ def check_lds(steps, events, staggered):
         elif event.do is Do.LAND:
             while len(flying) > event.number:
                 arrived[flying.pop(0)] = known
-        elif step and step.unit is Unit.MEMORY:
+        elif step and step.unit is Unit.MEMORY and step.cycles:
             (tile,), earlier = step.writes, trip - max(step.slots, 1)
             assert read[tile, earlier] <= barriers, "a tile is refilled while a wave may read it"
             read[tile, earlier] = -1
@@ -126,13 +128,24 @@ def check_lds(steps, events, staggered):
             (tile,) = step.reads
             assert read[tile, trip] >= 0, "a tile is read after it is refilled"
             read[tile, trip] = known
-            for refill in (number for number, other in enumerate(steps) if tile in other.writes):
+            for refill in (i for i, s in enumerate(steps) if tile in s.writes and s.cycles):
                 assert arrived.get((refill, trip), PLENTY) <= barriers, "a tile is read too soon"
+
+
+def check_refills(steps, events):
+    """A tile's loads share a descriptor, so they keep their order, trip after trip."""
+    last = {}
+    for event, trip, _ in events:
+        if event.is_step and steps[event.number].unit is Unit.MEMORY:
+            (tile,) = steps[event.number].writes
+            assert last.get(tile, (-1,)) < (trip, event.number)
+            last[tile] = trip, event.number
 
 
 def play(steps, rounds, staggered, trips):
     events = list(unrolled(rounds, trips))
     check_lds(steps, events, staggered)
+    check_refills(steps, events)
     in_order = ((number, trip) for trip in range(trips) for number in range(len(steps)))
     scheduled = ((event.number, trip) for event, trip, _ in events if event.is_step)
     assert sources(steps, scheduled) == sources(steps, in_order)
@@ -147,8 +160,24 @@ def test_any_schedule_gives_each_step_what_the_users_order_would(seed):
     waves, registers = rng.choice([1, 2, 4, 4, 8, 8, 16]), rng.choice([0, 100, PLENTY, PLENTY])
     arch = rng.choice(["gfx942", "gfx950"])
     found = schedule(steps, machine(waves, rng.random() < 0.5, registers, arch))
-    for trips in (1, 2, 5):
-        play(steps, write_out(steps, found.events), found.staggered, trips)
+    for trips, peel in itertools.product((1, 2, 5), (False, True)):
+        play(steps, write_out(steps, found.events, peel), found.staggered, trips)
+
+
+def test_a_peeled_last_trip_multiplies_and_refills_nothing():
+    steps = plain(Trip(), 4, 4, 4)
+    last = write_out(steps, schedule(steps, machine(4, True)).events, peel=True).last
+    assert {steps[event.number].unit for event in last if event.is_step} == {Unit.LDS, Unit.MATRIX}
+
+
+def test_loads_are_aimed_before_their_tile_is_free():
+    steps = attention(Trip(cycles=32, slots=2), 1, 4, 4)
+    events = schedule(steps, machine(4, True)).events
+    aims = [i for i, step in enumerate(steps) if step.unit is Unit.MEMORY and not step.cycles]
+    place = {e.number: i - e.lead * len(events) for i, e in enumerate(events) if e.is_step}
+    for aim in aims:
+        between = (events[i % len(events)].do for i in range(place[aim], place[aim + 1]))
+        assert Do.BARRIER in between
 
 
 @pytest.mark.parametrize("missing", [Do.BARRIER, Do.LAND])

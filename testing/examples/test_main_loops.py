@@ -1,5 +1,7 @@
 """No example's main loop reads LDS 16 bits at a time, or has bank conflicts."""
 
+from collections import Counter
+
 import pytest
 import torch
 from kernels import compiled, target
@@ -69,3 +71,14 @@ def test_lds_reads_are_wide_and_free_of_conflicts(name, chip):
     (launch,) = kernel.launches(given()) if callable(given) else kernel.launches(**given)
     loop = count(launch.sample(sanitize=False))
     assert (loop.narrow_lds_reads, loop.conflict_cycles) == (0, 0)
+
+
+def test_interleaved_sums_and_operands_stay_in_their_registers():
+    """gfx942 reads V along its rows, so a lane's neighbouring columns go to different MFMAs."""
+    kernel = compiled(mla_decode.mla_decode(16, 16, 1.0), "gfx942")
+    (launch,) = executable_of(kernel).launches(mla_inputs())
+    run = launch.sample(sanitize=False)
+    executed = Counter()
+    for instruction, times in zip(run.kernel.instructions, run.executed, strict=True):
+        executed[instruction.mnemonic.split("_")[1]] += times
+    assert executed["mov"] + executed["lshrrev"] < executed["mfma"]

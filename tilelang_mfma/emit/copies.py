@@ -55,8 +55,8 @@ class BufferLoads:
         self._pattern, self._thread = pattern, thread
         self._size = element_size(read.buffer)
         self._descriptor = ir.array(f"{read.buffer.name}_descriptor", 4, "int32")
-        self._length = ir.array(f"{read.buffer.name}_length", 2, "int32")
-        """In bytes; and the tile's rows."""
+        self._length = ir.array(f"{read.buffer.name}_length", 3, "int32")
+        """In bytes; the tile's rows; and those of them that are within the tensor."""
         self._limits = ir.array(f"{read.buffer.name}_limits", 2 * len(read.origin), "int32")
 
         # Only neighbours along the last axis may share a load, so the others get spacious strides.
@@ -121,18 +121,18 @@ class BufferLoads:
             as_expr(o).astype("int64") * as_expr(s).astype("int64")
             for o, s in zip(read.origin, read.strides, strict=True)
         )
-        length = as_expr(LARGEST_OFFSET)
+        # Each statement is short enough for the shadow of one MFMA. Direct loads keep them there.
+        body, length, live = [], as_expr(LARGEST_OFFSET), tirx.Var("live", "bool")
+        here = partial(helpers.HERE.value, "int32") if self._copy.direct else as_expr
         if (dim := self._rows) is not None:
             left = as_expr(read.buffer.shape[dim] - read.origin[dim])
-            most = self._length[1].astype(left.dtype)
-            # As a call, it is not multiplied out into constants that an int32 cannot hold.
-            rows = helpers.MOVED.value("int32", _int32(tirx.max(tirx.min(left, most), 0)), 0)
-            length = rows * _int32(read.strides[dim]) * self._size
-        live = tirx.Var("live", "bool")
-        # Each statement is short enough for the shadow of one MFMA.
-        body = [
-            ir.store(self._length, [0], _if_all([live, *self._whole_tile], length, 0)),
-            helpers.DESCRIBE(self._descriptor, read.buffer, corner * self._size, self._length[0]),
+            rows = tirx.max(tirx.min(left, self._length[1].astype(left.dtype)), 0)
+            body.append(ir.store(self._length, [2], here(_int32(rows))))
+            length = self._length[2] * _int32(read.strides[dim]) * self._size
+        describe = helpers.DESCRIBE[self._copy.direct]
+        body += [
+            ir.store(self._length, [0], here(_if_all([live, *self._whole_tile], length, 0))),
+            describe(self._descriptor, read.buffer, corner * self._size, self._length[0]),
         ]
         for dim, upper in self._lane_limits:
             limit = as_expr((read.buffer.shape[dim] if upper else 0) - read.origin[dim])

@@ -9,7 +9,7 @@ from __future__ import annotations
 from tvm import tirx
 
 from tilelang_mfma.device import ir
-from tilelang_mfma.device.helpers import UNIFORM, WAIT_FOR_LOADS
+from tilelang_mfma.device.helpers import HERE, UNIFORM, WAIT_FOR_LOADS
 from tilelang_mfma.emit.copies import Staging
 from tilelang_mfma.emit.direct import Direct
 from tilelang_mfma.emit.gathers import Trip
@@ -23,7 +23,7 @@ from tilelang_mfma.program.copies import Copy
 
 class Loads:
     def __init__(self, storage: Storage, pipeline: Pipeline) -> None:
-        self._facts = storage.kernel.facts
+        self._facts, self._is_rolled = storage.kernel.facts, not pipeline.is_short
         self.staged = {c: Staging(storage, c) for c in pipeline.copies if not c.direct}
         self.direct = {c: Direct(storage, pipeline, c) for c in pipeline.copies if c.direct}
         self._is_followed = bool(self.direct) and storage.plan.needs_lds_after(pipeline)
@@ -73,7 +73,10 @@ class Loads:
 
     def into_ring(self, copy: Copy, number: Index) -> list[tirx.Stmt]:
         served = max(number, 0) if isinstance(number, int) else number
-        pieces = self.direct[copy].refills(number, self.trip(served, copy), self.exists(served))
+        active = self.exists(served)
+        if active and self._is_rolled and not isinstance(served, int):
+            active = [HERE.value(served.dtype, served) < self.header.extent]
+        pieces = self.direct[copy].refills(number, self.trip(served, copy), active)
         return ir.written_at(copy.place.source, *pieces)
 
     def refills(self, copy: Copy, number: Index) -> list[tirx.Stmt]:

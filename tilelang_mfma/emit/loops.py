@@ -25,18 +25,7 @@ def _trip_of(loop: tirx.For, number: Index) -> tirx.Stmt:
     return ir.sequence([tirx.Bind(loop.loop_var, loop.min + number), loop.body])
 
 
-def by_slots(slots: int, loop: tirx.For) -> tirx.Stmt:
-    """A trip for each slot of a ring, so that no LDS address changes from one round to the next."""
-
-    def trip(turn: Index, slot: tirx.Var) -> tirx.Stmt:
-        number = turn * slots + slot
-        return ir.when([tirx.any(slot == 0, number < loop.extent)], _trip_of(loop, number))
-
-    turns = (loop.extent + slots - 1) // slots
-    return ir.loop(turns, lambda turn: ir.loop(slots, partial(trip, turn)), loop.kind)
-
-
-def _in_rounds(length: int, loop: tirx.For) -> tirx.Stmt:
+def in_rounds(length: int, loop: tirx.For) -> tirx.Stmt:
     """Whole rounds of `length` trips with no branch among them, and then the trips left over."""
     rounds = tirx.max(loop.extent, 0) // length
 
@@ -72,7 +61,7 @@ def in_written_order(
     if pipeline.is_short:
         header = ir.with_loop(header, kind=tirx.ForKind.UNROLLED)
     if depth > 1:
-        unroll = partial(_in_rounds, depth + 1)
+        unroll = partial(in_rounds, depth + 1)
     makes_a_trip = not kernel.facts.unproved(header.extent > 0)
     body = (tuple(_trip(pipeline, loads, emit)),)
     loop = Nested(header, body, makes_a_trip=makes_a_trip, unroll=unroll)

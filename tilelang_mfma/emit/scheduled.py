@@ -14,7 +14,7 @@ from tilelang_mfma.device import helpers, ir
 from tilelang_mfma.device.helpers import BARE_BARRIER, KEEP_ORDER, SET_PRIORITY, WAIT_FOR_LOADS
 from tilelang_mfma.emit.bounds import speculative
 from tilelang_mfma.emit.loads import Loads
-from tilelang_mfma.emit.loops import by_slots
+from tilelang_mfma.emit.loops import in_rounds
 from tilelang_mfma.emit.steps import Barrier, Nested, Step, Work
 from tilelang_mfma.emit.storage import Storage
 from tilelang_mfma.emit.trips import Body, Emit, Multiply
@@ -27,6 +27,8 @@ from tilelang_mfma.schedule.rounds import Rounds, write_out
 from tilelang_mfma.schedule.steps import Do, Event, Machine, Schedule, Unit, peak_registers
 
 _MOST_UNROLLED = 3
+_SHORT_LOOP = 1 << 15
+"""Cycles of MFMA. Beside more, the last trip's idle refills do not pay for a copy of its code."""
 
 
 def can_schedule(pipeline: Pipeline) -> bool:
@@ -50,6 +52,7 @@ class Expander:
         self._body = Body(storage, pipeline, loads)
         for node in pipeline.bodies[0]:
             self._body.add(node, emit, multiply)
+        self._body.unpack_interleaved_sums()
         self._steps = self._body.steps()
         self._staging = sum(staging.registers for staging in loads.staged.values())
         computing = (Event(Do.STEP, i) for i, step in enumerate(self._steps) if step.computes)
@@ -71,7 +74,7 @@ class Expander:
 
     def steps(self, order: Schedule) -> list[Step]:
         kernel, header = self._kernel, self._loads.header
-        rounds = write_out(self._steps, order.events)
+        rounds = write_out(self._steps, order.events, self._peels)
         trips = header.extent - int(rounds.last is not None)
         body = tuple(self._round(rounds.steady, self._loads.done, not order.in_phases))
         certain = not kernel.facts.unproved(trips > 0)
@@ -119,6 +122,18 @@ class Expander:
         return Work(code, self._pipeline.inner_effects.accesses)
 
     @property
+    def _has_vector_work(self) -> bool:
+        return any(step.unit is Unit.VECTOR for step in self._steps)
+
+    @property
+    def _peels(self) -> bool:
+        """A loop that may make no trip then needs a branch, which can double its registers."""
+        fewest, _ = self._kernel.facts.bounds(self._loads.header.extent)
+        cycles = fewest * sum(step.cycles for step in self._steps if step.unit is Unit.MATRIX)
+        has_room = fewest > 0 or (not self._staging and budget.leaves_half(2 * self._held))
+        return cycles <= _SHORT_LOOP and has_room and not self._has_vector_work
+
+    @property
     def _uses_agprs(self) -> bool:
         """Whether a wave has a SIMD to itself, and needs more than its VGPRs."""
         return not budget.leaves_half(self._held) and self._kernel.threads <= SIMDS_PER_CU * WAVE
@@ -133,8 +148,9 @@ class Expander:
 
     def _unrolling(self) -> Callable[[tirx.For], tirx.Stmt] | None:
         """Moving on to a ring's next tile takes the vector unit, which may have better to do."""
-        slots, is_busy = self._pipeline.slots, any(s.unit is Unit.VECTOR for s in self._steps)
-        return partial(by_slots, slots) if is_busy and 1 < slots <= _MOST_UNROLLED else None
+        slots = self._pipeline.slots
+        pays = self._has_vector_work and 1 < slots <= _MOST_UNROLLED
+        return partial(in_rounds, slots) if pays else None
 
     def _round(self, events: Sequence[Event], done: Index, exact: bool = False) -> Iterator[Step]:
         """Leads count from `done` trips. Unless `exact`, the compiler mixes vector work."""

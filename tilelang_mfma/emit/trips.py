@@ -101,6 +101,14 @@ class Body:
             step = replace(step, is_direct=loads and copy.direct)
             self.parts.append(Part(step, copy.place.source, copy=copy, rank=rank))
 
+    def unpack_interleaved_sums(self) -> None:
+        """Their neighbours belong to different products, so each pair would have to be moved."""
+        apart = {c.data for c, registers in self._blocks if registers.step > 1}
+        for number, part in enumerate(self.parts):
+            if part.piece and any(touch.storage in apart for touch in part.piece.touches):
+                step, piece = replace(part.step, saving=0), replace(part.piece, packed=None)
+                self.parts[number] = replace(part, step=step, piece=piece)
+
     def steps(self) -> list[Step]:
         """With their registers. A touch of any element of an array meets all other touches."""
         users = {a.storage for a in self._pipeline.inner_effects.accesses if a.is_private}

@@ -14,7 +14,7 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import pairwise, takewhile
 
 from tilelang_mfma.schedule.dependences import Graph
 from tilelang_mfma.schedule.overlap import Round
@@ -199,17 +199,27 @@ class Interleaver:
         start = released - max(step.slots, 1) * period + 1
         margin = int(self._spacing.flight * _TICKS) if step.is_direct else self._latency
         end = max(start, min(published - margin, start + period - 1))
-        rounds = range(start // period, end // period + 1)
-        every = [time + turn * period + 1 for turn in rounds for time in self._products]
-        spare = every[bisect_left(every, start) : bisect_left(every, end)]
-        if self._turn.multiplying and step.slots < 2:  # A store would hold up the products.
-            spare = []
-        free = [time for time in spare if time % period not in self._taken]
-        spare = free if len(free) >= len(tile.refills) else spare
-        for rank, number in enumerate(tile.refills):
-            time = start + rank * (end - start) // len(tile.refills)
-            time = spare[rank * len(spare) // len(tile.refills)] if spare else time
+        # What only aims the loads need not wait for the tile, but just for the last trip's loads.
+        aims = len([*takewhile(lambda number: not self._steps[number].cycles, tile.refills)])
+        times = self._spare(end - period + 1, start, aims)[-aims:] if aims else []
+        times = times if len(times) == aims else []
+        left = len(tile.refills) - len(times)
+        holds_up_products = self._turn.multiplying and step.slots < 2
+        spare = [] if holds_up_products else self._spare(start, end, left)
+        for rank in range(left):
+            even = start + rank * (end - start) // left
+            times.append(spare[rank * len(spare) // left] if spare else even)
+        for time, number in zip(times, tile.refills, strict=True):
             self._taken.add(time % period)
             yield time, Event(Do.STEP, number)
         if step.is_direct:
             yield published - 1, Event(Do.LAND, tile.refills[-1])
+
+    def _spare(self, start: int, end: int, wanted: int) -> list[int]:
+        """The times just after products. Only those that no refill has, if there are enough."""
+        period = self._period
+        rounds = range(start // period, end // period + 1)
+        every = [time + turn * period + 1 for turn in rounds for time in self._products]
+        spare = every[bisect_left(every, start) : bisect_left(every, end)]
+        free = [time for time in spare if time % period not in self._taken]
+        return free if len(free) >= wanted else spare

@@ -16,11 +16,12 @@ class Rounds:
     """Their leads are the numbers of their trips."""
     steady: list[Event]
     last: list[Event] | None
-    """The rest of the last trip, if steps compute ahead. The loop then has a round less, and all
-    of it needs a trip to exist. Loads and reads may always be made for trips that do not."""
+    """The rest of the last trip, as where steps compute ahead. The loop then has a round less, and
+    all of it needs a trip to exist. Loads and reads may always be made for trips that do not."""
 
 
-def write_out(steps: Sequence[Step], events: Sequence[Event]) -> Rounds:
+def write_out(steps: Sequence[Step], events: Sequence[Event], peel: bool = False) -> Rounds:
+    """With `peel`, the last trip stands apart in any case, and so refills nothing."""
     lead = max(event.lead for event in events)
     filling = [
         event._replace(lead=trip)
@@ -45,7 +46,7 @@ def write_out(steps: Sequence[Step], events: Sequence[Event]) -> Rounds:
         )
 
     ahead = any(event.is_step and event.lead and steps[event.number].computes for event in events)
-    last = after_any_past([event for event in events if not event.lead]) if ahead else None
+    last = after_any_past([event for event in events if not event.lead]) if ahead or peel else None
     return Rounds(_merged(_counted(steps, first)), after_any_past(events), last)
 
 

@@ -180,12 +180,15 @@ template <class... B> TL_DEVICE int if_all(int value, int otherwise, B... holds)
   return all(holds...) ? value : otherwise;
 }
 
+template <bool Here>
 TL_DEVICE void describe(void *descriptor, const void *tensor, long long byte_offset, int bytes) {
   const unsigned long long base = (unsigned long long)tensor + byte_offset;
-  Slice<4, 4, 1>::put(descriptor, 0, Descriptor{
+  Descriptor words{
       (int)__builtin_amdgcn_readfirstlane((int)base),
       (int)__builtin_amdgcn_readfirstlane((int)(base >> 32)),
-      (int)__builtin_amdgcn_readfirstlane(bytes), 0x00020000});
+      (int)__builtin_amdgcn_readfirstlane(bytes), 0x00020000};
+  if constexpr (Here) asm volatile("" : : "s"(words));
+  Slice<4, 4, 1>::put(descriptor, 0, words);
 }
 
 #define TL_MFMA_BUFFER_LOAD(Bytes, Suffix) \
@@ -243,6 +246,17 @@ __device__ float fenced(float) __asm("llvm.arithmetic.fence.f32");
 TL_DEVICE float alone(float value) { return fenced(value); }
 
 TL_DEVICE int uniform(int value) { return __builtin_amdgcn_readfirstlane(value); }
+
+// The same uniform value, ready here and not before. LLVM would otherwise gather scalar arithmetic
+// in one place: near its use, or ahead of a comparison that two uses share, as that holds SCC.
+template <class T> TL_DEVICE T here(T value) {
+  if constexpr (sizeof(T) == 4) {
+    value = uniform(value);
+    asm volatile("" : "+s"(value));
+  }
+  return value;
+}
+
 TL_DEVICE void keep_order() { __builtin_amdgcn_sched_barrier(0); }
 // Waits for a kernel argument. Its scalar load shares a counter with LDS reads and returns out of
 // order, so one still pending at a loop would make the first wait of every trip a wait for all.

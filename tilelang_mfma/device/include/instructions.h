@@ -79,9 +79,17 @@ private:
 #endif
 };
 
-template <class S> struct Operand {
+template <class S> struct Operand;
+
+template <int Size, int Count, int Stride> struct Operand<Slice<Size, Count, Stride>> {
+  // Narrow elements that lie apart are picked out of whole words. LLVM would otherwise give each a
+  // register of its own, wherever a branch comes between their read and their use.
   template <class V> static TL_DEVICE V get(const void *array, int at, const void *, int) {
-    return S::template get<V>(array, at);
+    if constexpr (Size < 4 && Stride * Size % 4 == 0) {
+      typedef Slice<4, Count, Stride * Size / 4> Words;
+      const auto words = Words::template get<Vector<unsigned, Count>>(array, at * Size / 4) >> at * Size % 4 * 8;
+      return Slice<Size, Count, 4 / Size>::template get<V>(&words, 0);
+    } else return Slice<Size, Count, Stride>::template get<V>(array, at);
   }
 };
 
