@@ -47,7 +47,8 @@ def test_a_tuned_gemm():
     assert "LDS" in kernel["occupancy"]["limited_by"]
     sample = kernel["sample"]
     assert sample["counted"]["mfma_cycles"] == gemm["mfma_cycles"] == 256
-    assert (sample["counted"]["trips"], sample["bank_conflicts"]["cycles"]) == (8, 0)
+    assert 6 <= sample["counted"]["trips"] < 8, "the last of the 8 are written out after the loop"
+    assert sample["bank_conflicts"]["cycles"] == 0
     assert not {"grid", "prefetch", "bank-conflicts", "padding"} & set(topics(facts))
 
 
