@@ -183,7 +183,7 @@ def test_that(claim, chip):
     assert outcome.verdict == RIGHT, str(outcome)
 
 
-@pytest.mark.parametrize("seed", [138, 187, 246, 317, 714, 1932, 2002, 2133, 2707, 2753, 4720])
+@pytest.mark.parametrize("seed", [138, 187, 246, 317, 714, 766, 1932, 2002, 2133, 2707, 2753, 4720])
 def test_a_drawn_program_that_once_failed(seed):
     outcome = check(seed)
     assert outcome.verdict == RIGHT, str(outcome)

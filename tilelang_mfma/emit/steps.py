@@ -80,9 +80,10 @@ def as_written(steps: Iterable[Step]) -> tirx.Stmt:
 
 def under(conditions: Sequence[tirx.PrimExpr], code: tirx.Stmt) -> tirx.Stmt:
     """The code in a branch, but for its declarations, which later code may need."""
-    groups = groupby(
-        ir.statements(code), lambda s: isinstance(s, tirx.AllocBuffer | tirx.DeclBuffer)
-    )
+    parts = ir.statements(code)
+    # Arrays go first, so that none comes between a name and its use.
+    parts.sort(key=lambda part: not (conditions and isinstance(part, tirx.AllocBuffer)))
+    groups = groupby(parts, lambda part: isinstance(part, tirx.AllocBuffer | tirx.DeclBuffer))
     return ir.sequence(
         ir.when([] if kept else conditions, ir.sequence(run)) for kept, run in groups
     )
