@@ -82,15 +82,10 @@ def sweep(
 
     # One element of a tensor is cheaper to read in a branch than through a choice of addresses.
     lanes = partial(vector_loop, storage) if loop.registers > 1 or rolled else ir.loop
-    named, rank = unshared(rank, loop.threads) if _is_beside_a_loop(storage, node) else ([], rank)
+    could_share = node.moves_once and storage.plan.has_prologue
+    named, rank = unshared(rank, loop.threads) if could_share else ([], rank)
     code = ir.when(original, for_each(loop, rank, node.extents, iteration, lanes, rolled))
     return ir.sequence([*named, code])
-
-
-def _is_beside_a_loop(storage: Storage, node: Map) -> bool:
-    """Whether it moves a matrix in a prologue or an epilogue."""
-    moves = len(node.variables) > 1 and any(access.in_memory for access in node.effects.accesses)
-    return moves and not node.place.depth and storage.plan.has_gemm_loop
 
 
 def _effects_only_in(original: list[tirx.PrimExpr], body: tirx.Stmt) -> tirx.Stmt:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import dropwhile
 
 from tvm import tirx
 
@@ -46,9 +47,10 @@ class Plan:
         return lds.total(self.spaces)
 
     @cached_property
-    def has_gemm_loop(self) -> bool:
-        """Other than one that is short enough to be unrolled."""
-        loops = (node for node in walk(self.nodes) if isinstance(node, Loop))
+    def has_prologue(self) -> bool:
+        """Whether a matrix is moved ahead of a loop of GEMMs that is too long to be unrolled."""
+        later = dropwhile(lambda n: not (isinstance(n, Map) and n.moves_once), walk(self.nodes))
+        loops = (node for node in later if isinstance(node, Loop))
         rolled = [loop for loop in loops if not (isinstance(loop, Pipeline) and loop.is_short)]
         return any(isinstance(node, Gemm) for node in walk(rolled))
 

@@ -95,6 +95,12 @@ class Map(Node):
     def rewritten(self, change: Change) -> Self:
         return replace(self, body=change(self.body))
 
+    @property
+    def moves_once(self) -> bool:
+        """Whether it reads or writes a matrix in memory, outside every loop."""
+        in_memory = any(access.in_memory for access in self.effects.accesses)
+        return in_memory and len(self.variables) > 1 and not self.place.depth
+
     def overwrites(self, buffer: tirx.Buffer) -> bool:
         """Whether it sets every element of the buffer, and reads none."""
         store = self.body
