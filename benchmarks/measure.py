@@ -21,7 +21,6 @@ from benchmarks.search import best_knobs
 from benchmarks.tilelang_compiler import compile_tilelang
 from compatibility.download import DownloadError
 from tilelang_mfma.arch import find_arch, get_arch
-from tilelang_mfma.sim.timing import time_launch
 
 COMPILERS = ("ours", "stock", "triton", "aiter", "triton-plain")
 """`triton` is its best knobs for the tile, and `triton-plain` two stages of 16×16 MFMAs."""
@@ -97,7 +96,7 @@ def _attempt(row: Row, compiler: str, config: dict[str, Any], whole_call: bool =
         result = replace(result, source=launch.source, assembly=launch.assembly)
         run = max(map(launch.trace, row.judged_workgroups), key=lambda run: run.instructions)
         counted, estimated = judge(run, row.workgroup_macs, row.whole)
-        work = time_launch(launch.sample, launch.grid).work if whole_call else None
+        work = launch.work() if whole_call else None
         result = replace(result, counted=counted, estimated=estimated, work=work)
         if has_gpu(row.arch):
             result = replace(result, microseconds=_time(launch.on_gpu()))
@@ -115,7 +114,7 @@ def _aiter(row: Row) -> Result:
     except (DownloadError, DisassemblyError) as error:  # The other compilers need neither.
         return Result(row.name, "aiter", problem=_summary(error))
     counted, estimated = judge(launch.trace(), call.macs / math.prod(call.grid), row.whole)
-    work = time_launch(launch.sample, launch.grid).work
+    work = launch.work()
     config = {"kernel": Path(call.code_object).stem}
     return Result(row.name, "aiter", config, counted, estimated, work, assembly=launch.assembly)
 

@@ -49,7 +49,7 @@ def _key(row: Row, compiler: str, options: object) -> str:
 
 def _judge(row: Row) -> str:
     model = (path for path in _PACKAGE.glob("sim/timing/*.py") if path.stem != "parameters")
-    return _digest([get_arch(row.arch)], [_HERE / "results.py", *model])
+    return _digest([get_arch(row.arch)], [_HERE / "results.py", _HERE / "launches.py", *model])
 
 
 def kept(

@@ -5,14 +5,17 @@ ragged K in every trip, or leave the last part to a step of its own (`PEEL`). No
 compiles best, so the search tries them all.
 """
 
+import numpy as np
 import triton
 import triton.language as tl
+
+BAND = tl.constexpr(4)
+"""Rows of tiles."""
 
 
 @triton.jit
 def _tile_of_program(M, N, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr):
-    """Walks C in bands of four tile rows, so that neighbouring programs share operands in L2."""
-    BAND: tl.constexpr = 4
+    """Walks C in bands, so that neighbouring programs share operands in L2."""
     pid = tl.program_id(0)
     per_band = BAND * tl.cdiv(N, BLOCK_N)
     top = pid // per_band * BAND
@@ -22,6 +25,12 @@ def _tile_of_program(M, N, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr):
     tl.assume(tile_m >= 0)
     tl.assume(tile_n >= 0)
     return tile_m * BLOCK_M + tl.arange(0, BLOCK_M), tile_n * BLOCK_N + tl.arange(0, BLOCK_N)
+
+
+def walk(rows: int, columns: int) -> np.ndarray:
+    """The program that gets each tile, by its column and row."""
+    x, y = np.indices((columns, rows))
+    return np.lexsort((y.ravel(), x.ravel(), y.ravel() // BAND.value)).argsort().reshape(x.shape)
 
 
 @triton.jit

@@ -173,6 +173,15 @@ def test_without_aiters_wheel_the_other_compilers_go_on(monkeypatch, tmp_path):
     assert "offline" in measure.measure(MlaDecode("gfx942"), "aiter").problem
 
 
+def test_tritons_ragged_gemm_is_sampled_by_tiles_as_ours_is():
+    row = Gemm("gfx942", "int8", "nt", 256, ragged=True)
+    *inputs, c = row.arguments(small=False)
+    launch = row.triton_call(*inputs, c.fill_(77)).compile(row.arch)
+    launch.sample([int(launch.walk[5, 6])], sanitize=False)
+    assert (c[::256, ::256] != 77).nonzero().tolist() == [[6, 5]]
+    assert launch.work().stored_bytes == c.nbytes
+
+
 def test_tritons_causal_attention_matches_torch():
     assert measure.measure(Attention("gfx950", 64, "bf16", causal=True), "triton-plain").correct
 
