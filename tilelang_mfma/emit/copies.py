@@ -19,6 +19,7 @@ from tvm import tirx
 from tilelang_mfma.device import helpers, ir
 from tilelang_mfma.device.ir import element_size
 from tilelang_mfma.emit.bounds import speculative
+from tilelang_mfma.emit.elements import unshared
 from tilelang_mfma.emit.gathers import RowLoads, Trip
 from tilelang_mfma.emit.maps import emit_map
 from tilelang_mfma.emit.storage import Storage
@@ -378,10 +379,7 @@ def emit_copy(storage: Storage, copy: Copy) -> tirx.Stmt:
 def _on_its_own(kernel: Kernel, code: tirx.Stmt) -> tirx.Stmt:
     """Addresses that a rare trip shared with the code around it would be held in registers
     throughout the main loop, and can even make the compiler copy the accumulators."""
-    copies = {i: tirx.Var(i.name, "int32") for i in kernel.positions if ir.mentions(code, [i])}
-    binds = [
-        tirx.Bind(c, helpers.CONCEALED.value("int32", i.astype("int32"))) for i, c in copies.items()
-    ]
-    return ir.sequence(
-        [*binds, ir.substitute(code, {i: c & 0x7FFFFFFF for i, c in copies.items()})]
-    )
+    for position in reversed([i for i in kernel.positions if ir.mentions(code, [i])]):
+        named, own = unshared(position, 1 << 31)
+        code = ir.sequence([*named, ir.substitute(code, {position: own})])
+    return code

@@ -25,14 +25,14 @@ class Element:
     """Of the register, along each axis."""
 
 
-def unshared(thread: Index, threads: int) -> tuple[list[tirx.Stmt], Index]:
-    """The thread's number, under a name of its own.
+def unshared(number: Index, limit: int) -> tuple[list[tirx.Stmt], Index]:
+    """A thread's or a workgroup's number, under a name of its own.
 
     Addresses that a prologue shared with an epilogue would hold registers throughout the main loop.
     """
-    name = tirx.Var("thread", "int32")
-    bind = tirx.Bind(name, helpers.CONCEALED.value("int32", thread.astype("int32")))
-    return [bind], name & (1 << (threads - 1).bit_length()) - 1
+    name = tirx.Var("number", "int32")
+    bind = tirx.Bind(name, helpers.CONCEALED.value("int32", number.astype("int32")))
+    return [bind], name & (1 << (limit - 1).bit_length()) - 1
 
 
 def for_each(
