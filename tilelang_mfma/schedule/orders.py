@@ -24,6 +24,9 @@ _UNEVEN = (0.3, 0.5, 0.7, 1.0)
 _HALVES, _QUARTERS = (0.5, 1.0), (0.25, 0.5, 0.75, 1.0)
 _SHORTEST_BURST = 256
 """Cycles of MFMA that it takes to hide a burst of memory instructions."""
+_LONGEST_TURN = 1.05
+"""Over its MFMAs' cycles. Vector work beyond that, with refills through registers beside it, is
+better hidden by a second wave that computes too."""
 _SPACINGS = (
     (1, 0.4, True),
     (1, 0.4, False),
@@ -49,19 +52,25 @@ def _cycles(steps: Sequence[Step], unit: Unit) -> float:
     return sum(step.cycles for step in steps if step.unit is unit)
 
 
+def _has_rings(steps: Sequence[Step]) -> bool:
+    return all(step.slots for step in steps if step.unit is Unit.MEMORY)
+
+
 def _ping_pongs(steps: Sequence[Step], graph: Graph, machine: Machine) -> Iterator[Schedule]:
     matrix = _cycles(steps, Unit.MATRIX)
     if machine.waves != 2 * SIMDS_PER_CU or any(step.shares for step in steps):
         return
     is_starved = _cycles(steps, Unit.MEMORY) > 2 * matrix
     # A ring can be refilled at leisure, so its reads need less hurry.
-    relaxed = not is_starved and all(step.slots for step in steps if step.unit is Unit.MEMORY)
+    relaxed = not is_starved and _has_rings(steps)
     shapes = [Bursts(_UNEVEN, hurried, is_starved) for hurried in (1, 2, 3)[relaxed:]]
     if _cycles(steps, Unit.VECTOR):
         shapes = [Bursts(_HALVES, 1, is_starved), Bursts(_QUARTERS, 2, is_starved)]
         shapes.append(Bursts(_QUARTERS, 3, is_starved))
     if shapes := [shape for shape in shapes if matrix >= len(shape.ends) * _SHORTEST_BURST]:
         turn = overlap(steps, graph, machine, machine.pace.mfma_hold)
+        if turn.length > _LONGEST_TURN * matrix and not _has_rings(steps):
+            return
         found = (ping_pong(steps, graph, turn, shape) for shape in shapes)
         yield from (Schedule("ping-pong", events, staggered=True) for events in found if events)
 
@@ -73,7 +82,7 @@ def _alternations(steps: Sequence[Step], graph: Graph, machine: Machine) -> Iter
         return  # Each such instruction would wait for one of the other wave's products.
     if any(step.unit is Unit.VECTOR for step in steps):
         turn = in_phases(steps, graph, machine.pace)
-        gap = 0 if all(step.slots for step in steps if step.unit is Unit.MEMORY) else 0.2
+        gap = 0 if _has_rings(steps) else 0.2
         for latency in (LDS_LATENCY, LDS_LATENCY / 2):
             order = Interleaver(steps, graph, turn, Spacing(latency, MEMORY_LATENCY, gap, 0.5))
             yield Schedule("alternating", order.events(), in_phases=True)
