@@ -3,7 +3,7 @@
 import pytest
 import tilelang.language as T
 import torch
-from kernels import CHIPS, assert_exact, compiled, integers, plan_of
+from kernels import CHIPS, accumulator_of, assert_exact, compiled, integers, plan_of
 
 POLICIES = T.GemmWarpPolicy
 
@@ -269,3 +269,36 @@ def test_a_scalar_from_a_result_can_steer_a_branch():
 
     _, c, result, _ = square(body)
     assert_exact(result, c - c.max())
+
+
+@pytest.mark.parametrize(
+    ("chip", "dtype", "keys"),
+    [("gfx90a", "float16", 32), ("gfx942", "int8", 64), ("gfx942", "bfloat16", 40)],
+)
+def test_a_tile_read_along_both_axes_is_packed_ahead_of_its_products(chip, dtype, keys):
+    wide = accumulator_of(dtype)
+
+    @T.prim_func
+    def main(
+        Q: T.Tensor((16, 256), dtype),
+        K: T.Tensor((5 * keys, 256), dtype),
+        Out: T.Tensor((16, 256), wide),
+    ):
+        with T.Kernel(1, threads=256):
+            q, k = T.alloc_fragment((16, 256), dtype), T.alloc_shared((keys, 256), dtype)
+            s, p = T.alloc_fragment((16, keys), wide), T.alloc_shared((16, keys), dtype)
+            out = T.alloc_fragment((16, 256), wide)
+            T.copy(Q, q)
+            T.clear(out)
+            for step in T.Pipelined(5, num_stages=2):
+                T.copy(K[step * keys, 0], k)
+                T.gemm_v2(q, k, s, transpose_B=True, clear_accum=True)
+                for i, j in T.Parallel(16, keys):
+                    p[i, j] = T.max(T.min(s[i, j], 3), -3)
+                T.gemm_v2(p, k, out)
+            T.copy(out, Out)
+
+    kernel = compiled(main, chip)
+    q, k = (integers((rows, 256), dtype) for rows in (16, 5 * keys))
+    assert_exact(kernel(q, k), (q.double() @ k.double().T).clamp(-3, 3) @ k.double())
+    assert "tl_mfma::pack<" in kernel.get_kernel_source()

@@ -9,12 +9,13 @@ import tilelang.language as T
 from kernels import matmul, target
 from tvm.target import Target
 
+from examples.mla_decode import mla_decode
 from tilelang_mfma.layout.moves import Pattern
 from tilelang_mfma.plan.layouts import Fragment, Sweep, Use, plan_layouts
 from tilelang_mfma.plan.prefetch import Pipeline
 from tilelang_mfma.plan.record import record
 from tilelang_mfma.plan.subscripts import Subscript, Term
-from tilelang_mfma.program.nodes import Convert, Gemm, walk
+from tilelang_mfma.program.nodes import Convert, Gemm, Reduce, walk
 from tilelang_mfma.seams.passes import plans_of
 
 I, J = (Subscript((Term(1, variable),)) for variable in range(2))  # noqa: E741
@@ -103,6 +104,14 @@ def layer(x, w, y):
 def test_a_chain_of_gemms_agrees_with_no_conversion():
     found = plan(chain(5))
     assert len(nodes_of(found, Gemm)) == 5 and not nodes_of(found, Convert)
+
+
+@pytest.mark.parametrize(("rope_dim", "apart"), [(64, True), (488, False)])
+def test_a_loops_exchanges_get_bytes_of_their_own_if_there_are_enough(rope_dim, apart):
+    found = plan(mla_decode(16, 1, 1.0, rope_dim=rope_dim))
+    scratches = [node.exchange.scratch for node in nodes_of(found, Reduce) if node.exchange]
+    pairs = itertools.combinations((found.spaces[scratch.data] for scratch in scratches), 2)
+    assert len(scratches) > 1 and any(one.meets(other) for one, other in pairs) != apart
 
 
 def test_tiles_share_bytes_just_if_they_are_never_needed_at_once():

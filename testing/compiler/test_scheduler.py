@@ -57,6 +57,14 @@ class Trip:
                 self._add(Unit.VECTOR, [x, value] + [y] * accumulating, [y], 16, saving=8)
         return target
 
+    def exchanged(self, source):
+        """Through LDS, as between waves."""
+        scratch, target = Cell(next(self._stores)), self.fragment(len(source), len(source[0]))
+        shares = frozenset([scratch])
+        self._add(Unit.VECTOR, itertools.chain(*source), shares, 4, latency=64, shares=shares)
+        self._add(Unit.VECTOR, shares, itertools.chain(*target), 4, latency=64)
+        return target
+
 
 def plain(trip, rows, columns, slices):
     trip.gemm(trip.loaded(rows, slices), trip.loaded(columns, slices))
@@ -79,6 +87,13 @@ def scaled(trip, rows, columns, slices):
 def attention(trip, rows, columns, slices):
     scores = trip.gemm(trip.fragment(rows, slices), trip.loaded(columns, slices), fresh=True)
     trip.gemm(trip.mapped(scores), trip.loaded(slices, columns))
+    return trip.steps
+
+
+def split_rows(trip, rows, columns, slices):
+    scores = trip.gemm(trip.fragment(rows, slices), trip.loaded(columns, slices), fresh=True)
+    weights = trip.exchanged(trip.mapped(trip.exchanged(scores)))
+    trip.gemm(weights, trip.loaded(slices, columns))
     return trip.steps
 
 
@@ -151,12 +166,12 @@ def play(steps, rounds, staggered, trips):
     assert sources(steps, scheduled) == sources(steps, in_order)
 
 
-@pytest.mark.parametrize("seed", range(120))
+@pytest.mark.parametrize("seed", range(150))
 def test_any_schedule_gives_each_step_what_the_users_order_would(seed):
     rng = random.Random(seed)
     trip = Trip(rng.choice([8, 16, 32, 64]), rng.randint(1, 3), rng.choice([0, 0, 1, 2, 3]))
     sizes = [rng.choice([1, 2, 3, 4]) for _ in range(3)]
-    steps = rng.choice([plain, gated, scaled, attention])(trip, *sizes)
+    steps = rng.choice([plain, gated, scaled, attention, split_rows])(trip, *sizes)
     waves, registers = rng.choice([1, 2, 4, 4, 8, 8, 16]), rng.choice([0, 100, PLENTY, PLENTY])
     arch = rng.choice(["gfx942", "gfx950"])
     found = schedule(steps, machine(waves, rng.random() < 0.5, registers, arch))
@@ -212,6 +227,23 @@ def test_the_model_notices_steps_out_of_order():
 def test_the_kind_follows_from_the_waves_and_the_work(body, size, waves, has_neighbour, name):
     found = schedule(body(Trip(slots=2), size, 4, 4), machine(waves, has_neighbour))
     assert (found.name, found.staggered) == (name, name == "ping-pong")
+
+
+@pytest.mark.parametrize(("slots", "name"), [(0, "interleaved"), (2, "ping-pong")])
+def test_eight_waves_with_much_vector_work_take_turns_only_with_rings(slots, name):
+    assert schedule(attention(Trip(slots=slots), 4, 4, 4), machine(8)).name == name
+
+
+def test_a_barrier_parts_each_exchanges_write_from_its_read():
+    steps = split_rows(Trip(), 2, 4, 4)
+    events = schedule(steps, machine(4)).events
+    written = set()
+    for event in events * 2:
+        if event.do is Do.BARRIER:
+            written.clear()
+        elif event.is_step:
+            assert not written & steps[event.number].reads
+            written |= steps[event.number].shares
 
 
 def test_fewer_registers_give_a_leaner_order():

@@ -82,3 +82,10 @@ def test_interleaved_sums_and_operands_stay_in_their_registers():
     for instruction, times in zip(run.kernel.instructions, run.executed, strict=True):
         executed[instruction.mnemonic.split("_")[1]] += times
     assert executed["mov"] + executed["lshrrev"] < executed["mfma"]
+
+
+def test_the_tile_shares_its_barriers_with_the_exchanges():
+    """The waves exchange the scores, their maxima, their sums and the weights."""
+    kernel = compiled(mla_decode.mla_decode(16, 16, 1.0), "gfx942")
+    (launch,) = executable_of(kernel).launches(mla_inputs())
+    assert count(launch.sample(sanitize=False)).barriers <= 4

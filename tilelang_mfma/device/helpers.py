@@ -83,6 +83,8 @@ COPY_ALL = define("copy_all", writes=(0,), reads=(1,))
 COPY_NOW = define("copy_now", writes=(0,), reads=(1,))
 CLEAR = define("clear", writes=(0,))
 HOLD_SUMS = define("hold_sums", writes=(0,), reads=(0,))
+ANCHOR = define("anchor", reads=(0,))
+PACK = define("pack", "instructions", writes=(0,), reads=(1,))
 PIN = define("pin", reads=(0,))
 ZERO_UNLESS = define("zero_unless", writes=(0,), reads=(0,))
 

@@ -44,8 +44,7 @@ class Hazards:
 
     def _share_bytes(self, a: Access, b: Access) -> bool:
         if a.storage in self._spaces and b.storage in self._spaces:
-            one, other = self._spaces[a.storage].bytes, self._spaces[b.storage].bytes
-            return one.start < other.stop and other.start < one.stop
+            return self._spaces[a.storage].meets(self._spaces[b.storage])
         return a.storage.same_as(b.storage) or {a.storage, b.storage} <= self._kernel.overlapping
 
     def _one_thread_each(self, accesses: Sequence[Access], teams: Sequence[Team | None]) -> bool:

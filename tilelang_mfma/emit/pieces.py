@@ -40,6 +40,8 @@ class Piece:
     in_memory: bool = False
     packed: tirx.Stmt | None = None
     """The same code, with its float32 arithmetic in pairs."""
+    anchor: tirx.Stmt | None = None
+    """Pins a product."""
 
     def written(self, packed: bool, pinned: bool) -> tirx.Stmt:
         """If `pinned`, the compiler cannot put off computing the whole words that it sets."""
@@ -49,7 +51,7 @@ class Piece:
             filled = Counter(number * touch.size // BANK_BYTES for number in touch.elements or ())
             whole = (word for word, count in filled.items() if count * touch.size == BANK_BYTES)
             code += [helpers.PIN(touch.storage, word) for word in sorted(whole)]
-        return ir.sequence(code)
+        return ir.sequence(code + [self.anchor] * (pinned and self.anchor is not None))
 
 
 def cut(code: tirx.Stmt, pace: Pace) -> tuple[list[tirx.Stmt], list[Piece]]:

@@ -155,6 +155,7 @@ class Expander:
     def _round(self, events: Sequence[Event], done: Index, exact: bool = False) -> Iterator[Step]:
         """Leads count from `done` trips. Unless `exact`, the compiler mixes vector work."""
         loads, header, after_lds, is_open = self._loads, self._loads.header, False, False
+        pinned = exact and self._has_vector_work
         refills = cache(lambda copy, lead: loads.refills(copy, done + lead))
         for event in events:
             part = self._body.parts[event.number] if event.is_step else None
@@ -169,7 +170,7 @@ class Expander:
                 if part.piece is None:
                     code = refills(part.copy, event.lead)[part.rank]
                 else:
-                    code = part.piece.written(event.do is Do.PACKED, pinned=exact)
+                    code = part.piece.written(event.do is Do.PACKED, pinned)
                     if event.lead or done is not loads.done:
                         code = ir.substitute(
                             code, {header.loop_var: header.min + done + event.lead}

@@ -19,23 +19,24 @@ from tilelang_mfma.arch import (
     WAVE,
 )
 from tilelang_mfma.device import helpers, ir
+from tilelang_mfma.emit.costs import Cost
 from tilelang_mfma.emit.loads import Loads
 from tilelang_mfma.emit.pieces import Piece, Touch, cut, joined
 from tilelang_mfma.emit.steps import Work
 from tilelang_mfma.emit.storage import Storage
-from tilelang_mfma.intrinsics.nest import Arrangement, Nest, Read
+from tilelang_mfma.intrinsics.nest import Arrangement, Nest, Packing, Read
 from tilelang_mfma.intrinsics.transfer import Transfer
 from tilelang_mfma.plan import budget
 from tilelang_mfma.plan.prefetch import Pipeline
 from tilelang_mfma.program.copies import Copy
 from tilelang_mfma.program.effects import Access, Effects
-from tilelang_mfma.program.nodes import Gemm, Node, Opaque, effects_of
+from tilelang_mfma.program.nodes import Gemm, Map, Node, Opaque, effects_of
 from tilelang_mfma.schedule.steps import Cell, Step, Unit
 
 Emit = Callable[[Node], list]
 Multiply = Callable[[Gemm, Arrangement], tirx.Stmt]
 _MEMORY = Cell(-1)
-"""All that the loop writes in LDS and in global memory, but for its prefetched tiles."""
+"""All that the loop writes in global memory."""
 _AFTER_A_PRODUCT = 16
 """Cycles from the end of an MFMA until the vector unit may read its result."""
 _MOST_LOADED_AHEAD = 16
@@ -66,6 +67,8 @@ class Body:
         self._numbers: dict[tirx.Var, int] = defaultdict(count().__next__)
         self._names: dict[tirx.Var, tirx.PrimExpr] = {}
         self._read: set[Cell] = set()
+        nodes = pipeline.bodies[0]
+        self._has_maps = any(isinstance(n, Map) and n not in pipeline.copies for n in nodes)
         self._room = _MOST_LOADED_AHEAD
         self.parts: list[Part] = []
         self.before: list[tirx.Stmt] = []
@@ -165,15 +168,16 @@ class Body:
     def _part(self, node: Node, piece: Piece, accesses: Sequence[Access] = ()) -> Part:
         accesses, cost = accesses if piece.in_memory else (), piece.cost
         shared = list(filter(self._changes, accesses))
+        written = frozenset(cell for a in accesses if a.writes for cell in self._overwritten(a))
         step = Step(
             Unit.VECTOR,
             frozenset(self._cell(access) for access in accesses if access.reads),
-            frozenset(self._cell(access) for access in accesses if access.writes),
+            written,
             max(cost.cycles, ISSUE_CYCLES * piece.in_memory),
             LDS_LATENCY if piece.in_memory else cost.latency,
             cost.saving,
             cost.always_packed,
-            shares=bool(shared),
+            shares=written,
         )
         return Part(step, node.place.source, piece, shared)
 
@@ -245,14 +249,17 @@ class Body:
                 self.staged[transfer] = registers
                 self.before += [tirx.AllocBuffer(registers), transfer.declare()]
 
-        operands: dict[int, set[Cell]] = defaultdict(set)
+        operands: dict[int, dict[int, set[Cell]]] = defaultdict(lambda: defaultdict(set))
         for read in nest.reads:
             cell = self._operand(read, node.place.source)
             for user in read.users:
-                operands[user].add(cell)
+                operands[user][read.operand].add(cell)
+        for packing in nest.pack_apart() if self._has_maps else ():
+            cells, *_ = [operands[user].pop(packing.operand) for user in packing.users]
+            self._pack(node, packing, frozenset(cells))
         step = Step(Unit.MATRIX, cycles=nest.tiling.cycles / len(nest.products))
         for number, product in enumerate(nest.products):
-            (c, sums), reads = product.result, frozenset(operands[number])
+            (c, sums), reads = product.result, frozenset(chain(*operands[number].values()))
             self._blocks[c, sums] = None
             own = replace(step, reads=reads, writes=reads if product.masks else frozenset())
             own = replace(
@@ -263,7 +270,17 @@ class Body:
                 Touch(array.data, frozenset(at), ir.element_size(array), True, writes)
                 for array, at, writes in used
             ]
-            self.parts.append(Part(own, node.place.source, Piece(product.code, touches)))
+            piece = Piece(product.code, touches, anchor=helpers.ANCHOR(c, sums[0]))
+            self.parts.append(Part(own, node.place.source, piece))
+
+    def _pack(self, node: Gemm, packing: Packing, reads: frozenset[Cell]) -> None:
+        """As a step of its own, it can fill a wait, and its product need not wait for it."""
+        words, size = packing.words, ir.element_size(packing.words)
+        touch = Touch(words.data, frozenset(range(int(words.shape[0]))), size, False, True)
+        cost = Cost(ISSUE_CYCLES * budget.registers(ir.shape_of(words), size))
+        step = Step(Unit.VECTOR, reads, cycles=cost.cycles)
+        self.before.append(tirx.AllocBuffer(words))
+        self.parts.append(Part(step, node.place.source, Piece(packing.code, [touch], cost)))
 
     def _operand(self, read: Read, source: str) -> Cell:
         """What a read of LDS fills. It becomes a step when first asked for."""
@@ -287,7 +304,15 @@ class Body:
         return access.storage not in self._steady
 
     def _cell(self, access: Access) -> Cell:
-        return _MEMORY if self._changes(access) else Cell(self._numbers[access.storage])
+        is_apart = access.storage in self._storage.plan.spaces or not self._changes(access)
+        return Cell(self._numbers[access.storage]) if is_apart else _MEMORY
+
+    def _overwritten(self, access: Access) -> list[Cell]:
+        """Its own, and those of whatever has the same bytes of LDS at another time."""
+        spaces = self._storage.plan.spaces
+        if (own := spaces.get(access.storage)) is None:
+            return [self._cell(access)]
+        return [Cell(self._numbers[data]) for data, space in spaces.items() if space.meets(own)]
 
 
 def _reading(tile: tirx.Buffer) -> Access:

@@ -48,6 +48,8 @@ class Held:
 
 
 Source = Held | Window
+Part = tuple[int, Step, int]
+"""What one instruction takes of an operand: the operand's number, the step along K, and a block."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,12 +67,22 @@ class Read:
 
 
 @dataclass(frozen=True, eq=False)
+class Packing:
+    """Brings narrow elements that were read apart into the words that these products take."""
+
+    operand: int
+    words: tirx.Buffer
+    code: tirx.Stmt
+    users: Sequence[int]
+
+
+@dataclass(frozen=True, eq=False)
 class Multiplication:
     """One MFMA."""
 
     code: tirx.Stmt
     operands: Sequence[tuple[tirx.Buffer, Sequence[int]]]
-    """The registers of fragments that it multiplies."""
+    """The registers that it multiplies, but for those that reads fill."""
     result: tuple[tirx.Buffer, range]
     masks: bool
     """Whether it first zeroes a part of its operands, for itself and for later products."""
@@ -92,7 +104,8 @@ class Nest:
                 self._held[operand, segment] = (
                     source if isinstance(source, Held) else self._stage(operand, segment, source)
                 )
-        self._users: dict[tuple[int, Step, int], list[int]] = {}
+        self._packed: dict[Part, tirx.Buffer] = {}
+        self._users: dict[Part, list[int]] = {}
         for number, product in enumerate(tiling.products()):
             for part in self._parts(product):
                 self._users.setdefault(part, []).append(number)
@@ -109,6 +122,30 @@ class Nest:
                 self._transfers[key] = other
                 self._held[key] = replace(self._held[key], buffer=registers)
 
+    def pack_apart(self) -> Iterator[Packing]:
+        """Take out of the products what can be packed ahead of them. It must come before use."""
+        for part in filter(self._is_packable, self._users):
+            operand, step, _ = part
+            held, count = self._held[operand, step.segment].buffer, step.instruction.depth
+            register, stride = self._place(*part, step.position)
+            moves = self._transfers[operand, step.segment].moves
+            if any(move.count > 1 and move.stride != stride for move in moves):
+                words = self._packed[part] = ir.array(f"{held.name}_packed", count, held.dtype)
+                pack = helpers.PACK[helpers.register_slice(ir.element_size(held), count, stride)]
+                yield Packing(operand, words, pack(words, held, register), self._users[part])
+
+    def _is_packable(self, part: Part) -> bool:
+        """Whether it is read from LDS, a narrow number to an element, and multiplied as it is."""
+        (operand, step, _), problem = part, self.tiling.problem
+        return (
+            operand < 2
+            and (operand, step.segment) in self._transfers
+            and problem.formats[operand] is problem.multiplied_as[operand]
+            and problem.formats[operand].bits in (8, 16)
+            and len(self._positions(operand, step)) == step.instruction.depth
+            and not [*self._masks(*part)]
+        )
+
     @cached_property
     def products(self) -> list[Multiplication]:
         found = []
@@ -120,6 +157,8 @@ class Nest:
                 for part in parts
                 if (key := (part[0], part[1].segment)) not in self._transfers
             ]
+            depth = [*range(product.step.instruction.depth)]
+            operands += [(self._packed[part], depth) for part in parts if part in self._packed]
             result = self._c, self._results(product).registers
             code = ir.sequence([*masks, self._multiply(product)])
             found.append(Multiplication(code, operands, result, bool(masks)))
@@ -129,8 +168,7 @@ class Nest:
     def reads(self) -> list[Read]:
         return sorted(self._reads(), key=lambda read: min(read.users))
 
-    def _parts(self, product: Product) -> list[tuple[int, Step, int]]:
-        """For each operand: its number, the step along K, and its block."""
+    def _parts(self, product: Product) -> list[Part]:
         problem = self.tiling.problem
         return [(i, product.step, product.blocks[problem.side(i)]) for i in problem.operands]
 
@@ -231,9 +269,12 @@ class Nest:
         for side in sides:
             positions = self._positions(side, step)
             register, stride = self._place(side, step, product.blocks[side], positions.start)
+            array = self._held[side, step.segment].buffer
+            if (words := self._packed.get((side, step, product.blocks[side]))) is not None:
+                array, register, stride = words, 0, 1
             part = helpers.register_slice(problem.size(side), len(positions), stride)
             types.append(_widened(part, problem, side))
-            arguments += [self._held[side, step.segment].buffer, register]
+            arguments += [array, register]
 
         sums = self._results(product)
         types.append(helpers.register_slice(instruction.accumulator.size, sums.count, sums.stride))

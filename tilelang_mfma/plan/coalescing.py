@@ -210,7 +210,7 @@ class _Splitter:
     ) -> Rounds | None:
         """If it costs fewer cycles than are saved, and neither registers nor a workgroup."""
         whole = prod(source.shape) * size
-        room = lds.spare(self._kernel, self._spaces, at, self._most)
+        room = lds.spare(self._kernel, self._spaces, range(at, at + 1), self._most)
         if room * 4 < whole or saving <= _ROUND_CYCLES:
             return None
         route = rounds(source, target, size, room, self._kernel.arch)

@@ -46,6 +46,10 @@ class Space:
     bytes: range
     life: range
 
+    def meets(self, other: Space) -> bool:
+        """Whether they have a byte in common, at whatever times."""
+        return self.bytes.start < other.bytes.stop and other.bytes.start < self.bytes.stop
+
 
 def pack(kernel: Kernel, nodes: Sequence[Node], frugal: bool) -> dict[tirx.Var, Space]:
     """The largest first, each as low as it fits. If `frugal`, a loop's tiles share bytes too."""
@@ -90,12 +94,12 @@ def _gaps(spaces: Mapping[tirx.Var, Space], life: range, end: int) -> Iterator[r
     yield range(start, end)
 
 
-def spare(kernel: Kernel, spaces: Mapping[tirx.Var, Space], at: int, registers: int) -> int:
-    """The bytes that the node at this position can have without costing a workgroup its place."""
+def spare(kernel: Kernel, spaces: Mapping[tirx.Var, Space], life: range, registers: int) -> int:
+    """The bytes that can be had for these positions without costing a workgroup its place."""
     arch, used = kernel.arch, total(spaces)
     share = arch.lds_bytes // max(1, arch.workgroups_per_cu(kernel.threads, used, registers))
     end = max(used, share // arch.lds_granule * arch.lds_granule)
-    return max(map(len, _gaps(spaces, range(at, at + 1), end)))
+    return max(map(len, _gaps(spaces, life, end)))
 
 
 @dataclass(frozen=True)
@@ -184,3 +188,18 @@ def route_exchanges(
         return replace(node, exchange=replace(exchange, route=route, scratch=scratch))
 
     return expand(nodes, routed)
+
+
+def spread(
+    kernel: Kernel, nodes: Sequence[Node], spaces: Mapping[tirx.Var, Space]
+) -> dict[tirx.Var, Space]:
+    """Spare bytes go to a pipeline's exchanges. One that has its own waits for no other's reads."""
+    spaces = dict(spaces)
+    for at, loop in ((at, n) for at, n in enumerate(walk(nodes)) if isinstance(n, Pipeline)):
+        life = range(at, at + len([*walk([loop])]))
+        exchanges = (n.exchange for n in loop.bodies[0] if isinstance(n, Convert | Reduce))
+        for data in (e.scratch.data for e in exchanges if e and e.scratch is not None):
+            others = {key: space for key, space in spaces.items() if not key.same_as(data)}
+            if (size := len(spaces[data].bytes)) <= spare(kernel, others, life, registers=0):
+                spaces[data] = _lowest(others, life, size)
+    return spaces

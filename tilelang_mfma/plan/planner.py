@@ -110,7 +110,7 @@ def _plan(program: Program, frugal: bool, nests: bool = False) -> Plan:
         nodes,
         converter.fragments,
         tiles,
-        spaces,
+        lds.spread(kernel, nodes, spaces),
         prefetcher.verdicts,
         converter.conversions,
     )

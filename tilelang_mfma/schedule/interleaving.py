@@ -93,6 +93,8 @@ class Interleaver:
 
     def events(self) -> list[Event]:
         tiles, gap, timed = self._tiles, self._spacing.gap, list[Timed]()
+        if not self._turn.multiplying:  # In phases, to share a barrier is not worth the registers.
+            self._separate_exchanges()
         # The first to be read after the longest pause can publish those that follow it.
         for tile in sorted(tiles, key=self._pause_before, reverse=True):
             self._publish(tile)
@@ -154,6 +156,18 @@ class Interleaver:
         for tile in tiles.values():
             tile.uses += [0] * (not tile.times)
         return list(tiles.values())
+
+    def _separate_exchanges(self) -> None:
+        """A barrier between each write of memory and its next read, which tiles may use too."""
+        steps, period, spans = self._steps, self._period, []
+        times = self._at | {number: read.time for number, read in self._reads.items()}
+        for writer in (number for number in self._at if steps[number].shares):
+            readers = (i for i in times if i != writer and steps[i].reads & steps[writer].shares)
+            if waits := [(times[reader] - times[writer]) % period for reader in readers]:
+                spans.append((times[writer] + min(waits) - 1, times[writer]))
+        for end, start in sorted(spans, key=lambda span: span[0] % period):
+            found = self._barrier_from(start)
+            self._barriers += [end] * (found is None or found > end)
 
     def _pause_before(self, tile: _Tile) -> int:
         first = min(tile.times)

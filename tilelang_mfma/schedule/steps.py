@@ -48,8 +48,8 @@ class Step:
     """Of a refill: the tiles in its ring, if it has one."""
     is_direct: bool = False
     """It is a load that goes straight into LDS."""
-    shares: bool = False
-    """It writes memory, so that barriers will be added around it."""
+    shares: frozenset[Cell] = frozenset()
+    """The memory that it writes, which others may read only after a barrier."""
 
     @property
     def computes(self) -> bool:

@@ -7,7 +7,8 @@ from .draft import weighted
 def body(block):
     setting = block.draft.setting
     m, n, k = setting.extents if setting.large else tiles.any_shape(block, 3)
-    weighted(block.rng, {_gated: 2, _scaled: 3, _chain: 4, _unpacked: 2})(block, m, n, k)
+    kinds = {_gated: 2, _scaled: 3, _chain: 2.5, _latent: 1.5, _unpacked: 2}
+    weighted(block.rng, kinds)(block, m, n, k)
     if not setting.large and block.chance(0.4):
         extras = {elementwise.parallel: 3, operations.reduce: 2, operations.copy: 1}
         weighted(block.rng, extras | {operations.atomic_tile: 0.5})(block)
@@ -51,6 +52,16 @@ def _chain(block, m, n, k):
     scores = _times(block, queries, n, streamed=False)
     operations.to_powers(block, scores)
     _times(block, operations.as_operand(block, scores), k, streamed=True)
+
+
+def _latent(block, m, n, k):
+    """A chain whose keys are its values too, so that one tile is read along both axes."""
+    queries = fills.fresh(block.outer(), "fragment", (m, k), block.draft.setting.operand)
+    keys = _loaded(block, (n, k))
+    scores = operations.multiply(block, queries, keys, (m, n, k), (False, True), streamed=False)
+    operations.to_powers(block, scores)
+    weights = operations.as_operand(block, scores)
+    operations.multiply(block, weights, keys, (m, k, n), (False, False), streamed=True)
 
 
 def _unpacked(block, m, n, k):

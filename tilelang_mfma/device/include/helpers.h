@@ -67,6 +67,12 @@ template <class T> TL_DEVICE void pin(const T *array, int word) {
   asm volatile("" : : "v"(Slice<4, 1, 1>::get<int>(array, word)));
 }
 
+// The same for an MFMA, whose result assembly would wait for. LLVM moves an unused value past any
+// loop that follows, even one that it then unrolls. An annotation is a use, and leaves no instruction.
+template <class T> TL_DEVICE void anchor(const T *array, int at) {
+  __builtin_annotation(Slice<4, 1, 1>::get<int>(array + at, 0), "");
+}
+
 template <int Bytes> TL_DEVICE void clear(void *array) { __builtin_memset(array, 0, Bytes); }
 
 #define TL_MFMA_LDS __attribute__((address_space(3)))

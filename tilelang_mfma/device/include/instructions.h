@@ -101,6 +101,10 @@ struct Operand<Widened<S, E, M, B, K, N, H, Scaled>> {
   }
 };
 
+template <class S> TL_DEVICE void pack(void *to, const void *array, int at) {
+  Slice<1, S::bytes, 1>::put(to, 0, Operand<S>::template get<Bits<S::bytes>>(array, at, nullptr, 0));
+}
+
 // One function for each instruction in use follows. X, Y and D are slices.
 #define TL_MFMA_INSTRUCTION(Name, Builtin, In, InCount, Out, OutCount)                             \
   template <class X, class Y, class D>                                                             \
