@@ -30,7 +30,7 @@ from tilelang_mfma.plan import budget
 from tilelang_mfma.plan.prefetch import Pipeline
 from tilelang_mfma.program.copies import Copy
 from tilelang_mfma.program.effects import Access, Effects
-from tilelang_mfma.program.nodes import Gemm, Map, Node, Opaque, effects_of
+from tilelang_mfma.program.nodes import Gemm, Node, Opaque, effects_of
 from tilelang_mfma.schedule.steps import Cell, Step, Unit
 
 Emit = Callable[[Node], list]
@@ -67,8 +67,7 @@ class Body:
         self._numbers: dict[tirx.Var, int] = defaultdict(count().__next__)
         self._names: dict[tirx.Var, tirx.PrimExpr] = {}
         self._read: set[Cell] = set()
-        nodes = pipeline.bodies[0]
-        self._has_maps = any(isinstance(n, Map) and n not in pipeline.copies for n in nodes)
+        self._waves_meet = any(map(_writes_lds, {*pipeline.bodies[0]} - {*pipeline.copies}))
         self._room = _MOST_LOADED_AHEAD
         self.parts: list[Part] = []
         self.before: list[tirx.Stmt] = []
@@ -254,9 +253,10 @@ class Body:
             cell = self._operand(read, node.place.source)
             for user in read.users:
                 operands[user][read.operand].add(cell)
-        for packing in nest.pack_apart() if self._has_maps else ():
+        packs: dict[int, list[Part]] = defaultdict(list)
+        for packing in nest.pack_apart() if self._waves_meet else ():
             cells, *_ = [operands[user].pop(packing.operand) for user in packing.users]
-            self._pack(node, packing, frozenset(cells))
+            packs[packing.users[0]].append(self._pack(node, packing, frozenset(cells)))
         step = Step(Unit.MATRIX, cycles=nest.tiling.cycles / len(nest.products))
         for number, product in enumerate(nest.products):
             (c, sums), reads = product.result, frozenset(chain(*operands[number].values()))
@@ -271,16 +271,16 @@ class Body:
                 for array, at, writes in used
             ]
             piece = Piece(product.code, touches, anchor=helpers.ANCHOR(c, sums[0]))
-            self.parts.append(Part(own, node.place.source, piece))
+            self.parts += [*packs[number], Part(own, node.place.source, piece)]
 
-    def _pack(self, node: Gemm, packing: Packing, reads: frozenset[Cell]) -> None:
-        """As a step of its own, it can fill a wait, and its product need not wait for it."""
+    def _pack(self, node: Gemm, packing: Packing, reads: frozenset[Cell]) -> Part:
+        """As a step of its own, it can fill a wait for other waves. It then takes registers."""
         words, size = packing.words, ir.element_size(packing.words)
         touch = Touch(words.data, frozenset(range(int(words.shape[0]))), size, False, True)
         cost = Cost(ISSUE_CYCLES * budget.registers(ir.shape_of(words), size))
         step = Step(Unit.VECTOR, reads, cycles=cost.cycles)
         self.before.append(tirx.AllocBuffer(words))
-        self.parts.append(Part(step, node.place.source, Piece(packing.code, [touch], cost)))
+        return Part(step, node.place.source, Piece(packing.code, [touch], cost))
 
     def _operand(self, read: Read, source: str) -> Cell:
         """What a read of LDS fills. It becomes a step when first asked for."""
@@ -313,6 +313,11 @@ class Body:
         if (own := spaces.get(access.storage)) is None:
             return [self._cell(access)]
         return [Cell(self._numbers[data]) for data, space in spaces.items() if space.meets(own)]
+
+
+def _writes_lds(node: Node) -> bool:
+    scratch = getattr(getattr(node, "exchange", None), "scratch", None)
+    return scratch is not None or any(a.in_lds and a.writes for a in node.effects.accesses)
 
 
 def _reading(tile: tirx.Buffer) -> Access:
