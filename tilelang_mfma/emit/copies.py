@@ -379,7 +379,8 @@ def emit_copy(storage: Storage, copy: Copy) -> tirx.Stmt:
 def _on_its_own(kernel: Kernel, code: tirx.Stmt) -> tirx.Stmt:
     """Addresses that a rare trip shared with the code around it would be held in registers
     throughout the main loop, and can even make the compiler copy the accumulators."""
-    for position in reversed([i for i in kernel.positions if ir.mentions(code, [i])]):
-        named, own = unshared(position, 1 << 31)
-        code = ir.sequence([*named, ir.substitute(code, {position: own})])
-    return code
+    binds, own = [], {}
+    for position in (i for i in kernel.positions if ir.mentions(code, [i])):
+        named, own[position] = unshared(position, 1 << 31)
+        binds += named
+    return ir.sequence([*binds, ir.substitute(code, own)])

@@ -30,7 +30,7 @@ from tilelang_mfma.plan import budget
 from tilelang_mfma.plan.prefetch import Pipeline
 from tilelang_mfma.program.copies import Copy
 from tilelang_mfma.program.effects import Access, Effects
-from tilelang_mfma.program.nodes import Gemm, Node, Opaque, effects_of
+from tilelang_mfma.program.nodes import Gemm, Node, Opaque, effects_of, scratch_of
 from tilelang_mfma.schedule.steps import Cell, Step, Unit
 
 Emit = Callable[[Node], list]
@@ -316,8 +316,7 @@ class Body:
 
 
 def _writes_lds(node: Node) -> bool:
-    scratch = getattr(getattr(node, "exchange", None), "scratch", None)
-    return scratch is not None or any(a.in_lds and a.writes for a in node.effects.accesses)
+    return scratch_of(node) is not None or any(a.in_lds and a.writes for a in node.effects.accesses)
 
 
 def _reading(tile: tirx.Buffer) -> Access:

@@ -28,6 +28,7 @@ from tilelang_mfma.program.nodes import (
     Reduce,
     effects_of,
     expand,
+    scratch_of,
     walk,
 )
 
@@ -197,8 +198,7 @@ def spread(
     spaces = dict(spaces)
     for at, loop in ((at, n) for at, n in enumerate(walk(nodes)) if isinstance(n, Pipeline)):
         life = range(at, at + len([*walk([loop])]))
-        exchanges = (n.exchange for n in loop.bodies[0] if isinstance(n, Convert | Reduce))
-        for data in (e.scratch.data for e in exchanges if e and e.scratch is not None):
+        for data in (s.data for s in map(scratch_of, loop.bodies[0]) if s is not None):
             others = {key: space for key, space in spaces.items() if not key.same_as(data)}
             if (size := len(spaces[data].bytes)) <= spare(kernel, others, life, registers=0):
                 spaces[data] = _lowest(others, life, size)

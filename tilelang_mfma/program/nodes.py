@@ -241,6 +241,11 @@ def is_tile_level(node: Node) -> bool:
     return not isinstance(node, Opaque | Block)
 
 
+def scratch_of(node: Node) -> tirx.Buffer | None:
+    """The LDS that its exchange passes through, which is not among its effects."""
+    return node.exchange.scratch if isinstance(node, Convert | Reduce) and node.exchange else None
+
+
 def effects_of(nodes: Iterable[Node]) -> Effects:
     """With all that is within them."""
     total = Effects()
