@@ -44,6 +44,15 @@ def element_size(buffer: tirx.Buffer) -> int:
     return int(buffer.dtype.bits * buffer.dtype.lanes + 7) // 8
 
 
+def is_movable(buffer: tirx.Buffer) -> bool:
+    """Whether one instruction moves an element, as our helpers and layouts need."""
+    return buffer.dtype.bits * buffer.dtype.lanes in (8, 16, 32, 64, 128)
+
+
+def is_static(buffer: tirx.Buffer) -> bool:
+    return all(isinstance(n, tirx.IntImm) for n in buffer.shape)
+
+
 def shape_of(buffer: tirx.Buffer) -> tuple[int, ...]:
     return tuple(map(int, buffer.shape))
 
@@ -172,6 +181,12 @@ def written_at(source: str, *code: tirx.Stmt) -> list[tirx.Stmt]:
     return list(code)
 
 
+def written_like(old: tirx.Stmt, new: tirx.Stmt) -> tirx.Stmt:
+    """The new statement, at the old one's place in the user's source."""
+    stamp_stmt_spans(new, get_stmt_span(old))
+    return new
+
+
 def rewrite(root: Any, change: Callable[[Any], Any], *kinds: str, outermost: bool = False) -> Any:
     """Replace nodes of these kinds, innermost first, wherever `change` does not return None.
 
@@ -183,13 +198,12 @@ def rewrite(root: Any, change: Callable[[Any], Any], *kinds: str, outermost: boo
         return rewrite(tirx.Evaluate(root), change, *kinds, outermost=outermost).value
 
     def keeping_line(node: Any) -> Any:
-        if isinstance(new := change(node), tirx.Stmt):
-            stamp_stmt_spans(new, get_stmt_span(node))
-        return new
+        return written_like(node, new) if isinstance(new := change(node), tirx.Stmt) else new
 
     visit = keeping_line if _prints_lines() else change
     order = (visit, None) if outermost else (None, visit)
-    return tirx.stmt_functor.ir_transform(root, *order, [f"tirx.{kind}" for kind in kinds])
+    keys = [f"ir.{kind}" if kind.endswith("Imm") else f"tirx.{kind}" for kind in kinds]
+    return tirx.stmt_functor.ir_transform(root, *order, keys)
 
 
 def moved(access: Any, buffer: tirx.Buffer, indices: Sequence[Index]) -> Any:
@@ -238,6 +252,11 @@ def array(name: str, count: int, dtype: Any) -> tirx.Buffer:
 def alias(buffer: tirx.Buffer, shape: Sequence[Index]) -> tirx.Buffer:
     """The same storage, in another shape."""
     return tirx.decl_buffer(shape, buffer.dtype, buffer.name, buffer.data, scope=buffer.scope())
+
+
+def lane_of(value: tirx.PrimExpr, lane: int) -> tirx.PrimExpr:
+    """One number of a vector. A number stands for itself in every lane."""
+    return tirx.Shuffle([value], [lane]) if value.dtype.lanes > 1 else value
 
 
 def load(buffer: tirx.Buffer, indices: Sequence[Index]) -> tirx.BufferLoad:

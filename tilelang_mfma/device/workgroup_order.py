@@ -10,6 +10,8 @@ what they were, with their bounds, for every later pass.
 
 from __future__ import annotations
 
+import re
+
 from tvm import tirx
 
 from tilelang_mfma.arch import Arch
@@ -20,11 +22,18 @@ _TILE = define("order::tile", "workgroup_order")
 _LONGEST_FIRST = define("order::longest_first", "workgroup_order")
 _SWIZZLE = "threadblock_swizzle_pattern"
 _BY_ROWS = {"rasterization2DRow": "true", "rasterization2DColumn": "false"}
+_MAY_ASK = re.compile(r"[bB]lockIdx|group_id|cooperative_groups|debug_print|#\s*include")
 _LARGEST_PANEL = 2**32 - 1
 
 
-def reordered(launch: tirx.AttrStmt, arch: Arch, uneven: tuple[tirx.Var, bool] | None) -> tirx.Stmt:
-    """`uneven` is an axis along which the work changes, and whether it rises."""
+def reordered(
+    launch: tirx.AttrStmt, arch: Arch, uneven: tuple[tirx.Var, bool] | None, others_code: str
+) -> tirx.Stmt:
+    """`uneven` is an axis along which the work changes, and whether it rises.
+
+    `others_code` is the C++ that the kernel imports or names. Our `blockIdx` does not reach into
+    it, so the order stays if it may ask for the workgroup's number.
+    """
     axes, body = [], launch
     while ir.is_launch(body):
         axes.append(body)
@@ -52,7 +61,8 @@ def reordered(launch: tirx.AttrStmt, arch: Arch, uneven: tuple[tirx.Var, bool] |
         order = _TILE[(arch.xcds, *_walk(requests[0]), *static)]
     declare = f"const dim3 blockIdx = {order}"
     # First of all, wherever the request stood: nothing may have read the real `blockIdx`.
-    body = tirx.SeqStmt([tirx.Evaluate(tirx.call_extern("void", declare)), body])
+    if not _MAY_ASK.search(others_code):
+        body = tirx.SeqStmt([tirx.Evaluate(tirx.call_extern("void", declare)), body])
     for axis in reversed(axes):
         body = tirx.AttrStmt(axis.node, axis.attr_key, axis.value, body)
     return body

@@ -11,7 +11,7 @@ A loop that threads leave at different times goes on, in the same way, until a v
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from tvm import tirx
 from tvm.ir import Op
@@ -27,7 +27,6 @@ from tilelang_mfma.emit.steps import (
     leaves,
     under,
 )
-from tilelang_mfma.program.errors import Foreign
 from tilelang_mfma.program.uniformity import Uniformity
 
 Pending = frozenset[Work]
@@ -37,6 +36,8 @@ Pending = frozenset[Work]
 @dataclass(frozen=True)
 class Placer:
     clashes: Callable[[Work, Work], bool]
+    _carried: dict[Nested, Pending] = field(default_factory=dict)
+    """For each loop that has its own barriers already: what one trip leaves to the next."""
 
     def block(
         self, steps: Sequence[Step], pending: Pending, at_breaks: set[Work]
@@ -73,20 +74,27 @@ class Placer:
 
     def _loop(self, step: Nested, pending: Pending, _: set[Work]) -> tuple[list[Step], Pending]:
         """First for one trip, then for the next. What precedes the loop is settled before it."""
-        body, carried = self.block(step.bodies[0], frozenset(), set())
-        body, carried = self.block(body, carried, set())
+        body, carried = step.bodies[0], self._carried.get(step)
+        if carried is None:
+            body, carried = self.block(body, frozenset(), set())
+            body, carried = self.block(body, carried, set())
         entered, after = self.block(body, pending | carried, at_breaks := set[Work]())
         ahead: list[Step] = []
         if barriers(entered) > barriers(body):
             ahead, pending = [Barrier()], frozenset()
             body, after = self.block(body, carried, at_breaks := set())
         skipped = frozenset() if step.makes_a_trip else pending
-        return [*ahead, replace(step, bodies=(body,))], after | at_breaks | skipped
+        self._carried[placed := replace(step, bodies=(body,))] = carried
+        return [*ahead, placed], after | at_breaks | skipped
 
     def users_own(self, branch: Nested) -> Work:
         """Two sides that meet at barriers of the user's run side by side, as they were written."""
         if any(barriers(self.block(s, frozenset(), set())[0]) > barriers(s) for s in branch.bodies):
-            raise Foreign("the sides of a branch meet at barriers, and need more of them")
+            raise ValueError(
+                "both sides of a branch on the thread index call T.sync_threads, so they run side "
+                "by side, but one needs a barrier that it lacks: add a T.sync_threads to both "
+                "sides there, or remove those in the branch and we place them all"
+            )
         return as_one(branch)
 
 

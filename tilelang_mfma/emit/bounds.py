@@ -14,9 +14,9 @@ from tvm import tirx
 
 from tilelang_mfma.device import helpers, ir
 from tilelang_mfma.program.effects import POINTERS, Effects, gives_a_value
-from tilelang_mfma.program.errors import Foreign
 from tilelang_mfma.program.facts import within
 from tilelang_mfma.program.kernel import Kernel, safe_values
+from tilelang_mfma.program.launch import ROOT
 
 UNCHECKED = "tl.disable_safe_memory_legalize"
 
@@ -27,7 +27,10 @@ def speculative(kernel: Kernel, code: tirx.Stmt) -> tirx.Stmt:
 
 
 def check_bounds(function: tirx.PrimFunc) -> tirx.PrimFunc:
-    return function.with_body(_Guard(safe_values(function)).visit(function.body))
+    def guarded(root: tirx.SBlock) -> tirx.SBlock | None:
+        return _Guard(safe_values(root)).visit(root) if root.name_hint == ROOT else None
+
+    return function.with_body(ir.rewrite(function.body, guarded, "SBlock", outermost=True))
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,8 @@ class _Guard:
 
     def _guarded(self, access: Any, use: Any) -> Any:
         """`use` makes the code that touches the element."""
+        if any(i.dtype.lanes > 1 and not isinstance(i, tirx.Ramp) for i in access.indices):
+            return self.visit(_lane_by_lane(access))
         buffer, indices = access.buffer, list(map(self.visit, access.indices))
         names = {
             i: tirx.Var("index", x.dtype) for i, x in enumerate(indices) if Effects.of(x).calls
@@ -89,10 +94,24 @@ class _Guard:
         return code
 
 
+def _lane_by_lane(access: Any) -> Any:
+    """An access through a vector of indices, as one access for each."""
+    buffer, is_store = access.buffer, isinstance(access, tirx.BufferStore)
+    values = [*access.indices, access.value] if is_store else [*access.indices]
+    names = [tirx.Var("lanes", value.dtype) for value in values]
+    count = max(index.dtype.lanes for index in access.indices)
+    by_lane = [[ir.lane_of(name, lane) for name in names] for lane in range(count)]
+    if is_store:
+        stores = (tirx.BufferStore(buffer, value, at) for *at, value in by_lane)
+        return ir.sequence([*map(tirx.Bind, names, values), *stores])
+    result = tirx.Shuffle([ir.load(buffer, at) for at in by_lane], list(range(count)))
+    for name, value in zip(names, values, strict=True):
+        result = tirx.Let(name, value, result)
+    return result
+
+
 def _ends(index: tirx.PrimExpr) -> list[tirx.PrimExpr]:
     """The numbers among which an index has its least and its greatest."""
     if isinstance(index, tirx.Ramp):
         return [index.base, index.base + index.stride * (index.dtype.lanes - 1)]
-    if index.dtype.lanes > 1:
-        raise Foreign("a tensor has a vector of indices that is no range")
     return [index]

@@ -27,7 +27,8 @@ from tilelang_mfma.plan.record import PLAN, record
 from tilelang_mfma.program.copies import Copy
 from tilelang_mfma.program.effects import BARRIER
 from tilelang_mfma.program.errors import blaming
-from tilelang_mfma.program.kernel import LAYOUTS, REDUCERS, ROOT
+from tilelang_mfma.program.kernel import LAYOUTS, REDUCERS
+from tilelang_mfma.program.launch import ROOT
 from tilelang_mfma.program.nodes import (
     Block,
     Branch,
@@ -112,7 +113,8 @@ class _Emitter:
             together = barriers([step]) or any(map(is_tile_level, walk([node])))
             return [step if together else as_one(step)]
         if diverges and isinstance(node, Branch) and node.sides_meet:
-            return [test, self.placer.users_own(step)]
+            with blaming(node.place.source, node.inner_effects.buffers):
+                return [test, self.placer.users_own(step)]
         return [test, step] if any(access.in_memory for access in test.touches) else [step]
 
     def _tile_level(self, node: Node) -> list[Work]:

@@ -10,6 +10,7 @@ from tvm import tirx
 from tilelang_mfma.device import helpers, ir
 from tilelang_mfma.intrinsics.transfer import Window
 from tilelang_mfma.layout.distribution import Index
+from tilelang_mfma.layout.moves import WIDEST
 from tilelang_mfma.layout.swizzle import TileLayout, stacked
 from tilelang_mfma.layout.tir import offset_function
 from tilelang_mfma.plan.planner import Plan
@@ -62,12 +63,16 @@ class Storage:
         declared = {s.buffer.data for s in ir.nodes(body, tirx.AllocBuffer)} | allocated
         private = {b.data: b for b in buffers if ir.is_private(b) and b.data not in declared}
         head = [tirx.AllocBuffer(array) for array in (*self.arrays.values(), *private.values())]
-        if plan.spaces:
-            lds = tirx.decl_buffer([plan.lds_bytes], "uint8", "buf_dyn_shmem", scope="shared.dyn")
+        starts: dict[tirx.Var, Index] = {d: space.bytes.start for d, space in plan.spaces.items()}
+        end: Index = plan.lds_bytes
+        for data, size in self.kernel.dynamic_tiles.items():
+            starts[data], end = end, end + (size + WIDEST - 1) // WIDEST * WIDEST
+        if starts:
+            lds = tirx.decl_buffer([end], "uint8", "buf_dyn_shmem", scope="shared.dyn")
             head.append(tirx.AllocBuffer(lds))
-            for data, space in plan.spaces.items():
-                start = _LDS_AT.value("handle", lds, space.bytes.start)
-                head.append(tirx.Bind(data, start))
+            head += [
+                tirx.Bind(data, _LDS_AT.value("handle", lds, at)) for data, at in starts.items()
+            ]
         return ir.sequence([*head, body])
 
 

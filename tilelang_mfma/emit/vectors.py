@@ -67,7 +67,10 @@ class _Vector:
 
     def _reaches(self, buffer: tirx.Buffer) -> bool:
         usable = ir.is_shared(buffer) or self._kernel.is_plain_tensor(buffer)
-        return bool(usable and buffer.shape) and buffer.data not in self._pointed
+        return (
+            bool(usable and buffer.shape and ir.is_movable(buffer))
+            and buffer.data not in self._pointed
+        )
 
     def _is_steady(self, *values: tirx.PrimExpr) -> bool:
         """Whether they are the same before and after the body as within it."""
@@ -122,7 +125,8 @@ class _Vector:
 
     def _by_address(self, store: tirx.BufferStore) -> tirx.Stmt | None:
         """clang 22 can take a pointer into LDS for the same in all lanes when it is not."""
-        if not ir.is_shared(store.buffer) or store.value.dtype.lanes > 1:
+        is_one_element = store.value.dtype == store.buffer.dtype and ir.is_movable(store.buffer)
+        if not (ir.is_shared(store.buffer) and is_one_element):
             return None
         array = self._array(store.buffer, 1)
         write = self._move(True, store.buffer, store.indices, 1, (array, 0))

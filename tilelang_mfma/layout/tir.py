@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Mapping
 from functools import lru_cache
-from math import prod
+from math import gcd, prod
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,9 @@ from tvm import tirx
 from tilelang_mfma.arch import WAVE
 from tilelang_mfma.layout.distribution import Distribution, Index, fit_axis, unused_digits
 from tilelang_mfma.layout.swizzle import TileLayout, stacked
+
+DIGITS = "parts that each count threads or registers, by powers of two within a wave"
+"""How messages describe the layouts that `from_fragment` finds."""
 
 
 class NotConstant(ValueError):
@@ -129,6 +132,27 @@ def offset_function(layout: Layout) -> Callable[..., Index]:
         return evaluate(flat, dict(zip(variables, indices, strict=True)))
 
     return offset
+
+
+def as_view(layout: Layout, shape: tuple[int, ...]) -> Layout | None:
+    """The layout of the same bytes as elements of another size, if it keeps each of them whole."""
+    given = [int(n) for n in layout.get_input_shape()]
+    old, new = (n // gcd(prod(given), prod(shape)) for n in (prod(given), prod(shape)))
+    offset = offset_function(layout)
+
+    def start(number: Index) -> Index:
+        """Where the element of the given shape with this number lies."""
+        return offset(*(number // prod(given[d + 1 :]) % n for d, n in enumerate(given)))
+
+    groups = np.reshape(start(np.arange(prod(given))), (-1, old))
+    if (groups != groups[:, :1] // old * old + np.arange(old)).any():
+        return None
+
+    def place(*at: Index) -> list[Index]:
+        number = sum(index * prod(shape[d + 1 :]) for d, index in enumerate(at))
+        return [start(number // new * old) // old * new + number % new]
+
+    return Layout(list(shape), place)
 
 
 def is_injective(layout: Layout) -> bool:

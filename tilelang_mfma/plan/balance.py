@@ -20,9 +20,9 @@ def longest_first(program: Program) -> tuple[tirx.Var, bool] | None:
     """The grid's axis along which the trips of the first GEMM change, and whether they rise."""
     kernel, nodes = program.kernel, list(walk(program.nodes))
     loops = [node for node in nodes if isinstance(node, Loop)]
-    # Workgroups that wait for one another may count on their order.
+    # Workgroups that wait for one another may count on their order, and imported C++ may wait.
     waits = effects_of(program.nodes).calls & {*ATOMICS, "tl.sync_grid"}
-    if waits or kernel.most_workgroups <= kernel.arch.compute_units:
+    if waits or kernel.imported or kernel.most_workgroups <= kernel.arch.compute_units:
         return None
     if any(isinstance(loop.header, tirx.While) for loop in loops):
         return None

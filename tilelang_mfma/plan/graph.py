@@ -127,7 +127,11 @@ def _run(node: Map) -> int:
     rows = (a for a in node.effects.accesses if a.in_memory and a.indices)
     last = [a for a in rows if ir.mentions((a.indices or ())[-1], node.variables[-1:])]
     size = max((ir.element_size(access.buffer) for access in last), default=WIDEST)
-    return 1 if carried(node.body) & node.effects.writes else gcd(WIDEST // size, node.extents[-1])
+    return (
+        1
+        if carried(node.body) & node.effects.writes
+        else gcd(WIDEST // size or 1, node.extents[-1])
+    )
 
 
 def subscripts_of(

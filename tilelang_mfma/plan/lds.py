@@ -56,11 +56,15 @@ def pack(kernel: Kernel, nodes: Sequence[Node], frugal: bool) -> dict[tirx.Var, 
     """The largest first, each as low as it fits. If `frugal`, a loop's tiles share bytes too."""
     sizes: dict[tirx.Var, int] = defaultdict(int)
     lives = _lives(kernel, nodes, frugal)
+    lives = {data: life for data, life in lives.items() if data not in kernel.dynamic_tiles}
     for tile in (*kernel.root.alloc_buffers, *effects_of(nodes).buffers):
         if tile.data in lives:
             layout = kernel.layouts.get(tile.data)
-            elements = prod(map(int, tile.shape if layout is None else layout.get_output_shape()))
-            size = ceil_div(elements * ir.element_size(tile), WIDEST) * WIDEST
+            size = prod(ir.shape_of(tile)) * ir.element_size(tile)
+            if layout is not None:
+                ends = layout.get_output_shape(), layout.get_input_shape()
+                size = ceil_div(size * prod(map(int, ends[0])), prod(map(int, ends[1])))
+            size = ceil_div(size, WIDEST) * WIDEST
             sizes[tile.data] = max(sizes[tile.data], size)
     spaces: dict[tirx.Var, Space] = {}
     for data in sorted(lives, key=lambda data: -sizes[data]):
@@ -179,7 +183,7 @@ def route_exchanges(
         if not gap:
             check(kernel, kernel.arch.lds_bytes + WIDEST)
         room = min(len(gap), max(used - gap.start, _USUAL_SCRATCH))
-        size = DataType(exchange.dtype).bits // 8
+        size = DataType(exchange.dtype).itemsize
         return [through(node, exchange, rounds(source, target, size, room, kernel.arch), life)]
 
     def through(node: Convert | Reduce, exchange: Exchange, route: Rounds, life: range) -> Node:

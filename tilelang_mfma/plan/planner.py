@@ -72,7 +72,8 @@ def make_plan(program: Program) -> Plan:
     program = with_held_operands(program)
     tiles = filter(ir.is_shared, effects_of(program.nodes).buffers)
     with blaming(source_of(program.kernel.launch), tiles):
-        for frugal in (False, True):
+        # Tiles of a run-time size may need all the LDS that is left.
+        for frugal in (True,) if program.kernel.dynamic_tiles else (False, True):
             with suppress(lds.Overfull):
                 return _plan(program, frugal)
         return _plan(program, frugal=True, nests=True)

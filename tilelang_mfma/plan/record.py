@@ -137,7 +137,7 @@ def _buffer(plan: Plan, region: Region) -> dict[str, Any]:
 
 def _tile(tile: Tile, users: Any) -> dict[str, Any]:
     shape, uses = (1, 1, *tile.shape)[-max(2, len(tile.shape)) :], tile.uses
-    size = DataType(tile.dtype).bits // 8
+    size = DataType(tile.dtype).itemsize
     record = {"name": tile.name, "dtype": tile.dtype, "shape": shape, "size": size}
     record["uses"] = [_use(use) for use in uses if not isinstance(use.pattern, Tabled)]
     if tile.layout is not None:

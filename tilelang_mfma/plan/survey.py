@@ -29,10 +29,7 @@ class Survey:
     """The function and its whole plan. Tuning compares the code of those that share one."""
 
 
-def survey_of(function: tirx.PrimFunc, plans: Sequence[Plan] | None) -> Survey:
-    """There are no plans for a function that TileLang lowers."""
-    if plans is None:
-        return Survey(0, 1, (structural_hash(function, map_free_vars=True),))
+def survey_of(function: tirx.PrimFunc, plans: Sequence[Plan]) -> Survey:
     essence = function.with_body(ir.rewrite(function.body, _without_preferences, "For", "Call"))
     gemms = ((plan, node) for plan in plans for node in walk(plan.nodes) if isinstance(node, Gemm))
     return Survey(

@@ -127,7 +127,8 @@ def plan_tiles(
         layout = solve(plain[data], found, program.kernel.arch) if data in plain else None
         if data in banded:
             layout = replace(plain[data], band=BAND_ROWS * plain[data].shape[1])
-        tiles[data] = Tile(tile.name, str(tile.dtype), ir.shape_of(tile), found, layout)
+        if data not in program.kernel.dynamic_tiles:
+            tiles[data] = Tile(tile.name, str(tile.dtype), ir.shape_of(tile), found, layout)
     return tiles
 
 

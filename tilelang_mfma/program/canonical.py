@@ -12,10 +12,10 @@ from tilelang_mfma.device import helpers, ir
 from tilelang_mfma.device.helpers import IMPORT
 from tilelang_mfma.layout.tir import as_expr, offset_function
 from tilelang_mfma.program.effects import BREAKS, CONTINUE, Effects
-from tilelang_mfma.program.errors import Foreign
 from tilelang_mfma.program.facts import within
 from tilelang_mfma.program.kernel import Kernel
 from tilelang_mfma.program.nodes import with_bodies
+from tilelang_mfma.program.pointers import with_visible_lds
 
 _INDEX_ARITHMETIC = (tirx.Add, tirx.Sub, tirx.Mul, tirx.FloorDiv, tirx.FloorMod, tirx.Min, tirx.Max)
 
@@ -24,7 +24,7 @@ def canonical(kernel: Kernel) -> tirx.Stmt:
     """The kernel's body with no blocks and no `continue`, and with signed indices and bounds."""
     body = ir.rewrite(kernel.root.body, _unblocked, "SBlockRealize")
     body = ir.rewrite(body, lambda c: c.args[0] if ir.op_name(c) == "tl.__ldg" else None, "Call")
-    body = ir.rewrite(body, _plain_loop, "For", "While")
+    body = ir.rewrite(with_visible_lds(body, kernel.buffers), _plain_loop, "For", "While")
     return ir.rewrite(body, lambda access: _signed(kernel, access), "BufferLoad", "BufferStore")
 
 
@@ -84,8 +84,11 @@ def flat_tensors(kernel: Kernel, buffers: Sequence[tirx.Buffer]) -> dict[tirx.Bu
     """Sends the accesses to tensors that the user has given a layout to where that puts them."""
 
     def flat(buffer: tirx.Buffer) -> ir.Redirect:
-        if not all(isinstance(n, tirx.IntImm) for n in buffer.shape):
-            raise Foreign(f"{buffer.name} has a layout, and no fixed shape")
+        if not ir.is_static(buffer):
+            raise ValueError(
+                f"{buffer.name} has a layout, but its shape {list(buffer.shape)} is not constant: "
+                "give it a constant shape, or work the layout into its subscripts"
+            )
         layout: Any = kernel.layout_of(buffer)
         storage = ir.alias(buffer, [prod(layout.get_output_shape())])
         offset = offset_function(layout)

@@ -189,6 +189,7 @@ def as_copy(program: Program, node: Node, bindings: Mapping[tirx.Var, Index] = {
         or not all(access.is_private for access in corner.accesses)
         or scopes - {"local.var"} != {"global"}
         or any(access.indices is None for access in effects.accesses)
+        or any(b.dtype.lanes > 1 or not ir.is_movable(b) for b in (target, *effects.buffers))
         or program.uniformity.varies(effects | corner)
     ):
         return None

@@ -9,12 +9,10 @@ from typing import Any
 from tvm import tirx
 from tvm.ir import Op
 
-from tilelang_mfma.arch import GFX950, Arch
 from tilelang_mfma.device import ir
 from tilelang_mfma.device.assertions import assertion
-from tilelang_mfma.device.formats import FLOAT4
 from tilelang_mfma.program.effects import POINTERS
-from tilelang_mfma.program.kernel import ROOT
+from tilelang_mfma.program.launch import ROOT
 
 _HINTS = (
     *("pdl_sync", "pdl_trigger", "set_max_nreg", "fence_proxy_async"),
@@ -29,7 +27,6 @@ _MEANINGS: Mapping[str, Callable[..., Any]] = {
     "tl.fma2": lambda *operands: tirx.call_intrin(operands[0].dtype, Op.get("tl.fma"), *operands),
     "tl.fast_rcp": lambda x: tirx.const(1, x.dtype) / x,
 }
-_WIDEST_RAMP = 4
 
 
 def in_our_dialect(function: tirx.PrimFunc) -> tirx.PrimFunc:
@@ -57,21 +54,16 @@ def _check_distinct(function: tirx.PrimFunc) -> None:
         )
 
 
-def check_packed_types(lowered: tirx.PrimFunc, arch: Arch) -> None:
-    """Refuses the accesses to elements of 4 bits that TileLang's HIP lacks, or gets wrong."""
+def check_packed_types(lowered: tirx.PrimFunc) -> None:
+    """Refuses accesses to elements of under a byte, for which TileLang's HIP moves a whole word."""
     calls = ir.nodes(lowered.body, tirx.Call)
     addresses = {ir.id_of(call.args[0]) for call in calls if ir.op_name(call) in POINTERS}
     for access in ir.nodes(lowered.body, tirx.BufferLoad | tirx.BufferStore):
-        buffer, lanes = access.buffer, access.indices[-1].dtype.lanes
-        if buffer.dtype == FLOAT4 and (arch is not GFX950 or lanes > _WIDEST_RAMP):
-            raise ValueError(
-                f"{buffer.name} is of {FLOAT4}, in a kernel that is left to TileLang, which moves "
-                f"that only on gfx950, and {_WIDEST_RAMP} elements at a time: store to tensors in "
-                "whole pairs, with T.copy, or declare it as uint8, two elements to a byte"
-            )
-        is_moved = (ir.is_global(buffer) or lanes > 1) and ir.id_of(access) not in addresses
-        if buffer.dtype in ("int4", "uint4") and is_moved:
+        buffer = access.buffer
+        is_own_number = ir.is_private(buffer) and access.indices[-1].dtype.lanes == 1
+        is_moved = not is_own_number and ir.id_of(access) not in addresses
+        if buffer.dtype.bits * buffer.dtype.lanes % 8 and is_moved:
             raise ValueError(
                 f"{buffer.name} is of {buffer.dtype}, whose elements TileLang cannot pick out in "
-                "HIP: declare it as uint8, two elements to a byte, and shift and mask"
+                "HIP: declare it as uint8, and shift and mask"
             )

@@ -1,4 +1,4 @@
-"""The two ways in which a kernel is not lowered."""
+"""How a kernel is refused."""
 
 from __future__ import annotations
 
@@ -6,12 +6,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from tvm import tirx
-from tvm_ffi import register_error
-
-
-@register_error  # So that it is still itself after passing through one of TVM's visitors.
-class Foreign(Exception):
-    """The kernel has something that `Program` cannot describe, so TileLang's passes lower it."""
 
 
 class Refusal(ValueError):

@@ -18,9 +18,8 @@ from tvm import tirx
 
 from tilelang_mfma.device import ir
 from tilelang_mfma.layout.distribution import Axis, Distribution
-from tilelang_mfma.layout.tir import fragment_tables, from_fragment
+from tilelang_mfma.layout.tir import DIGITS, fragment_tables, from_fragment
 from tilelang_mfma.program.effects import BARRIER, BREAKS, RETURN, Effects, carried
-from tilelang_mfma.program.errors import Foreign
 from tilelang_mfma.program.kernel import Kernel
 from tilelang_mfma.program.nodes import (
     Block,
@@ -159,7 +158,7 @@ def _needs_lds(data: tirx.Var, users: Sequence[Node], laid_out: bool, uneven: bo
         return [a for node in nodes for a in node.effects.accesses if a.storage.same_as(data)]
 
     buffers = [a.buffer for a in accesses(users) if a.buffer is not None]
-    if len({str(buffer.dtype) for buffer in buffers}) > 1:
+    if len({str(buffer.dtype) for buffer in buffers}) > 1 or not all(map(ir.is_movable, buffers)):
         return True
     if any(a.indices is None for a in accesses(n for n in users if isinstance(n, Map))):
         return True
@@ -226,11 +225,17 @@ def given_layouts(kernel: Kernel, nodes: Sequence[Node]) -> dict[tirx.Buffer, Di
             by_address = any(a.indices is None for node in plain for a in node.effects.accesses)
             could_tell = plain or any(kernel.thread in node.effects.variables for node in users)
             if found is None and could_tell:
-                raise Foreign(f"the layout of {data.name} is not made of digits")
+                raise ValueError(
+                    f"threads index {data.name} for themselves, but its layout does not split each "
+                    f"axis into {DIGITS}: give it such a layout, or use T.alloc_local"
+                )
             if found and by_address:
                 registers = found.locate(list(np.indices(found.shape)))[1]
                 if not np.array_equal(registers, fragment_tables(layout)[1][0]):
-                    raise Foreign(f"{data.name} has its registers in an order of its own")
+                    raise ValueError(
+                        f"the address of {data.name} is taken, but its layout does not number a "
+                        "thread's elements row by row: give it one that does, or use T.alloc_local"
+                    )
         if found is not None:
             given[buffers[data]] = found
     return given

@@ -54,9 +54,9 @@ class Staging:
                 own = temporary(c, whole.extents, accumulator.dtypes[0])
                 (loop,) = redirected([node], {c: ir.onto(own.buffer)})
                 return [
-                    _assign(own, whole, place),
+                    assignment(own, whole, place),
                     *self.around_loop(loop),
-                    _assign(whole, own, place),
+                    assignment(whole, own, place),
                 ]
         return [node]
 
@@ -76,11 +76,13 @@ class Staging:
         if dtype not in accumulator.dtypes or not (c.in_registers and self._usable(c)):
             c = temporary(c.buffer, c.extents[-2:], accumulator.dtypes[0])
             if dtype in accumulator.dtypes or (dtype in _NARROW and accumulator is F32):
-                before += [_assign(c, call.c, place)] * (call.c.buffer.data in node.effects.reads)
-                after.append(_assign(call.c, c, place))
+                before += [assignment(c, call.c, place)] * (
+                    call.c.buffer.data in node.effects.reads
+                )
+                after.append(assignment(call.c, c, place))
             else:  # The accumulator cannot hold C's values, so the product is added to them.
                 before += cleared(call.c, clear, place)
-                after.append(_assign(call.c, c, place, add=True))
+                after.append(assignment(call.c, c, place, add=True))
                 clear = True
         if not before and not after:
             return [node]
@@ -119,7 +121,7 @@ class Staging:
             return _unshuffled(region, call.stored_shape(side), place)
         if self._usable(region):
             return None
-        return _assign(
+        return assignment(
             temporary(region.buffer, region.extents[-2:], region.buffer.dtype), region, place
         )
 
@@ -170,7 +172,7 @@ def _unshuffled(
     return Map(place, tuple(at), shape, ir.store(tile.buffer, at, value))
 
 
-def _assign(target: Region, source: Region, place: Place, *, add: bool = False) -> Map:
+def assignment(target: Region, source: Region, place: Place, *, add: bool = False) -> Map:
     shape = min(target.extents, source.extents, key=len)
     at = ir.variables(len(shape))
     value = ir.load(source.buffer, source.offset(at)).astype(target.buffer.dtype)

@@ -14,7 +14,7 @@ from tilelang_mfma.layout.distribution import Distribution
 from tilelang_mfma.layout.tir import is_injective
 from tilelang_mfma.program import fragments, reshaping, views
 from tilelang_mfma.program.canonical import canonical, flat_tensors
-from tilelang_mfma.program.errors import Foreign
+from tilelang_mfma.program.dynamic import with_flat_tiles
 from tilelang_mfma.program.forwarding import with_plain_fills
 from tilelang_mfma.program.gemms import Staging
 from tilelang_mfma.program.kernel import Kernel
@@ -34,13 +34,14 @@ class Program:
     given: Mapping[tirx.Buffer, Distribution]
     """The layouts of fragments that are not the planner's to choose."""
     pinned: frozenset[tirx.Var]
-    """Tiles that must lie as the user thinks: those with a layout, a pointer or several views."""
+    """Tiles that must lie as the user thinks: those with a layout, a pointer or several views,
+    and those of a run-time size or of elements that we cannot move whole."""
 
 
 def read_program(kernel: Kernel) -> Program:
     _check_tile_layouts(kernel)
     kernel, nodes = as_bytes(kernel, parse(kernel, canonical(kernel)))
-    nodes = without_reducers(kernel, nodes)
+    kernel, nodes = with_flat_tiles(kernel, without_reducers(kernel, nodes))
     if kernel.asked_threads < kernel.threads:
         nodes = tuple(fragments.only_asked_threads(kernel, nodes, Uniformity.of(kernel, nodes)))
     nodes = fragments.housed(kernel, nodes)
@@ -59,13 +60,16 @@ def read_program(kernel: Kernel) -> Program:
 def _check_tile_layouts(kernel: Kernel) -> None:
     for tile in filter(ir.is_shared, kernel.root.alloc_buffers):
         if (layout := kernel.layouts.get(tile.data)) is not None and not is_injective(layout):
-            raise Foreign(f"the layout of {tile.name} is not known to keep its elements apart")
+            raise ValueError(
+                f"the layout of {tile.name} gives two elements one place, or depends on a run-time "
+                "value: give each element a constant place of its own, or leave the layout to us"
+            )
 
 
 def _pinned(kernel: Kernel, nodes: tuple[Node, ...]) -> frozenset[tirx.Var]:
     tiles = {*filter(ir.is_shared, (*kernel.root.alloc_buffers, *effects_of(nodes).buffers))}
     accesses = (a for n in walk(nodes) if not isinstance(n, Gemm) for a in n.effects.accesses)
     viewed = (data for data, count in Counter(t.data for t in tiles).items() if count > 1)
-    return frozenset(
-        [*kernel.layouts, *viewed, *(a.storage for a in accesses if a.indices is None)]
-    )
+    pointed = (access.storage for access in accesses if access.indices is None)
+    odd = (tile.data for tile in tiles if not ir.is_movable(tile))
+    return frozenset([*kernel.layouts, *kernel.dynamic_tiles, *viewed, *pointed, *odd])

@@ -1,7 +1,8 @@
 """TileLang's 4-bit float, turned into bytes that the rest of the compiler can move.
 
 A buffer keeps two numbers to a byte along its last axis, the first in the low bits, if every store
-to it sets whole pairs. Any other on the chip gets a byte for each number.
+to it sets whole pairs, or if its bytes can be seen: it is a tensor, or has a view or a pointer. Any
+other gets a byte for each number. Arithmetic is done in float32, and rounds at each step.
 """
 
 from __future__ import annotations
@@ -11,16 +12,21 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tvm import tirx
-from tvm.ir import PointerType, PrimType
+from tvm.ir import Op, PointerType, PrimType
 
 from tilelang_mfma.device import helpers, ir
 from tilelang_mfma.device.formats import E2M1, FLOAT4
 from tilelang_mfma.layout.distribution import Index
 from tilelang_mfma.program.call import Region
-from tilelang_mfma.program.errors import Foreign, blaming
+from tilelang_mfma.program.effects import POINTERS
+from tilelang_mfma.program.errors import blaming
 from tilelang_mfma.program.gemms import temporary
-from tilelang_mfma.program.kernel import Kernel
-from tilelang_mfma.program.nodes import Gemm, Map, Node, effects_of, expand, walk
+from tilelang_mfma.program.kernel import Kernel, source_of
+from tilelang_mfma.program.nodes import Gemm, Map, Node, effects_of, expand, redirected, walk
+
+_ARITHMETIC = (tirx.Add, tirx.Sub, tirx.Mul, tirx.Div, tirx.Min, tirx.Max)
+_COMPARISONS = (tirx.EQ, tirx.NE, tirx.LT, tirx.LE, tirx.GT, tirx.GE)
+_SET_NIBBLE = helpers.define("num::set_nibble", "microscaling", reads=(0,), writes=(0,))
 
 
 def as_bytes(kernel: Kernel, nodes: tuple[Node, ...]) -> tuple[Kernel, tuple[Node, ...]]:
@@ -30,13 +36,22 @@ def as_bytes(kernel: Kernel, nodes: tuple[Node, ...]) -> tuple[Kernel, tuple[Nod
     if not narrow and not any(map(_is_float4, ir.nodes(kernel.root, tirx.Cast))):
         return kernel, nodes
     packer = _Packer(kernel)
+    accesses = (a for n in walk(nodes) if not isinstance(n, Gemm) for a in n.effects.accesses)
+    pointed = {access.storage for access in accesses if access.indices is None}
     for buffer in narrow:
-        is_viewed = sum(other.data.same_as(buffer.data) for other in every) > 1
-        if is_viewed or buffer.data in {*kernel.layouts, *kernel.safe_values}:
-            raise Foreign(f"{buffer.name} is of {FLOAT4}, and has a view or an annotation")
-        packer.adopt(buffer, [n for n in walk(nodes) if buffer.data in n.effects.writes])
-    root = ir.with_block(kernel.root, alloc_buffers=[packer.bytes.get(b, b) for b in allocated])
-    return replace(kernel, root=root), expand(nodes, packer.node)
+        views = [other for other in every if other.data.same_as(buffer.data)]
+        writers = [n for n in walk(nodes) if buffer.data in n.effects.writes]
+        with blaming(source_of(kernel.launch), [buffer]):
+            packer.adopt(buffer, writers, is_seen=len(views) > 1 or buffer.data in pointed)
+    for view in (b for b in every if b.data in packer.storage and not _is_float4(b)):
+        data = packer.storage[view.data]
+        packer.views[view] = tirx.decl_buffer(
+            view.shape, view.dtype, view.name, data, view.strides, scope=view.scope()
+        )
+    new = packer.bytes | packer.views
+    root = ir.with_block(kernel.root, alloc_buffers=[new.get(b, b) for b in allocated])
+    nodes = redirected(expand(nodes, packer.node), {v: ir.onto(b) for v, b in packer.views.items()})
+    return replace(kernel, root=root), nodes
 
 
 def with_byte_pointers(lowered: tirx.PrimFunc) -> tirx.PrimFunc:
@@ -53,6 +68,13 @@ def with_byte_pointers(lowered: tirx.PrimFunc) -> tirx.PrimFunc:
 
 def _is_float4(value: Any) -> bool:
     return str(value.dtype) == FLOAT4
+
+
+def _not_computable() -> ValueError:
+    return ValueError(
+        f"a function is applied to {FLOAT4}, which has only casts, comparisons and plain "
+        "arithmetic: cast it to float32 first"
+    )
 
 
 def _is_even(value: Index) -> bool:
@@ -81,32 +103,49 @@ class _Packer:
     bytes: dict[tirx.Buffer, tirx.Buffer] = field(default_factory=dict)
     packed: set[tirx.Buffer] = field(default_factory=set)
     names: dict[tirx.Var, tirx.Var] = field(default_factory=dict)
+    storage: dict[tirx.Var, tirx.Var] = field(default_factory=dict)
+    """The bytes that replace each allocation."""
+    views: dict[tirx.Buffer, tirx.Buffer] = field(default_factory=dict)
+    """Those of other types, moved onto the new `storage`."""
 
-    def adopt(self, buffer: tirx.Buffer, writers: Sequence[Node]) -> None:
+    def adopt(self, buffer: tirx.Buffer, writers: Sequence[Node], is_seen: bool = False) -> None:
+        """Gives it bytes. `is_seen` says that the kernel could tell how they are filled."""
         *outer, last = buffer.shape
         *pitches, step = ir.strides_of(buffer)
         # A tensor's sizes that only the run tells are even, as it is made of whole bytes.
         constants = [n for n in map(ir.plain, (last, *pitches)) if isinstance(n, int)]
         has_pairs = ir.same(step, 1) and all(n % 2 == 0 for n in constants)
-        if has_pairs and all(_pairing(node) is not None for node in writers):
+        is_seen |= ir.is_global(buffer)
+        is_plain = has_pairs and ir.is_zero(buffer.elem_offset)
+        if buffer.data in self.kernel.safe_values or (
+            is_seen and (buffer.data in self.kernel.layouts or not is_plain)
+        ):
+            raise ValueError(
+                f"{buffer.name} is of {FLOAT4}, and has rows of an odd length, a layout or a safe "
+                "value: declare it as uint8, two elements to a byte"
+            )
+        if is_seen or (has_pairs and all(_pairing(node) is not None for node in writers)):
             self.packed.add(buffer)
-        if not ir.is_global(buffer):
-            shape = [*outer, last // 2 if buffer in self.packed else last]
-            self.bytes[buffer] = tirx.decl_buffer(shape, "uint8", buffer.name, scope=buffer.scope())
-        elif buffer in self.packed and ir.is_zero(buffer.elem_offset):
+        if ir.is_global(buffer):
             strides = [*(ir.plain(pitch // 2) for pitch in pitches), 1]
             self.bytes[buffer] = tirx.decl_buffer(
                 [*outer, last // 2], "uint8", buffer.name, buffer.data, strides
             )
         else:
-            raise Foreign(f"{buffer.name} is of {FLOAT4}, and is not stored in whole pairs")
+            shape = [*outer, last // 2 if buffer in self.packed else last]
+            data = self.storage.get(buffer.data)
+            self.bytes[buffer] = tirx.decl_buffer(
+                shape, "uint8", buffer.name, data, scope=buffer.scope()
+            )
+            self.storage[buffer.data] = self.bytes[buffer].data
 
     def node(self, node: Node) -> list[Node]:
         if isinstance(node, Gemm):
             return self._gemm(node)
-        if isinstance(node, Map) and isinstance(node.body, tirx.BufferStore):
-            node = self._in_pairs(node) if node.body.buffer in self.packed else node
-        return [node.rewritten(self._converted)]
+        if isinstance(node, Map) and _pairing(node) is not None and node.body.buffer in self.packed:
+            node = self._in_pairs(node)
+        with blaming(node.place.source, node.effects.buffers):
+            return [node.rewritten(self._converted)]
 
     def _in_pairs(self, node: Map) -> Map:
         dim, store = _pairing(node), node.body
@@ -145,24 +184,50 @@ class _Packer:
             return helpers.TO_E2M1.value("uint8", tirx.const(value.value, "float32"))
         if ir.op_name(value) == ir.CHOICE:
             return tirx.if_then_else(value.args[0], *map(self._code, value.args[1:]))
+        if isinstance(value, tirx.Select):
+            arms = value.true_value, value.false_value
+            return tirx.Select(value.condition, *map(self._code, arms))
+        if isinstance(value, _ARITHMETIC):
+            return helpers.TO_E2M1.value("uint8", type(value)(*map(self._wide, (value.a, value.b))))
         if value not in self.names:
-            raise Foreign(f"it computes in {FLOAT4}")
+            raise _not_computable()
         return self.names[value]
+
+    def _wide(self, value: tirx.PrimExpr) -> tirx.PrimExpr:
+        return helpers.FROM_E2M1.value("float32", self._code(value))
+
+    def _stored(self, store: tirx.BufferStore) -> tirx.Stmt:
+        """One number, whose neighbour in the byte may be another thread's to set."""
+        byte, bits = self._byte_of(store), self._code(store.value)
+        if store.buffer not in self.packed:
+            return ir.store(*byte, bits)
+        address = tirx.call_intrin("handle", Op.get(POINTERS[0]), ir.load(*byte), 1, 3)
+        setter = _SET_NIBBLE[not ir.is_private(store.buffer)]
+        return setter(address, (store.indices[-1] % 2 * 4).astype("int32"), bits)
 
     def _converted(self, code: Any) -> Any:
         def change(node: Any) -> Any:
+            if isinstance(node, tirx.Call):
+                if ir.op_name(node) not in POINTERS or not _is_float4(node.args[0]):
+                    return None
+                target, *rest = node.args
+                return tirx.Call(node.dtype, node.op, [ir.load(*self._byte_of(target)), *rest])
+            if isinstance(node, _COMPARISONS):
+                is_narrow = _is_float4(node.a)
+                return type(node)(self._wide(node.a), self._wide(node.b)) if is_narrow else None
             if not _is_float4(node.value):
                 return None
-            bits = self._code(node.value)
             if isinstance(node, tirx.BufferStore):
-                return ir.store(*self._byte_of(node), bits)
+                return self._stored(node)
             if isinstance(node, tirx.Bind):
+                bits = self._code(node.value)
                 return tirx.Bind(self.names.setdefault(node.var, tirx.Var("code", "uint8")), bits)
-            return helpers.FROM_E2M1.value("float32", bits).astype(node.dtype)
+            return self._wide(node.value).astype(node.dtype)
 
-        result = ir.rewrite(code, change, "Cast", "BufferStore", "Bind")
+        kinds = ("Cast", "BufferStore", "Bind", "Call", *(kind.__name__ for kind in _COMPARISONS))
+        result = ir.substitute(ir.rewrite(code, change, *kinds), self.storage)
         if any(map(_is_float4, ir.nodes(result, tirx.PrimExpr))):
-            raise Foreign(f"it computes in {FLOAT4}, or takes the address of one")
+            raise _not_computable()
         return result
 
     def _gemm(self, node: Gemm) -> list[Node]:

@@ -13,7 +13,7 @@ from itertools import chain
 from typing import Any
 
 from tilelang.ir import get_stmt_span
-from tvm import tirx
+from tvm import DataType, tirx
 from typing_extensions import Self
 
 from tilelang_mfma.device import ir
@@ -150,7 +150,8 @@ class Reduce(Map):
         """What it computes in."""
         dtype = self.body.buffer.dtype
         narrow = "float" in str(dtype) and dtype.bits < 32
-        return "float32" if narrow else "int32" if str(dtype) == "bool" else str(dtype)
+        wide = "float32" if narrow else "int32" if str(dtype) == "bool" else None
+        return str(DataType(wide).with_lanes(dtype.lanes) if wide else dtype)
 
 
 @dataclass(frozen=True, eq=False)

@@ -17,12 +17,22 @@ from tilelang_mfma.device import helpers, ir
 from tilelang_mfma.layout.distribution import Axis, Index, threads
 from tilelang_mfma.layout.tir import as_expr
 from tilelang_mfma.program.call import Region
-from tilelang_mfma.program.errors import Foreign
 from tilelang_mfma.program.facts import within
 from tilelang_mfma.program.kernel import Kernel
 from tilelang_mfma.program.nodes import Map, Node, Opaque, Place, Reduce
 
 _LEVELS = {"local.fragment": 2, "local": 2, "shared": 1, "shared.dyn": 1}
+_OPERATORS = (
+    *("copy", "async_copy", "fill", "transpose", "im2col", "reduce", "cumsum", "cummax"),
+    *("atomicadd", "atomicmax", "atomicmin"),
+)
+_INSTEAD = {
+    "sp": "we do not use the sparse MFMAs, so expand A to a dense tile and call T.gemm",
+    "copy": "use T.copy, which T.Pipelined loads ahead",
+    "gemm": "use T.gemm",
+    "blockscaled": "use T.gemm_v2 with scale_a and scale_b",
+}
+"""For TileLang's other operators, by the last word of the name."""
 _COMBINE: dict[str, Callable[[Any, Any], Any]] = {
     "sum": operator.add,
     "max": tirx.max,
@@ -50,6 +60,9 @@ def identity(kind: str, dtype: Any) -> tirx.PrimExpr:
 
 def tile_operator(kernel: Kernel, call: tirx.Call, place: Place) -> Node:
     name, notes = ir.op_name(call).removeprefix("tl.tileop."), call.annotations or {}
+    if name not in _OPERATORS:
+        advice = _INSTEAD.get(name.split("_")[-1], "write it with T.copy, T.gemm and T.Parallel")
+        raise ValueError(f"T.{name} has no form on AMD GPUs here: {advice}")
     args: list[Any] = [Region.of(a) if ir.op_name(a) == "tl.region" else a for a in call.args]
     first, second, *rest = args
     if name in ("copy", "async_copy"):
@@ -67,8 +80,6 @@ def tile_operator(kernel: Kernel, call: tirx.Call, place: Place) -> Node:
         )
     if name in ("cumsum", "cummax"):
         return _scan(first, second, name.removeprefix("cum"), int(rest[0]), bool(rest[1]), place)
-    if name not in ("atomicadd", "atomicmax", "atomicmin"):
-        raise Foreign(f"it calls {ir.op_name(call)}")
     op = Op.get(f"tl.atomic_{name.removeprefix('atomic')}_elem_op")
     order = [value for key, value in notes.items() if key == "memory_order"]
 
@@ -79,7 +90,10 @@ def tile_operator(kernel: Kernel, call: tirx.Call, place: Place) -> Node:
     if isinstance(first, Region) and first.spanned:
         sizes = [[r.extents[dim] for dim in r.spanned] for r in (first, second)]
         if all(isinstance(n, int) for n in chain(*sizes)) and sizes[0] != sizes[1]:
-            raise Foreign("the regions of an atomic differ in shape")
+            raise ValueError(
+                f"an atomic takes a region of shape {sizes[0]} into one of shape {sizes[1]}: give "
+                "both the same shape"
+            )
         return copy(kernel, first, second, place, atomic)
     value = ir.load(first.buffer, first.origin) if isinstance(first, Region) else first
     return fill(second, value, place, atomic)

@@ -11,11 +11,11 @@ from tvm import tirx
 
 from tilelang_mfma.device import ir
 from tilelang_mfma.layout.distribution import Index
-from tilelang_mfma.layout.tir import NotConstant, evaluate, from_fragment
+from tilelang_mfma.layout.tir import DIGITS, NotConstant, evaluate, from_fragment
 from tilelang_mfma.program.call import GEMMS, GemmCall
 from tilelang_mfma.program.canonical import leaves_early, signed
 from tilelang_mfma.program.effects import Effects, inline_bindings
-from tilelang_mfma.program.errors import Foreign, blaming
+from tilelang_mfma.program.errors import blaming
 from tilelang_mfma.program.kernel import Kernel, source_of
 from tilelang_mfma.program.nodes import (
     Block,
@@ -34,7 +34,6 @@ from tilelang_mfma.program.team import Team
 
 _STAGE_KEYS = ("num_stages", "tl_pipeline_order", "tl_pipeline_stage")
 _LOOP_LAYOUT = "parallel_loop_layout"
-_USE_LDS_UNSEEN = ("tl.ptx_cp_async", "tirx.ptx_cp_async", "tirx.tvm_thread_allreduce")
 _NOTHING = tirx.Evaluate(0)
 
 
@@ -104,11 +103,6 @@ class _Parser:
         node = Opaque(place, stmt)
         if isinstance(stmt, tirx.Bind) and str(stmt.var.dtype) in ("int32", "int64"):
             kernel.facts.limit(stmt.var, *kernel.facts.bounds(stmt.value))
-        points = isinstance(stmt, tirx.Bind) and str(stmt.var.dtype) == "handle"
-        if name in _USE_LDS_UNSEEN or (
-            points and any(a.indices is None and a.scope != "global" for a in node.effects.accesses)
-        ):
-            raise Foreign("it touches LDS in a way of its own")
         return None if isinstance(stmt, tirx.Evaluate) and not name else node
 
     def _for(self, loop: tirx.For, place: Place) -> Loop:
@@ -183,7 +177,17 @@ class _Parser:
             return node
         layout = from_fragment(notes[_LOOP_LAYOUT], node.place.team.workers.size)
         if layout is None or layout.shape != node.extents:
-            raise Foreign("a loop's own layout is not made of digits")
+            effects = node.effects
+            if (
+                self.kernel.thread in effects.variables
+                or effects.variables & {*self.by_thread}
+                or any(access.is_private for access in effects.accesses)
+            ):
+                raise ValueError(
+                    "a loop depends on which thread runs each iteration, but its layout does not "
+                    f"split each axis into {DIGITS}: give it such a layout, or write it for threads"
+                )
+            return node  # Nothing could tell that another layout is used.
         given = dict(zip(node.variables, layout.axes, strict=True))
         return replace(node, given=given).placed(team=node.place.team.workers)
 

@@ -14,14 +14,35 @@ from tvm import tirx
 from tilelang_mfma.device import ir
 from tilelang_mfma.layout.distribution import Axis, threads
 from tilelang_mfma.program.call import Region
+from tilelang_mfma.program.effects import Effects
 from tilelang_mfma.program.kernel import REDUCERS, Kernel
 from tilelang_mfma.program.nodes import Map, Node, Opaque, Place, expand, walk
 from tilelang_mfma.program.operators import combiner, fill, identity, reduction
 
 REDUCER_OPS = _INIT, _FINISH = "tl.tileop.reducer_init", "tl.tileop.finalize_reducer_v2"
-_UPDATE = "tl.reducer_update"
+_UPDATE, _FILL, _LEGACY = "tl.reducer_update", "tl.tileop.fill", "reducer_info"
 _MOST_PARTIALS = 128
 """In each thread."""
+
+
+def with_idle_reducers_plain(function: tirx.PrimFunc) -> tirx.PrimFunc:
+    """A legacy reducer that is only filled is a plain fragment. TileLang wants it finalised."""
+
+    def plain(block: tirx.SBlock) -> tirx.SBlock | None:
+        if (reducers := block.annotations.get(_LEGACY)) is None:
+            return None
+        used = {data: kind for data, kind in reducers.items() if _is_used(data, block)}
+        return ir.with_block(block, annotations={**block.annotations, _LEGACY: used})
+
+    return function.with_body(ir.rewrite(function.body, plain, "SBlock"))
+
+
+def _is_used(data: tirx.Var, block: tirx.SBlock) -> bool:
+    """Whether anything but `T.fill` touches it."""
+    rest = ir.rewrite(
+        block.body, lambda s: tirx.Evaluate(0) if ir.op_name(s) == _FILL else None, "Evaluate"
+    )
+    return data in Effects.of(rest).touches
 
 
 def without_reducers(kernel: Kernel, nodes: tuple[Node, ...]) -> tuple[Node, ...]:

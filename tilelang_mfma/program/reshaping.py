@@ -70,13 +70,15 @@ def _uses(
             uses[access.storage].append((node, access))
     for tile in filter(ir.is_shared, kernel.root.alloc_buffers):
         plain = all(a.indices is not None or isinstance(n, Gemm) for n, a in uses[tile.data])
-        if plain and tile.data not in kernel.layouts:
+        if plain and tile.data not in {*kernel.layouts, *kernel.dynamic_tiles}:
             yield tile, uses[tile.data]
 
 
 def _are_alike(*views: tirx.Buffer) -> bool:
     """Whether each has the same elements, row by row."""
-    sizes = {(b.dtype.bits, prod(ir.shape_of(b)), str(b.dtype) == "bool") for b in views}
+    sizes = {
+        (b.dtype.bits * b.dtype.lanes, prod(ir.shape_of(b)), str(b.dtype) == "bool") for b in views
+    }
     dense = (ir.strides_of(b) == ir.strides_of(ir.alias(b, b.shape)) for b in views)
     return len(sizes) == 1 and all(dense) and all(ir.is_zero(b.elem_offset) for b in views)
 

@@ -31,7 +31,7 @@ from tilelang_mfma.arch import find_arch, get_arch
 from tilelang_mfma.runtime import adapter, arguments, devices, gpu, libraries, targets, tuning
 from tilelang_mfma.runtime.lowered import Lowered
 from tilelang_mfma.runtime.naming import name_kernels
-from tilelang_mfma.seams import language, passes
+from tilelang_mfma.seams import language, passes, tracing
 from tilelang_mfma.seams.failures import interruptible, refusing
 from tilelang_mfma.seams.patches import Patches
 from tilelang_mfma.tileop.gemm_mfma import check_target
@@ -119,7 +119,14 @@ def _compiler(patches: Patches, chip: str) -> None:
     patches.edit("tilelang.tileop.gemm.registry:_GEMM_IMPLS", _with_our_gemm)
     patches.around("tilelang.tileop.gemm:Gemm._select_gemm_instruction", _select_instruction)
     patches.around("tilelang.engine.lower:_lower_with_context_impl", _lower_and_print)
+    patches.around("tilelang.engine.lower:_prepare_device_codegen_mod", _prepare_for_printing)
+    patches.around("tilelang.backend.module:BackendContext.codegen_host", _print_host)
+    patches.around("tilelang.cache.kernel_cache:KernelCache.cached", _look_up)
     patches.around("tilelang.language.eager.builder:Macro.__call__", _expand_macro)
+    patches.around("tilelang.language.eager.builder:Builder.bind_immutable", tracing.bind)
+    patches.around("tilelang.language.eager.builder:Builder.resolve_call", tracing.resolve_call)
+    patches.around("tilelang.language.gemm_op:_legalize_buffer_arg", tracing.gemm_operand)
+    patches.around("tilelang.language.dtypes:dtype.__call__", tracing.typed)
     patches.replace("tilelang.cuda.debug:_IS_CUDA_AVAILABLE", lambda _: True)  # T.device_assert.
     _edit_rocm(patches, lambda stock: dataclasses.replace(stock, pipelines={"hip": _PIPELINE}))
 
@@ -142,7 +149,23 @@ def _lower_and_print(
     if context.name != "rocm":
         return stock(func_or_mod, context, **options)
     with interruptible(), refusing(func_or_mod, "TileLang cannot compile this kernel"):
-        return stock(func_or_mod, context, **options)
+        return stock(tracing.as_written(func_or_mod), context, **options)
+
+
+def _prepare_for_printing(stock: Callable[..., Any], device_mod: Any) -> Any:
+    prepared = stock(device_mod)
+    for_hip = all(map(passes.is_kernel, prepared.functions.values()))
+    return passes.for_printing(prepared) if for_hip else prepared
+
+
+def _print_host(stock: Callable[..., Any], self: Any, mod: Any) -> Any:
+    return stock(self, passes.for_printing(mod) if self.name == "rocm" else mod)
+
+
+def _look_up(
+    stock: Callable[..., Any], self: Any, func: Any = None, *args: Any, **options: Any
+) -> Any:
+    return stock(self, tracing.as_written(func), *args, **options)
 
 
 def _expand_macro(stock: Callable[..., Any], self: Any, /, *args: Any, **options: Any) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 from tilelang import transform as tl
 from tilelang.backend.pass_pipeline import pipeline_utils as options
 from tilelang.rocm.pipeline import ROCMPassPipelineBody
-from tvm import IRModule, tirx
+from tvm import IRModule, s_tir, tirx
 from tvm.target import Target
 
 from tilelang_mfma.arch import Arch, find_arch, get_arch
@@ -16,6 +16,8 @@ from tilelang_mfma.device import helpers, ir
 from tilelang_mfma.device.arithmetic import FAST, asks_for_fast_math, use_our_arithmetic
 from tilelang_mfma.device.assertions import with_traps
 from tilelang_mfma.device.atomics import use_our_atomics
+from tilelang_mfma.device.constants import with_printable_constants, with_rounded_constants
+from tilelang_mfma.device.names import with_legal_names
 from tilelang_mfma.device.workgroup_order import reordered
 from tilelang_mfma.emit.bounds import UNCHECKED, check_bounds
 from tilelang_mfma.emit.kernel import emit_kernel
@@ -27,17 +29,20 @@ from tilelang_mfma.plan.survey import Survey, survey_of
 from tilelang_mfma.program.call import GEMMS
 from tilelang_mfma.program.canonical import with_signed_limits
 from tilelang_mfma.program.dialect import check_packed_types, in_our_dialect
-from tilelang_mfma.program.errors import Foreign, blaming
+from tilelang_mfma.program.errors import blaming
 from tilelang_mfma.program.kernel import read_kernel, source_of
+from tilelang_mfma.program.launch import launches_of, with_roots
 from tilelang_mfma.program.model import read_program
 from tilelang_mfma.program.nibbles import with_byte_pointers
+from tilelang_mfma.program.reducers import with_idle_reducers_plain
+from tilelang_mfma.program.scalars import with_single_stores
 from tilelang_mfma.runtime.arguments import (
     fit_launcher,
     name_tensors_apart,
     only_reading,
     with_wide_floats,
 )
-from tilelang_mfma.seams.failures import refusing
+from tilelang_mfma.seams.pictures import draw_layouts
 from tilelang_mfma.seams.simplifying import flatten_buffers, simplify, with_hidden_counts
 from tilelang_mfma.tileop.gemm_mfma import check_target, chip_of
 
@@ -54,14 +59,17 @@ def _front(target: Target) -> list[Pass]:
             default_threads=128,
             unsupported_annotations=["cluster_dims"],
         ),
+        s_tir.transform.LowerMatchBuffer(),
+        each(with_roots),
         *[tl.LetInline()] * options.should_force_let_inline(),
         each(with_signed_limits),
         each(_shielded),
-        tl.AddWrapperForSingleBufStore(),
+        each(with_single_stores),
         tl.LegalizeNegativeIndex(),
         *[tl.VerifyParallelLoop()] * options.should_enable_race_check(),
         tl.InjectAssumes(),
         each(simplify),
+        each(with_idle_reducers_plain),
         tl.CanonicalizeLegacyReducer(),
         tl.VerifyReducerEpoch(),
         tl.VerifyBufferInit(),
@@ -112,32 +120,28 @@ def lower_module(mod: IRModule, target: Target) -> IRModule:
         check_target(target, call.annotations or {})
     for function in mod.functions.values():
         name_tensors_apart(function)
-    mod = each(lambda function: in_our_dialect(with_wide_floats(function)))(mod)
+    mod = each(lambda function: _prepared(with_wide_floats(function)))(mod)
     if (arch := find_arch(chip_of(target))) is None:
         lowered = fit_launcher(ROCMPassPipelineBody(mod, target))
         return each(lambda function: helpers.attach(with_traps(function)))(lowered)
-    try:
-        lowered = _run(mod, [*_front(target), *_middle(target, arch), *_back()])
-    except Foreign as reason:
-        preface = f"TileLang's own passes cannot lower this kernel, nor ours, as {reason}"
-        with refusing(mod, preface):
-            lowered = ROCMPassPipelineBody(mod, target)
+    lowered = _run(mod, [*_front(target), *_middle(target, arch), *_back()])
     return each(lambda function: _finished(function, arch))(fit_launcher(lowered))
 
 
-def plans_of(function: tirx.PrimFunc, target: Target) -> tuple[tirx.PrimFunc, list[Plan] | None]:
-    """The function as the planner sees it, and each launch's plan. None if TileLang lowers it."""
-    function = _run(IRModule({"main": in_our_dialect(function)}), _front(target))["main"]
-    arch = get_arch(chip_of(target))
-    try:
-        return function, [_plan(launch, function, arch) for launch in _launches(function)]
-    except Foreign:
-        return function, None
+def for_printing(mod: IRModule) -> IRModule:
+    """The last pass over the host's code and the device's, once nothing will simplify them again."""
+    return each(lambda function: with_legal_names(with_printable_constants(function)))(mod)
 
 
 def survey(function: tirx.PrimFunc, target: Target) -> Survey:
     """Plans without lowering, and raises the `ValueError` that lowering would."""
-    return survey_of(*plans_of(function, target))
+    function = _run(IRModule({"main": _prepared(function)}), _front(target))["main"]
+    arch = get_arch(chip_of(target))
+    return survey_of(function, [_plan(launch, function, arch) for launch in launches_of(function)])
+
+
+def _prepared(function: tirx.PrimFunc) -> tirx.PrimFunc:
+    return with_rounded_constants(in_our_dialect(function))
 
 
 def _settings() -> Mapping[str, Any]:
@@ -162,10 +166,10 @@ def each(change: Callable[[tirx.PrimFunc], tirx.PrimFunc]) -> Pass:
 
 def _on_the_host(run: Pass) -> Pass:
     """Printing simplifies the device's functions again anyway."""
-    return each(lambda f: f if _is_kernel(f) else run(IRModule({"main": f}))["main"])
+    return each(lambda f: f if is_kernel(f) else run(IRModule({"main": f}))["main"])
 
 
-def _is_kernel(function: tirx.PrimFunc) -> bool:
+def is_kernel(function: tirx.PrimFunc) -> bool:
     return bool(function.attrs.get("target").kind.name == "hip")
 
 
@@ -173,26 +177,21 @@ def _shielded(function: tirx.PrimFunc) -> tirx.PrimFunc:
     return function.with_body(ir.shielded(function.body))
 
 
-def _launches(function: tirx.PrimFunc) -> list[tirx.AttrStmt]:
-    every = list(filter(ir.is_launch, ir.nodes(function.body, tirx.AttrStmt)))
-    inner = {ir.id_of(launch.body) for launch in every}
-    return [launch for launch in every if ir.id_of(launch) not in inner]
-
-
 def _plan(launch: tirx.AttrStmt, function: tirx.PrimFunc, arch: Arch) -> Plan:
-    if options.should_enable_layout_visual():
-        raise Foreign("it asks for TileLang's pictures of its own layouts")
     with blaming(source_of(launch)):
         return make_plan(read_program(read_kernel(launch, function, arch, _settings())))
 
 
 def _emitted(function: tirx.PrimFunc, target: Target, arch: Arch) -> tirx.PrimFunc:
     done = {}
-    for launch in _launches(function):
+    for launch in launches_of(function):
         with blaming(source_of(launch)):
             plan = _plan(launch, function, arch)
             code = emit_kernel(plan, target)
-        code = reordered(code, arch, longest_first(plan.program))
+        draw_layouts(plan)
+        named = (name.value for name in ir.nodes(launch, tirx.StringImm))
+        others_code = " ".join([plan.program.kernel.imported, *named])
+        code = reordered(code, arch, longest_first(plan.program), others_code)
         done[ir.id_of(launch)] = only_reading(plan.program.kernel.realigned, code)
     body = ir.rewrite(function.body, lambda s: done.get(ir.id_of(s)), "AttrStmt", outermost=True)
     return function.with_body(body)
@@ -200,7 +199,7 @@ def _emitted(function: tirx.PrimFunc, target: Target, arch: Arch) -> tirx.PrimFu
 
 def _finished(function: tirx.PrimFunc, arch: Arch) -> tirx.PrimFunc:
     """Our casts and our C++ for a device function, and its plan as an attribute."""
-    if not _is_kernel(function):
+    if not is_kernel(function):
         return function
     for note in (s for s in ir.nodes(function.body, tirx.AttrStmt) if s.attr_key == PLAN):
         body = ir.rewrite(
@@ -212,6 +211,6 @@ def _finished(function: tirx.PrimFunc, arch: Arch) -> tirx.PrimFunc:
     else:  # Beside matrix work, exp2 is a softmax's, whose denormal results count for nothing.
         used = map(helpers.called, ir.nodes(function.body, tirx.Evaluate))
         fast = ["tirx.exp2"] * any(helper and helper.definition for helper in used)
-    check_packed_types(function := with_byte_pointers(function), arch)
+    check_packed_types(function := with_byte_pointers(function))
     function = use_our_arithmetic(with_hidden_counts(fold_lds_addresses(function)), arch, fast)
     return helpers.attach(with_traps(use_our_atomics(function)))

@@ -47,6 +47,8 @@ class Bytes:
     def __init__(self, data: np.ndarray) -> None:
         self.data = data
         self._windows: dict[int, np.ndarray] = {}
+        self.overhung = False
+        """Whether accesses may pass its ends. They read zeros there, and write nothing."""
 
     @cached_property
     def address(self) -> int:
@@ -59,10 +61,22 @@ class Bytes:
             self._windows[width] = np.ndarray(shape, f"V{width}", self.data, strides=(1,))
         return self._windows[width]
 
+    def _each_byte(self, offsets: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray]:
+        """Its offset, and whether that is within the array."""
+        at = offsets[..., None] + np.arange(width)
+        return at, (at >= 0) & (at < self.data.size)
+
     def read(self, offsets: np.ndarray, width: int) -> np.ndarray:
+        if self.overhung:
+            at, inside = self._each_byte(offsets, width)
+            return self.data.take(at, mode="clip") * inside
         return self._window(width)[offsets].view(np.uint8).reshape(*offsets.shape, width)
 
     def write(self, offsets: np.ndarray, values: np.ndarray) -> None:
+        if self.overhung:
+            at, inside = self._each_byte(offsets, values.shape[-1])
+            self.data[at[inside]] = np.broadcast_to(values, at.shape)[inside]
+            return
         window = self._window(values.shape[-1])
         window[offsets] = np.ascontiguousarray(values).view(window.dtype)[..., 0]
 
@@ -148,8 +162,11 @@ class GlobalMemory:
             return
         name, memory = self._ranges.get(index, ("unmapped memory", None))
         base = self._starts.get(index, 0)
-        if memory is None or low < base or high + width > base + memory.data.size:
-            address = low if low < base else high
+        start, end = base, base + (0 if memory is None else memory.data.size)
+        if memory is not None and (low < start or high + width > end) and _is_word_atomic(c, width):
+            start, end, memory.overhung = start & -width, end + -end % width, True
+        if memory is None or low < start or high + width > end:
+            address = low if low < start else high
             row, lane = first_lane(addresses == address, active)
             where = f"address {address:#x}"
             if memory is not None:
@@ -193,6 +210,16 @@ class GlobalMemory:
     def roll_back(self) -> None:
         for (memory, _, offsets), values in reversed((self.journal or {}).items()):
             memory.write(np.frombuffer(offsets, np.int64), values)
+
+
+def _is_word_atomic(c: Cohort, width: int) -> bool:
+    """Whether it may be part of an atomic on 8 or 16 bits, which takes the whole dword around them.
+
+    That is an atomic itself, or the load that starts a compare-and-swap loop.
+    """
+    name, every = c.instruction.mnemonic, c.machine.kernel.instructions
+    may_start_a_loop = "load" in name and any("cmpswap" in other.mnemonic for other in every)
+    return width == 4 and ("atomic" in name or may_start_a_loop)
 
 
 def first_lane(flags: np.ndarray, active: np.ndarray | None = None) -> tuple[int, int]:

@@ -26,7 +26,8 @@ from tilelang_mfma.layout.moves import Pattern
 from tilelang_mfma.layout.swizzle import TileLayout
 from tilelang_mfma.layout.tiles import TileUse
 from tilelang_mfma.plan.fills import FillPattern
-from tilelang_mfma.program.kernel import LAYOUTS, ROOT
+from tilelang_mfma.program.kernel import LAYOUTS
+from tilelang_mfma.program.launch import ROOT
 from tilelang_mfma.runtime import executable_of
 from tilelang_mfma.seams.backend import enabled_chip
 from tilelang_mfma.tools.layouts import layout_view

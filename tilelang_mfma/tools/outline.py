@@ -12,7 +12,8 @@ from tvm import tirx
 from tilelang_mfma.device import ir
 from tilelang_mfma.layout.distribution import Index
 from tilelang_mfma.program.call import GEMMS, GemmCall, Region
-from tilelang_mfma.program.kernel import LAYOUTS, ROOT, source_of
+from tilelang_mfma.program.kernel import LAYOUTS, source_of
+from tilelang_mfma.program.launch import ROOT
 
 _REGION, _THREAD_INDEX = "tl.region", "tl.launch_thread_idx"
 

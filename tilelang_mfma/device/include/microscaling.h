@@ -15,6 +15,17 @@ TL_DEVICE unsigned char to_e2m1(float x) {
   return x == x ? code | __builtin_bit_cast(unsigned, x) >> 31 << 3 : 7;
 }
 
+// Half of a byte. If it is Shared, another thread may set the other half meanwhile.
+template <bool Shared> TL_DEVICE void set_nibble(void *address, int shift, unsigned code) {
+  const auto byte = (unsigned char *)address;
+  if constexpr (Shared) {
+    __hip_atomic_fetch_and(byte, ~(15 << shift), __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
+    __hip_atomic_fetch_or(byte, code << shift, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
+  } else {
+    *byte = (*byte & ~(15 << shift)) | code << shift;
+  }
+}
+
 // Both scales at once, so that nothing overflows on the way.
 TL_DEVICE float scaled(float x, int a, int b) {
   return (a == 255) | (b == 255) ? __builtin_nanf("") : __builtin_ldexpf(x, a + b - 254);

@@ -1,0 +1,162 @@
+"""A launch in one form: a single root block, and threads that are one row where they can be."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+from tvm import tirx
+from tvm.ir import Range
+
+from tilelang_mfma.arch import MAX_THREADS, WAVE
+from tilelang_mfma.device import ir
+from tilelang_mfma.device.helpers import IMPORT
+from tilelang_mfma.layout.distribution import Index, ceil_div
+from tilelang_mfma.layout.tir import as_expr
+from tilelang_mfma.program.call import GEMMS
+
+ROOT = "tilelang_root"
+AXES = ("threadIdx.x", "threadIdx.y", "threadIdx.z")
+
+
+def launches_of(function: tirx.PrimFunc) -> list[tirx.AttrStmt]:
+    """The outermost axis of each."""
+    found: list[tirx.AttrStmt] = []
+
+    def note(stmt: tirx.AttrStmt) -> tirx.Stmt | None:
+        found.extend([stmt] * ir.is_launch(stmt))
+        return stmt if ir.is_launch(stmt) else None
+
+    ir.rewrite(function.body, note, "AttrStmt", outermost=True)
+    return found
+
+
+def axes_of(launch: tirx.Stmt) -> dict[str, tirx.AttrStmt]:
+    return {s.node.thread_tag: s for s in ir.nodes(launch, tirx.AttrStmt) if ir.is_launch(s)}
+
+
+def imported_by(code: tirx.Stmt) -> str:
+    """The C++ that it imports."""
+    found = ir.nodes(code, tirx.SBlock | tirx.AttrStmt)
+    in_blocks = (s.annotations.get(IMPORT, "") for s in found if isinstance(s, tirx.SBlock))
+    in_notes = (s.value for s in found if isinstance(s, tirx.AttrStmt) and s.attr_key == IMPORT)
+    return "".join(str(getattr(text, "value", text)) for text in (*in_blocks, *in_notes))
+
+
+def with_roots(function: tirx.PrimFunc) -> tirx.PrimFunc:
+    """Gives a launch that was written with `T.launch_thread` the form that `T.Kernel` makes."""
+
+    def rooted(launch: tirx.AttrStmt) -> tirx.Stmt | None:
+        if not ir.is_launch(launch):
+            return None
+        inside = launch
+        while ir.is_launch(inside):
+            inside = inside.body
+        if isinstance(inside, tirx.SBlockRealize) and inside.block.name_hint == ROOT:
+            return launch
+        every = [s for s in ir.nodes(launch, tirx.AttrStmt) if ir.is_launch(s)]
+        axes, tiles = axes_of(launch), list[tirx.Buffer]()
+
+        def unwrap(stmt: Any) -> tirx.Stmt | None:
+            if isinstance(stmt, tirx.AllocBuffer) and not ir.is_private(stmt.buffer):
+                tiles.append(stmt.buffer)
+                return tirx.Evaluate(0)
+            return stmt.body if ir.is_launch(stmt) else None
+
+        same = {s.node.var: axes[s.node.thread_tag].node.var for s in every}
+        body = ir.substitute(ir.rewrite(launch, unwrap, "AttrStmt", "AllocBuffer"), same)
+        body = tirx.SBlockRealize([], True, tirx.SBlock([], [], [], ROOT, body, None, tiles))
+        if AXES[0] not in axes:
+            body = _along(AXES[0], tirx.Var("tx", "int32"), 1, body)
+        for tag, axis in axes.items():
+            body = _along(tag, axis.node.var, axis.value, body)
+        return body
+
+    return function.with_body(ir.rewrite(function.body, rooted, "AttrStmt", outermost=True))
+
+
+def _along(tag: str, variable: tirx.Var, extent: Index, body: tirx.Stmt) -> tirx.AttrStmt:
+    axis = tirx.IterVar(Range(0, extent), variable, tirx.IterVar.ThreadIndex, tag)
+    return tirx.AttrStmt(axis, "thread_extent", as_expr(extent), body)
+
+
+def thread_axes(launch: tirx.Stmt) -> list[tirx.AttrStmt]:
+    """Those of x, y and z that it has, each of a constant extent."""
+    axes = [axis for tag in AXES if (axis := axes_of(launch).get(tag)) is not None]
+    if not all(isinstance(axis.value, tirx.IntImm) for axis in axes):
+        raise ValueError(
+            f"the kernel has {[axis.value for axis in axes]} threads, which is not a constant: "
+            "compile it once for each number"
+        )
+    return axes
+
+
+def one_row(launch: tirx.AttrStmt) -> tuple[tirx.AttrStmt, int]:
+    """Makes the threads one row, so that all share a tile, and at least a wave if they multiply.
+
+    Rows that pick tiles of their own stay, each made up so that it straddles no waves. Also returns
+    how many of a row's threads the user asked for.
+    """
+    axes = thread_axes(launch)
+    sizes = [int(axis.value) for axis in axes]
+    total, row = prod(sizes), sizes[0]
+    calls = ir.nodes(launch, tirx.Call)
+    tile_level = [call for call in calls if ir.op_name(call) == "tl.region"]
+    tile_level += [f for f in ir.nodes(launch, tirx.For) if f.kind == tirx.ForKind.PARALLEL]
+    if total > row and any(ir.mentions(n, [a.node.var for a in axes[1:]]) for n in tile_level):
+        aligned = ceil_div(row, WAVE) * WAVE if row > WAVE else 1 << (row - 1).bit_length()
+        joined, count = 1, aligned
+    elif tile_level:
+        multiplies = any(ir.op_name(call) in GEMMS for call in calls)
+        joined, count = len(axes), max(total, WAVE) if multiplies else total
+    else:
+        joined, count = 1, row
+    if (launched := count * prod(sizes[joined:])) > MAX_THREADS:
+        padded = f" once each row is made up to {count}" if launched > total else ""
+        raise ValueError(
+            f"the kernel has {launched} threads{padded}, but a workgroup has at most "
+            f"{MAX_THREADS}: lower `threads` in T.Kernel"
+        )
+    relaunched = launch if count == row else _joined(launch, axes, joined, count)
+    return relaunched, prod(sizes[:joined])
+
+
+def _joined(
+    launch: tirx.AttrStmt, axes: Sequence[tirx.AttrStmt], joined: int, count: int
+) -> tirx.AttrStmt:
+    """With `count` threads along x, in place of the first `joined` axes."""
+    flat, place, values = tirx.Var("tx", "int32"), 1, {}
+    in_cpp = [f"__builtin_amdgcn_workitem_id_{name}()" for name in "xyz"]
+    own_x = in_cpp[0]
+    for dim, axis in enumerate(axes[:joined]):
+        values[axis.node.var] = flat // place % axis.value
+        in_cpp[dim] = f"{own_x} / {place} % {axis.value}"
+        place *= int(axis.value)
+    as_asked = {"threadIdx": in_cpp, "blockDim": [str(axis.value) for axis in axes]}
+
+    def seeing_asked(source: Any) -> str:
+        """Imported C++ goes on seeing the threads that the user asked for."""
+        text = str(getattr(source, "value", source))
+        for name in (name for name in as_asked if re.search(name, text, re.IGNORECASE)):
+            text = (
+                f'#pragma push_macro("{name}")\n#undef {name}\n'
+                f"#define {name} dim3({', '.join(as_asked[name])})\n"
+                f'{text}\n#pragma pop_macro("{name}")\n'
+            )
+        return text
+
+    def relaunch(stmt: Any) -> tirx.Stmt | None:
+        if isinstance(stmt, tirx.SBlock):
+            notes = {k: seeing_asked(v) if k == IMPORT else v for k, v in stmt.annotations.items()}
+            return ir.with_block(stmt, annotations=notes) if IMPORT in notes else None
+        if stmt.attr_key == IMPORT:
+            return tirx.AttrStmt(0, IMPORT, tirx.StringImm(seeing_asked(stmt.value)), stmt.body)
+        if not ir.is_launch(stmt) or stmt.node.var not in values:
+            return None
+        if stmt.node.thread_tag == AXES[0]:
+            return _along(AXES[0], flat, count, ir.substitute(stmt.body, values))
+        return _along(stmt.node.thread_tag, stmt.node.var, 1, stmt.body)
+
+    return ir.rewrite(launch, relaunch, "AttrStmt", "SBlock")

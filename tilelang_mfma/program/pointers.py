@@ -1,0 +1,99 @@
+"""Writes out the statements that would reach LDS through a pointer that no analysis follows."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tvm import tirx
+
+from tilelang_mfma.device import ir
+from tilelang_mfma.layout.distribution import Index
+from tilelang_mfma.program.effects import POINTERS, Effects
+from tilelang_mfma.program.errors import blaming
+from tilelang_mfma.program.kernel import source_of
+
+_IN_ELEMENTS, _IN_BYTES = "tl.ptx_cp_async", "tirx.ptx_cp_async"
+_BY_OFFSET = "tirx.tvm_access_ptr"
+
+
+def with_visible_lds(body: tirx.Stmt, buffers: list[tirx.Buffer]) -> tirx.Stmt:
+    """`T.ptx_cp_async` becomes a copy, and a named address is taken anew at each use."""
+    addresses: dict[tirx.Var, tirx.PrimExpr] = {}
+
+    def plain(stmt: Any) -> tirx.Stmt | None:
+        if ir.op_name(stmt) in (_IN_ELEMENTS, _IN_BYTES):
+            with blaming(source_of(stmt), Effects.of(stmt).buffers):
+                copy = _copy(ir.substitute(stmt.value, addresses), buffers)
+                return ir.written_like(stmt, copy)
+        if not (isinstance(stmt, tirx.Bind) and str(stmt.var.dtype) == "handle"):
+            return None
+        value = ir.substitute(stmt.value, addresses)
+        if all(a.indices is not None or a.scope == "global" for a in Effects.of(value).accesses):
+            return None
+        if any(buffer.data.same_as(stmt.var) for buffer in Effects.of(body).buffers):
+            with blaming(source_of(stmt), Effects.of(value).buffers):
+                raise ValueError(
+                    f"{stmt.var.name} points into a tile or into registers, and a tensor is made "
+                    "of it, whose accesses could get no barriers: use T.view or T.reshape"
+                )
+        binds, addresses[stmt.var] = _with_loads_named(value)
+        return ir.sequence(binds)
+
+    return ir.substitute(ir.rewrite(body, plain, "Evaluate", "Bind"), addresses)
+
+
+def _with_loads_named(address: tirx.PrimExpr) -> tuple[list[tirx.Stmt], tirx.PrimExpr]:
+    """What the address is worked out from is read now, as it may change before a use."""
+    calls = ir.nodes(address, tirx.Call)
+    targets = {ir.id_of(call.args[0]) for call in calls if ir.op_name(call) in POINTERS}
+    binds: list[tirx.Stmt] = []
+
+    def name(load: tirx.BufferLoad) -> tirx.Var | None:
+        if ir.id_of(load) in targets:
+            return None
+        binds.append(bind := tirx.Bind(tirx.Var("at", load.dtype), load))
+        return bind.var
+
+    return binds, ir.rewrite(address, name, "BufferLoad", outermost=True)
+
+
+def _copy(call: tirx.Call, buffers: list[tirx.Buffer]) -> tirx.Stmt:
+    """One thread's copy of a few neighbouring elements, or of zeros if its predicate fails."""
+    (target, to), (source, at) = (_pointee(pointer, buffers) for pointer in list(call.args)[:2])
+    count = ir.plain(call.args[2])
+    sizes = {buffer.dtype.bits * buffer.dtype.lanes for buffer in (source, target)}
+    if len(sizes) > 1 or not isinstance(count, int):
+        raise ValueError(
+            "T.ptx_cp_async needs a constant count, and elements of one size at both ends: take a "
+            "T.view of one end, or use T.copy"
+        )
+    count //= ir.element_size(target) if ir.op_name(call) == _IN_BYTES else 1
+
+    def element(step: Index) -> tirx.Stmt:
+        value = ir.load(source, _after(source, at, step, count))
+        value = value if value.dtype == target.dtype else tirx.reinterpret(target.dtype, value)
+        value = ir.provided([p.astype("bool") for p in list(call.args)[3:]], value)
+        return ir.store(target, _after(target, to, step, count), value)
+
+    return ir.loop(count, element, tirx.ForKind.VECTORIZED)
+
+
+def _pointee(pointer: tirx.PrimExpr, buffers: list[tirx.Buffer]) -> tuple[tirx.Buffer, list[Index]]:
+    if ir.op_name(pointer) in POINTERS:
+        return pointer.args[0].buffer, list(pointer.args[0].indices)
+    if ir.op_name(pointer) == _BY_OFFSET:
+        element, data, offset, *_ = pointer.args
+        for buffer in (b for b in buffers if b.data.same_as(data) and b.dtype == element.dtype):
+            return buffer, ir.unravel(offset, list(buffer.shape))
+    raise ValueError(
+        f"T.ptx_cp_async is given {pointer}, which names no element of a buffer: use T.access_ptr "
+        "or T.address_of"
+    )
+
+
+def _after(buffer: tirx.Buffer, at: list[Index], step: Index, count: int) -> list[Index]:
+    """The element `step` places further on, which is in the same row if rows are whole copies."""
+    shape = list(buffer.shape)
+    if ir.multiple_of(shape[-1]) % count == 0 or len(shape) == 1 or buffer.strides:
+        return [*at[:-1], at[-1] + step]
+    return ir.unravel(ir.ravel(at, shape) + step, shape)

@@ -1,0 +1,108 @@
+"""What a kernel's Python means while TileLang traces it: named slices and typed constants."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
+
+import tilelang.language as T
+import tvm_ffi
+from tvm import tirx
+from tvm.ir import Range
+
+from tilelang_mfma.device import ir
+from tilelang_mfma.device.constants import constant
+from tilelang_mfma.program.call import GEMMS, Region
+from tilelang_mfma.program.effects import Effects
+from tilelang_mfma.program.errors import blaming
+from tilelang_mfma.program.kernel import source_of
+
+_TILE_OPERATORS = {
+    f"tilelang.language.{name}"
+    for name in ("atomic", "copy_op", "fill_op", "gemm_op", "reduce_op", "scan_op")
+}
+_AS_STOCK = ContextVar("as_stock", default=False)
+
+
+def bind(stock: Callable[..., Any], self: Any, name: str, value: Any) -> Any:
+    """Gives a slice a name. It stays that slice, whatever becomes of the numbers that placed it.
+
+    TileLang makes a vector of it, which is of use only for a fixed length along one axis.
+    """
+    if _AS_STOCK.get() or not isinstance(value, tirx.BufferRegion):
+        return stock(self, name, value)
+
+    def now(number: tirx.PrimExpr) -> tirx.PrimExpr:
+        return stock(self, f"{name}_at", number) if Effects.of(number).accesses else number
+
+    ranges = [
+        Range.from_min_extent(now(r.min), now(ir.as_expr(ir.plain(r.extent)))) for r in value.region
+    ]
+    region = tirx.BufferRegion(value.buffer, ranges)
+    spanned = [r.extent for r in ranges if not ir.same(r.extent, 1)]
+    is_vector = len(spanned) <= 1 and all(isinstance(n, tirx.IntImm) for n in spanned)
+    return stock(self, name, region) if is_vector else region
+
+
+def resolve_call(stock: Callable[..., Any], self: Any, func: Any) -> Any:
+    """Hands a tile operator the slice itself, where it is given the name of one."""
+    resolved = stock(self, func)
+    if _AS_STOCK.get() or getattr(func, "__module__", None) not in _TILE_OPERATORS:
+        return resolved
+    return partial(_with_slices, resolved)
+
+
+def _with_slices(operator: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+    return operator(*map(_slice, args), **{key: _slice(x) for key, x in options.items()})
+
+
+def _slice(argument: Any) -> Any:
+    named = T.get_let_value(argument) if isinstance(argument, tirx.Var) else None
+    return named if isinstance(named, tirx.BufferRegion) else argument
+
+
+def gemm_operand(stock: Callable[..., Any], arg: Any) -> Any:
+    """The same for a `T.gemm` that plain Python calls. TileLang would take the whole buffer."""
+    return stock(arg if _AS_STOCK.get() else _slice(arg))
+
+
+def typed(stock: Callable[..., Any], self: Any, *args: Any, **options: Any) -> Any:
+    """Rounds the constant of `T.float16(0.1)`, and lets `T.float64` have one of any size."""
+    number = getattr(args[0], "value", args[0]) if len(args) == 1 else None
+    rounded = constant(number, self) if isinstance(number, int | float) else None
+    return stock(self, *args, **options) if rounded is None or _AS_STOCK.get() else rounded
+
+
+def as_written(function: Any) -> Any:
+    """Traces a function again if it was defined before `enable()`, and lost a slice for it."""
+    if not isinstance(function, tirx.PrimFunc) or (lost := _lost_slice(function)) is None:
+        return function
+    if (python := getattr(function, "orig_func", None)) is not None:
+        token = _AS_STOCK.set(True)
+        try:
+            is_unchanged = tvm_ffi.structural_equal(T.prim_func(python), function)
+        finally:
+            _AS_STOCK.reset(token)
+        if is_unchanged:
+            return T.prim_func(python)
+    with blaming(source_of(lost), [lost.value.buffer]):
+        raise ValueError(
+            f"{lost.var.name} names a slice in a function that was defined before enable(), when "
+            "T.gemm took such a name for the whole buffer: call tilelang_mfma.enable() first"
+        )
+
+
+def _lost_slice(function: tirx.PrimFunc) -> tirx.Bind | None:
+    """A name for a slice of several axes, whose buffer a GEMM takes whole."""
+    statements = ir.nodes(function.body, tirx.Bind | tirx.Evaluate)
+    calls = (s.value for s in statements if isinstance(s, tirx.Evaluate) and ir.op_name(s) in GEMMS)
+    regions = [Region.of(a) for call in calls for a in call.args if ir.op_name(a) == "tl.region"]
+    whole = {region.buffer for region in regions if region.whole}
+    for bind in (s for s in statements if isinstance(s, tirx.Bind)):
+        load = bind.value
+        is_taken = isinstance(load, tirx.BufferLoad) and load.buffer in whole
+        if is_taken and sum(isinstance(index, tirx.Ramp) for index in load.indices) > 1:
+            return bind
+    return None
