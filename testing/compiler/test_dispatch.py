@@ -9,7 +9,6 @@ from tilelang.tileop.gemm import Gemm
 from tvm.target import Target
 
 from tilelang_mfma.intrinsics import MatrixCoreIntrinEmitter
-from tilelang_mfma.program.errors import Foreign
 from tilelang_mfma.seams import passes
 from tilelang_mfma.tileop import GemmInst, GemmMFMA
 
@@ -127,10 +126,7 @@ def test_elsewhere_our_own_arguments_are_refused(member):
 
 
 def test_the_class_plans_alone_inside_tilelangs_own_pipeline(monkeypatch):
-    def foreign(*_):
-        raise Foreign
-
-    monkeypatch.setattr(passes, "read_kernel", foreign)
+    monkeypatch.setattr(passes, "find_arch", lambda _: None)
     monkeypatch.setattr(tilelang.env, "is_cache_enabled", lambda: False)
     a, b = integers((128, 64)), integers((128, 64), seed=1)
     kernel = compiled(program(T.gemm_v2), "gfx90a")

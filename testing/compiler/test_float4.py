@@ -80,15 +80,44 @@ def test_a_tile_that_is_not_set_in_pairs_gets_a_byte_for_each_number():
     assert torch.equal(compiled(main)(data).view(torch.uint8), codes_of(expected))
 
 
-def test_a_tensor_that_is_not_set_in_pairs_is_refused():
+@pytest.mark.parametrize("chip", CHIPS)
+def test_threads_set_the_halves_of_a_byte_apart(chip):
     @T.prim_func
-    def main(A: T.Tensor((64,), "float32"), B: T.Tensor((64,), FP4)):
+    def main(A: T.Tensor((254,), "float32"), B: T.Tensor((254,), FP4)):
+        with T.Kernel(1, threads=128):
+            for i in T.Parallel(254):
+                B[(255 - i) % 254] = A[i]
+
+    values = packed("e2m1", 1, 254, 0)[1]
+    result = compiled(main, chip)(values[0].float())
+    assert torch.equal(result.view(torch.uint8), codes_of(values.flip(1).roll(2))[0])
+
+
+def test_arithmetic_on_float4_rounds_at_each_step():
+    @T.prim_func
+    def main(A: T.Tensor((2, 64), FP4), B: T.Tensor((64,), "float32")):
         with T.Kernel(1, threads=64):
             for i in T.Parallel(64):
-                B[63 - i] = A[i]
+                B[i] = T.if_then_else(A[0, i] < A[1, i], A[0, i] + A[1, i], A[0, i])
 
-    with pytest.raises(ValueError, match=r"B is of float4_e2m1fn.* in whole pairs"):
-        compiled(main)
+    data, (a, b) = packed("e2m1", 2, 64, 0)
+    total = (a + b).numpy().astype(ml_dtypes.float4_e2m1fn).astype("float64")
+    assert_exact(compiled(main)(data), torch.where(a < b, torch.from_numpy(total), a))
+
+
+def test_a_tile_of_float4_is_seen_as_bytes_through_a_view_and_a_pointer():
+    @T.prim_func
+    def main(A: T.Tensor((4, 64), FP4), B: T.Tensor((2, 4, 32), "uint8")):
+        with T.Kernel(1, threads=128):
+            T.import_source("__device__ int peek(void *p) { return *(unsigned char *)p; }")
+            tile = T.alloc_shared((4, 64), FP4)
+            T.copy(A, tile)
+            T.copy(T.view(tile, (4, 32), "uint8"), B[0, :, :])
+            for i, j in T.Parallel(4, 32):
+                B[1, i, j] = T.call_extern("int32", "peek", T.address_of(tile[i, 2 * j]))
+
+    data, _ = packed("e2m1", 4, 64, 0)
+    assert torch.equal(compiled(main)(data), data.view(torch.uint8).expand(2, 4, 32))
 
 
 @pytest.mark.parametrize("chip", CHIPS)

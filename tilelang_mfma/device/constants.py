@@ -21,22 +21,35 @@ _NUMPY = {
     "float16": np.float16,
     **{name: getattr(ml_dtypes, name) for name in ("bfloat16", *_EIGHT_BITS, "float4_e2m1fn")},
 }
-_PRINTED_TYPES = {"float64": "uint64", "float32": "uint32"}
 
 
-def constant(value: float, dtype: Any) -> tirx.FloatImm | None:
+def constant(value: Any, dtype: Any) -> tirx.PrimExpr | None:
     """The number rounded to this float type, through float32 as a cast in a kernel does.
 
-    None for any other type, and beyond the range of 8 bits or fewer, where a cast decides.
+    None for any other value or type, and beyond the range of 8 bits or fewer, where a cast decides.
     """
-    if (kind := _NUMPY.get(str(dtype))) is None:
+    value = value.value if isinstance(value, tirx.FloatImm | tirx.IntImm) else value
+    if (kind := _NUMPY.get(str(dtype))) is None or not isinstance(value, int | float):
         return None
     limits = ml_dtypes.finfo(kind)
     if limits.bits <= 8 and not abs(value) <= float(limits.max):
         return None
     with np.errstate(over="ignore"):
-        rounded = value if kind is np.float64 else float(np.float32(value).astype(kind))
-    return tirx.FloatImm(dtype, rounded)
+        rounded = np.float64(value) if kind is np.float64 else np.float32(value).astype(kind)
+    if str(dtype).endswith("fnuz") and rounded < 0:  # TVM takes these types for unsigned.
+        return _from_bits(rounded, dtype)
+    return tirx.FloatImm(dtype, float(rounded))
+
+
+def converted(value: Any, dtype: Any) -> tirx.PrimExpr:
+    """A value or a Python number in this type. A constant is rounded to it."""
+    rounded = constant(value, dtype)
+    return tirx.convert(value).astype(dtype) if rounded is None else rounded
+
+
+def _from_bits(number: np.generic, dtype: Any) -> tirx.PrimExpr:
+    unsigned = f"uint{8 * number.itemsize}"
+    return tirx.reinterpret(dtype, tirx.const(int(number.view(unsigned)), unsigned))
 
 
 def with_rounded_constants(function: tirx.PrimFunc) -> tirx.PrimFunc:
@@ -55,7 +68,7 @@ def with_rounded_constants(function: tirx.PrimFunc) -> tirx.PrimFunc:
         if isinstance(node, tirx.Bind):
             named[node.var] = operand
             return None
-        return constant(float(operand.value), node.dtype)
+        return constant(operand, node.dtype)
 
     return function.with_body(ir.rewrite(function.body, fold, "FloatImm", "Cast", "Bind"))
 
@@ -65,13 +78,10 @@ def with_printable_constants(function: tirx.PrimFunc) -> tirx.PrimFunc:
 
     def exact(number: tirx.FloatImm) -> tirx.PrimExpr | None:
         dtype, value = str(number.dtype), number.value
-        if dtype not in _PRINTED_TYPES:  # Seven digits tell the narrower types' numbers apart.
+        if number.dtype.bits < 32:  # Seven digits tell the narrower types' numbers apart.
             return constant(value, dtype)
-        kind = _NUMPY[dtype]
+        kind = _NUMPY.get(dtype, np.float32)
         wanted, printed = kind(value), kind(f"{value:e}")
-        if wanted.tobytes() == printed.tobytes():
-            return None
-        bits = tirx.const(int(wanted.view(_PRINTED_TYPES[dtype])), _PRINTED_TYPES[dtype])
-        return tirx.reinterpret(dtype, bits)
+        return None if wanted.tobytes() == printed.tobytes() else _from_bits(wanted, dtype)
 
     return function.with_body(ir.rewrite(function.body, exact, "FloatImm"))

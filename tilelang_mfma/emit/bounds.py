@@ -13,6 +13,7 @@ from typing import Any
 from tvm import tirx
 
 from tilelang_mfma.device import helpers, ir
+from tilelang_mfma.device.constants import converted
 from tilelang_mfma.program.effects import POINTERS, Effects, gives_a_value
 from tilelang_mfma.program.facts import within
 from tilelang_mfma.program.kernel import Kernel, safe_values
@@ -87,7 +88,7 @@ class _Guard:
         if isinstance(code, tirx.Stmt):
             binds = (tirx.Bind(name, indices[i]) for i, name in names.items())
             return ir.sequence([*binds, ir.when(conditions, code)])
-        safe = tirx.convert(self.safe_values.get(buffer.data, 0)).astype(code.dtype)
+        safe = converted(self.safe_values.get(buffer.data, 0), buffer.dtype).astype(code.dtype)
         code = ir.provided(conditions, code, safe)
         for i, name in names.items():
             code = tirx.Let(name, indices[i], code)
@@ -98,14 +99,20 @@ def _lane_by_lane(access: Any) -> Any:
     """An access through a vector of indices, as one access for each."""
     buffer, is_store = access.buffer, isinstance(access, tirx.BufferStore)
     values = [*access.indices, access.value] if is_store else [*access.indices]
-    names = [tirx.Var("lanes", value.dtype) for value in values]
     count = max(index.dtype.lanes for index in access.indices)
-    by_lane = [[ir.lane_of(name, lane) for name in names] for lane in range(count)]
+    names: dict[tirx.Var, tirx.PrimExpr] = {}
+
+    def named(value: tirx.PrimExpr) -> tirx.Var:
+        names[name := tirx.Var("lane", value.dtype)] = value
+        return name
+
+    vectors = list(map(named, values))
+    by_lane = [[named(ir.lane_of(vector, lane)) for vector in vectors] for lane in range(count)]
     if is_store:
         stores = (tirx.BufferStore(buffer, value, at) for *at, value in by_lane)
-        return ir.sequence([*map(tirx.Bind, names, values), *stores])
+        return ir.sequence([*map(tirx.Bind, names, names.values()), *stores])
     result = tirx.Shuffle([ir.load(buffer, at) for at in by_lane], list(range(count)))
-    for name, value in zip(names, values, strict=True):
+    for name, value in reversed(names.items()):
         result = tirx.Let(name, value, result)
     return result
 

@@ -91,7 +91,7 @@ def _once(program: Program, nodes: Sequence[Node]) -> Iterator[Map]:
             if not (isinstance(node, Loop) or program.uniformity.diverges(node)):
                 yield from (found for body in node.bodies for found in _once(program, body))
         elif type(node) is Map and len(node.variables) == 2 and node.place.team.everyone:
-            yield node
+            yield from [node] * all(map(ir.is_movable, node.effects.buffers))
 
 
 def _lives(nodes: Sequence[Node]) -> dict[tirx.Buffer, range]:

@@ -103,7 +103,7 @@ def spare(kernel: Kernel, spaces: Mapping[tirx.Var, Space], life: range, registe
     """The bytes that can be had for these positions without costing a workgroup its place."""
     arch, used = kernel.arch, total(spaces)
     share = arch.lds_bytes // max(1, arch.workgroups_per_cu(kernel.threads, used, registers))
-    end = max(used, share // arch.lds_granule * arch.lds_granule)
+    end = used if kernel.dynamic_tiles else max(used, share // arch.lds_granule * arch.lds_granule)
     return max(map(len, _gaps(spaces, life, end)))
 
 

@@ -74,7 +74,7 @@ def _allreduce(call: tirx.Call, reducer: Any, axes: Sequence[tirx.AttrStmt]) -> 
 def _split(
     sizes: Sequence[int], reduced: Sequence[bool]
 ) -> tuple[list[int], list[tuple[int, int]]]:
-    """The bits of a lane's number that are reduced over, and the stride and size of what is left."""
+    """The bits of a lane's number to reduce over, and the stride and size of each other part."""
     masks, digits = [], []
     for dim in (dim for dim, is_reduced in enumerate(reduced) if is_reduced):
         stride, size = prod(sizes[:dim]), sizes[dim]

@@ -1,4 +1,4 @@
-"""Tiles in LDS whose shape only the launch tells. Each becomes a line that the planner leaves alone."""
+"""Tiles whose shape only the launch tells. Each becomes a line that the planner leaves alone."""
 
 from __future__ import annotations
 
@@ -30,9 +30,9 @@ def with_flat_tiles(kernel: Kernel, nodes: tuple[Node, ...]) -> tuple[Kernel, tu
         known = not ir.mentions(sizes[tile.data], [*kernel.positions, *ir.defined(kernel.launch)])
         if not known or ir.nodes(sizes[tile.data], tirx.BufferLoad) or tile.data in kernel.layouts:
             raise ValueError(
-                f"{tile.name} has the shape {list(tile.shape)}, but a tile's shape must follow from "
-                "the arguments' sizes and scalars, and be constant if it has a layout: give it the "
-                "largest shape that it needs"
+                f"{tile.name} has the shape {list(tile.shape)}, but a tile's shape must follow "
+                "from the arguments' sizes and scalars, and be constant if it has a layout: give "
+                "it the largest shape that it needs"
             )
 
     def staged(node: Node) -> list[Node]:

@@ -6,8 +6,10 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from tvm import tirx
+from tvm_ffi import register_error
 
 
+@register_error  # So that it is still itself after passing through one of TVM's visitors.
 class Refusal(ValueError):
     """Says where in the user's source the cause is."""
 

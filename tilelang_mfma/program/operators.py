@@ -14,6 +14,7 @@ from tvm.ir import Op
 
 from tilelang_mfma.arch import WAVE
 from tilelang_mfma.device import helpers, ir
+from tilelang_mfma.device.constants import converted
 from tilelang_mfma.layout.distribution import Axis, Index, threads
 from tilelang_mfma.layout.tir import as_expr
 from tilelang_mfma.program.call import Region
@@ -143,7 +144,7 @@ def _moving(
         return kernel.facts.unproved(*within([at[dim] for dim in dims], shape))
 
     origin, into = source[0].buffer, target[0].buffer
-    padding = tirx.convert(kernel.safe_values.get(origin.data, 0)).astype(into.dtype)
+    padding = converted(kernel.safe_values.get(origin.data, 0), origin.dtype).astype(into.dtype)
     value = ir.provided(inside(*source), ir.load(origin, source[1]).astype(into.dtype), padding)
     body = ir.when(inside(*target), write(into, target[1], value))
     if not (ir.is_private(origin) or ir.is_private(into)):
@@ -157,7 +158,7 @@ def _moving(
 def fill(target: Region, value: Index, place: Place, write: Any = ir.store) -> Node:
     extents = tuple(target.extents[dim] for dim in target.spanned)
     variables = ir.variables(len(extents))
-    body = write(target.buffer, target.at(variables), as_expr(value))
+    body = write(target.buffer, target.at(variables), converted(value, target.buffer.dtype))
     if ir.is_private(target.buffer):
         return Opaque(place, loops(variables, extents, body))
     return Map(place, tuple(variables), extents, body)

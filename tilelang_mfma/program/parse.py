@@ -177,12 +177,8 @@ class _Parser:
             return node
         layout = from_fragment(notes[_LOOP_LAYOUT], node.place.team.workers.size)
         if layout is None or layout.shape != node.extents:
-            effects = node.effects
-            if (
-                self.kernel.thread in effects.variables
-                or effects.variables & {*self.by_thread}
-                or any(access.is_private for access in effects.accesses)
-            ):
+            by_thread = node.effects.variables & {self.kernel.thread, *self.by_thread}
+            if by_thread or any(access.is_private for access in node.effects.accesses):
                 raise ValueError(
                     "a loop depends on which thread runs each iteration, but its layout does not "
                     f"split each axis into {DIGITS}: give it such a layout, or write it for threads"

@@ -116,6 +116,7 @@ def _switch(chip: str | None, parts: tuple[Callable[[Patches, str], None], ...] 
 def _compiler(patches: Patches, chip: str) -> None:
     for dialect in ("tilelang.language", "tilelang.rocm.language"):
         patches.add(f"{dialect}:gemm_v2", language.gemm_v2)
+        patches.around(f"{dialect}:cast", tracing.cast)
     patches.edit("tilelang.tileop.gemm.registry:_GEMM_IMPLS", _with_our_gemm)
     patches.around("tilelang.tileop.gemm:Gemm._select_gemm_instruction", _select_instruction)
     patches.around("tilelang.engine.lower:_lower_with_context_impl", _lower_and_print)
@@ -127,6 +128,7 @@ def _compiler(patches: Patches, chip: str) -> None:
     patches.around("tilelang.language.eager.builder:Builder.resolve_call", tracing.resolve_call)
     patches.around("tilelang.language.gemm_op:_legalize_buffer_arg", tracing.gemm_operand)
     patches.around("tilelang.language.dtypes:dtype.__call__", tracing.typed)
+    patches.around("tilelang.language.eager.builder:Builder.assign_slice", tracing.store)
     patches.replace("tilelang.cuda.debug:_IS_CUDA_AVAILABLE", lambda _: True)  # T.device_assert.
     _edit_rocm(patches, lambda stock: dataclasses.replace(stock, pipelines={"hip": _PIPELINE}))
 

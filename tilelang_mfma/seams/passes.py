@@ -43,7 +43,12 @@ from tilelang_mfma.runtime.arguments import (
     with_wide_floats,
 )
 from tilelang_mfma.seams.pictures import draw_layouts
-from tilelang_mfma.seams.simplifying import flatten_buffers, simplify, with_hidden_counts
+from tilelang_mfma.seams.simplifying import (
+    flatten_buffers,
+    simplify,
+    with_floats_hidden,
+    with_hidden_counts,
+)
 from tilelang_mfma.tileop.gemm_mfma import check_target, chip_of
 
 Pass = Callable[[IRModule], IRModule]
@@ -129,7 +134,7 @@ def lower_module(mod: IRModule, target: Target) -> IRModule:
 
 
 def for_printing(mod: IRModule) -> IRModule:
-    """The last pass over the host's code and the device's, once nothing will simplify them again."""
+    """The last pass over the host's code and the device's. Nothing may simplify them again."""
     return each(lambda function: with_legal_names(with_printable_constants(function)))(mod)
 
 
@@ -174,7 +179,7 @@ def is_kernel(function: tirx.PrimFunc) -> bool:
 
 
 def _shielded(function: tirx.PrimFunc) -> tirx.PrimFunc:
-    return function.with_body(ir.shielded(function.body))
+    return with_floats_hidden(function.with_body(ir.shielded(function.body)))
 
 
 def _plan(launch: tirx.AttrStmt, function: tirx.PrimFunc, arch: Arch) -> Plan:

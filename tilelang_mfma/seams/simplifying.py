@@ -5,12 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 from tilelang import transform as tl
-from tvm import IRModule, tirx
+from tvm import DataType, IRModule, tirx
 
 from tilelang_mfma.device import helpers, ir
 
 _HIDDEN = helpers.define("hidden", pure=True)
 _TRIPS = "mfma.trips"
+_ORDERS = ("LT", "LE", "GT", "GE")
 
 
 def simplify(function: tirx.PrimFunc) -> tirx.PrimFunc:
@@ -31,6 +32,49 @@ def simplify(function: tirx.PrimFunc) -> tirx.PrimFunc:
     noted = function.with_body(ir.rewrite(function.body, with_copy, "For"))
     simple = tl.Simplify()(IRModule({"main": noted}))["main"]
     return simple.with_body(ir.rewrite(simple.body, put_back, "AttrStmt"))
+
+
+def with_floats_hidden(function: tirx.PrimFunc) -> tirx.PrimFunc:
+    """Hides the floats that it would take for real numbers.
+
+    It makes `x` of `x + y - y`, false of `x != x`, and `y <= x` of `not x < y`.
+    """
+    values: dict[tirx.Var, tirx.PrimExpr] = {}
+
+    def cancels(a: tirx.PrimExpr, b: tirx.PrimExpr) -> bool:
+        a, b = ir.substitute(a, values), ir.substitute(b, values)
+        pairs = [(x, y) for s, y in ((a, b), (b, a)) if isinstance(s, tirx.Add) for x in (s.a, s.b)]
+        return any(ir.same(x, y) for x, y in [(a, b), *pairs])
+
+    def hidden_order(test: Any) -> tirx.PrimExpr | None:
+        if not _is_float(test.a) or test.dtype.lanes > 1:
+            return None
+        return tirx.NE(test.astype("int32") ^ 0, ir.zero("int32"))
+
+    def hide(node: Any) -> tirx.PrimExpr | None:
+        if isinstance(node, tirx.Bind):
+            if _is_float(node.value) and isinstance(node.value, tirx.Var | tirx.FloatImm):
+                values[node.var] = ir.substitute(node.value, values)
+            return None
+        if isinstance(node, tirx.Not):
+            return tirx.Not(ir.rewrite(node.a, hidden_order, *_ORDERS))
+        if not (_is_float(node.a) and cancels(node.a, node.b)):
+            return None
+        if isinstance(node.a, tirx.Add):
+            return type(node)(_through_bits(node.a), node.b)
+        return type(node)(node.a, _through_bits(node.b))
+
+    kinds = ("Bind", "Not", "Sub", "EQ", "NE", *_ORDERS)
+    return function.with_body(ir.rewrite(function.body, hide, *kinds))
+
+
+def _through_bits(value: tirx.PrimExpr) -> tirx.PrimExpr:
+    bits = DataType(f"uint{value.dtype.bits}").with_lanes(value.dtype.lanes)
+    return tirx.reinterpret(value.dtype, tirx.reinterpret(bits, value))
+
+
+def _is_float(value: tirx.PrimExpr) -> bool:
+    return "float" in str(value.dtype) and value.dtype.bits >= 8
 
 
 def with_hidden_counts(function: tirx.PrimFunc) -> tirx.PrimFunc:

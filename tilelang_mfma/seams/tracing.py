@@ -70,9 +70,23 @@ def gemm_operand(stock: Callable[..., Any], arg: Any) -> Any:
 
 def typed(stock: Callable[..., Any], self: Any, *args: Any, **options: Any) -> Any:
     """Rounds the constant of `T.float16(0.1)`, and lets `T.float64` have one of any size."""
-    number = getattr(args[0], "value", args[0]) if len(args) == 1 else None
-    rounded = constant(number, self) if isinstance(number, int | float) else None
-    return stock(self, *args, **options) if rounded is None or _AS_STOCK.get() else rounded
+    return stock(self, *(_rounded(value, self) for value in args), **options)
+
+
+def cast(stock: Callable[..., Any], value: Any, dtype: Any, *args: Any, **options: Any) -> Any:
+    """The same for `T.cast`."""
+    return stock(_rounded(value, dtype), dtype, *args, **options)
+
+
+def store(stock: Callable[..., Any], self: Any, lval: Any, sl: Any, value: Any, *more: Any) -> Any:
+    """The same for a constant that is stored in a buffer."""
+    typed = _rounded(value, lval.dtype) if isinstance(lval, tirx.Buffer) else value
+    return stock(self, lval, sl, typed, *more)
+
+
+def _rounded(value: Any, dtype: Any) -> Any:
+    rounded = None if _AS_STOCK.get() else constant(value, T.dtype(dtype))
+    return value if rounded is None else rounded
 
 
 def as_written(function: Any) -> Any:
