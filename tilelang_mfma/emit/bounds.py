@@ -107,9 +107,11 @@ def _lane_by_lane(access: Any) -> Any:
         return name
 
     vectors = list(map(named, values))
-    by_lane = [[named(ir.lane_of(vector, lane)) for vector in vectors] for lane in range(count)]
+    # TileLang's simplifier stops at an index that it sees to be a lane of a vector.
+    lanes = ([ir.lane_of(v, lane) for v in vectors[: len(access.indices)]] for lane in range(count))
+    by_lane = [[named(helpers.WRAPPED.value(i.dtype, i, 0)) for i in at] for at in lanes]
     if is_store:
-        stores = (tirx.BufferStore(buffer, value, at) for *at, value in by_lane)
+        stores = (ir.store(buffer, at, ir.lane_of(vectors[-1], n)) for n, at in enumerate(by_lane))
         return ir.sequence([*map(tirx.Bind, names, names.values()), *stores])
     result = tirx.Shuffle([ir.load(buffer, at) for at in by_lane], list(range(count)))
     for name, value in reversed(names.items()):
