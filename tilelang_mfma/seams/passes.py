@@ -138,11 +138,16 @@ def for_printing(mod: IRModule) -> IRModule:
     return each(lambda function: with_legal_names(with_printable_constants(function)))(mod)
 
 
-def survey(function: tirx.PrimFunc, target: Target) -> Survey:
-    """Plans without lowering, and raises the `ValueError` that lowering would."""
+def plans_of(function: tirx.PrimFunc, target: Target) -> tuple[tirx.PrimFunc, list[Plan]]:
+    """The function as the planner sees it, and each launch's plan."""
     function = _run(IRModule({"main": _prepared(function)}), _front(target))["main"]
     arch = get_arch(chip_of(target))
-    return survey_of(function, [_plan(launch, function, arch) for launch in launches_of(function)])
+    return function, [_plan(launch, function, arch) for launch in launches_of(function)]
+
+
+def survey(function: tirx.PrimFunc, target: Target) -> Survey:
+    """Plans without lowering, and raises the `ValueError` that lowering would."""
+    return survey_of(*plans_of(function, target))
 
 
 def _prepared(function: tirx.PrimFunc) -> tirx.PrimFunc:
