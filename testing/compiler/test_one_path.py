@@ -141,6 +141,19 @@ def test_rows_of_threads_that_would_straddle_waves():
     assert_exact(compiled(main)(x), expected)
 
 
+def test_each_row_of_threads_has_its_own_copy_of_a_fragment_in_lds():
+    @T.prim_func
+    def main(X: T.Tensor((2, 512), F32), At: T.Tensor((32,), "int32"), Y: T.Tensor((2, 32), F32)):
+        with T.Kernel(1, threads=(128, 2)):
+            ty, x = T.get_thread_binding(1), T.alloc_fragment((512,), F32)
+            T.copy(X[ty, :], x)
+            for i in T.Parallel(32):
+                Y[ty, i] = x[At[i]]
+
+    x, at = torch.arange(1024.0).view(2, 512), integers((32,), "int32", 0, 511)
+    assert_exact(compiled(main)(x, at), x[:, at])
+
+
 def test_a_launch_without_t_kernel():
     @T.prim_func
     def main(Y: T.Tensor((2, 64), "int32")):
@@ -149,6 +162,19 @@ def test_a_launch_without_t_kernel():
         Y[block, tx] = (0 - tx) % 4 // 3
 
     assert_exact(compiled(main)(), (-torch.arange(64) % 4 // 3).expand(2, 64))
+
+
+def test_threads_that_are_bound_again():
+    @T.prim_func
+    def main(Y: T.Tensor((4, 32), "int32")):
+        with T.Kernel(1, threads=(32, 4)):
+            tile = T.alloc_shared((4, 32), "int32")
+            x = T.thread_binding(0, 32, thread="threadIdx.x")
+            y = T.thread_binding(0, 4, thread="threadIdx.y")
+            tile[y, x] = y * 32 + x
+            Y[y, x] = tile[3 - y, 31 - x]
+
+    assert compiled(main)().flatten().tolist() == list(range(127, -1, -1))
 
 
 def scrambled(by_thread):

@@ -48,6 +48,10 @@ class Storage:
         code = ir.redirect(code, {buffer: register(buffer) for buffer in self.arrays})
         return ir.substitute(code, {b.data: array.data for b, array in self.arrays.items()})
 
+    def _start(self, tile: tirx.Var) -> Index:
+        taken, copies = self.plan.spaces[tile].bytes, self.kernel.copies_of(tile)
+        return taken.start + (self.kernel.row * (len(taken) // copies) if copies > 1 else 0)
+
     def around(self, body: tirx.Stmt) -> tirx.Stmt:
         """Declare everything, and lay out the accesses to LDS that are not helpers' already."""
         plan, allocated = self.plan, {buffer.data for buffer in self.kernel.root.alloc_buffers}
@@ -63,7 +67,7 @@ class Storage:
         declared = {s.buffer.data for s in ir.nodes(body, tirx.AllocBuffer)} | allocated
         private = {b.data: b for b in buffers if ir.is_private(b) and b.data not in declared}
         head = [tirx.AllocBuffer(array) for array in (*self.arrays.values(), *private.values())]
-        starts: dict[tirx.Var, Index] = {d: space.bytes.start for d, space in plan.spaces.items()}
+        starts = {data: self._start(data) for data in plan.spaces}
         end: Index = plan.lds_bytes
         for data, size in self.kernel.dynamic_tiles.items():
             starts[data], end = end, end + (size + WIDEST - 1) // WIDEST * WIDEST

@@ -64,7 +64,7 @@ def pack(kernel: Kernel, nodes: Sequence[Node], frugal: bool) -> dict[tirx.Var, 
             if layout is not None:
                 ends = layout.get_output_shape(), layout.get_input_shape()
                 size = ceil_div(size * prod(map(int, ends[0])), prod(map(int, ends[1])))
-            size = ceil_div(size, WIDEST) * WIDEST
+            size = ceil_div(size, WIDEST) * WIDEST * kernel.copies_of(tile.data)
             sizes[tile.data] = max(sizes[tile.data], size)
     spaces: dict[tirx.Var, Space] = {}
     for data in sorted(lives, key=lambda data: -sizes[data]):

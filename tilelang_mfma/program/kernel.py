@@ -16,6 +16,7 @@ from tvm import tirx
 from tilelang_mfma.arch import ALIGNMENT, Arch
 from tilelang_mfma.device import ir
 from tilelang_mfma.device.helpers import IMPORT
+from tilelang_mfma.layout.distribution import Index
 from tilelang_mfma.layout.tir import as_view
 from tilelang_mfma.program.allreduce import without_allreduces
 from tilelang_mfma.program.effects import Effects
@@ -87,6 +88,20 @@ class Kernel:
                 "give the layout to this view, or leave it to us"
             )
         return found
+
+    def copies_of(self, tile: tirx.Var) -> int:
+        """LDS that we add stands in for registers, so each row of threads has its own."""
+        is_users = any(buffer.data.same_as(tile) for buffer in self.root.alloc_buffers)
+        return 1 if is_users else prod(self._row_counts)
+
+    @property
+    def row(self) -> Index:
+        """The number of the thread's row."""
+        return ir.ravel(self.rows, self._row_counts)
+
+    @property
+    def _row_counts(self) -> list[int]:
+        return [self.facts.bounds(row)[1] + 1 for row in self.rows]
 
     def is_plain_tensor(self, buffer: tirx.Buffer) -> bool:
         """Whether our helpers can address it, and give what a read beyond it should."""

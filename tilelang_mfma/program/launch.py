@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 from tvm import tirx
 from tvm.ir import Range
@@ -46,35 +46,54 @@ def imported_by(code: tirx.Stmt) -> str:
 
 
 def with_roots(function: tirx.PrimFunc) -> tirx.PrimFunc:
-    """Gives a launch that was written with `T.launch_thread` the form that `T.Kernel` makes."""
+    """Gives each launch the form that `T.Kernel` makes: its axes, each once, around a root block.
 
-    def rooted(launch: tirx.AttrStmt) -> tirx.Stmt | None:
-        if not ir.is_launch(launch):
+    `T.launch_thread` and `T.thread_binding` can name an axis anywhere, and more than once.
+    """
+
+    def rooted(launch: tirx.Stmt) -> tirx.Stmt | None:
+        if _axis(launch) is None:
             return None
-        inside = launch
-        while ir.is_launch(inside):
-            inside = inside.body
-        if isinstance(inside, tirx.SBlockRealize) and inside.block.name_hint == ROOT:
-            return launch
-        every = [s for s in ir.nodes(launch, tirx.AttrStmt) if ir.is_launch(s)]
-        axes, tiles = axes_of(launch), list[tirx.Buffer]()
+        every = [axis for s in reversed(ir.nodes(launch, tirx.Stmt)) if (axis := _axis(s))]
+        axes, tiles = dict[str, _Axis](), list[tirx.Buffer]()
+        for axis in every:
+            if not ir.same((first := axes.setdefault(axis.tag, axis)).extent, axis.extent):
+                raise ValueError(
+                    f"{axis.tag} is bound with the extents {first.extent} and {axis.extent}: give "
+                    "T.Kernel the one that it needs, and use that in each binding"
+                )
 
         def unwrap(stmt: Any) -> tirx.Stmt | None:
-            if isinstance(stmt, tirx.AllocBuffer) and not ir.is_private(stmt.buffer):
+            if isinstance(stmt, tirx.AllocBuffer) and ir.is_shared(stmt.buffer):
                 tiles.append(stmt.buffer)
                 return tirx.Evaluate(0)
-            return stmt.body if ir.is_launch(stmt) else None
+            return stmt.body if _axis(stmt) else None
 
-        same = {s.node.var: axes[s.node.thread_tag].node.var for s in every}
-        body = ir.substitute(ir.rewrite(launch, unwrap, "AttrStmt", "AllocBuffer"), same)
-        body = tirx.SBlockRealize([], True, tirx.SBlock([], [], [], ROOT, body, None, tiles))
-        if AXES[0] not in axes:
-            body = _along(AXES[0], tirx.Var("tx", "int32"), 1, body)
-        for tag, axis in axes.items():
-            body = _along(tag, axis.node.var, axis.value, body)
-        return body
+        body = ir.rewrite(launch, unwrap, "AttrStmt", "For", "AllocBuffer")
+        aliases = (axis for axis in every if axis is not axes[axis.tag])
+        body = ir.substitute(body, {axis.variable: axes[axis.tag].variable for axis in aliases})
+        is_root = isinstance(body, tirx.SBlockRealize) and body.block.name_hint == ROOT
+        root = body.block if is_root else tirx.SBlock([], [], [], ROOT, body)
+        root = ir.with_block(root, alloc_buffers=[*root.alloc_buffers, *tiles])
+        body = tirx.SBlockRealize([], True, root)
+        axes.setdefault(AXES[0], _Axis(AXES[0], tirx.Var("tx", "int32"), as_expr(1)))
+        for axis in reversed(axes.values()):
+            body = _along(*axis, body)
+        return ir.written_like(launch, body)
 
-    return function.with_body(ir.rewrite(function.body, rooted, "AttrStmt", outermost=True))
+    return function.with_body(ir.rewrite(function.body, rooted, "AttrStmt", "For", outermost=True))
+
+
+class _Axis(NamedTuple):
+    tag: str
+    variable: tirx.Var
+    extent: tirx.PrimExpr
+
+
+def _axis(stmt: Any) -> _Axis | None:
+    if isinstance(stmt, tirx.For) and stmt.kind == tirx.ForKind.THREAD_BINDING:
+        return _Axis(stmt.thread_binding.thread_tag, stmt.loop_var, stmt.extent)
+    return _Axis(stmt.node.thread_tag, stmt.node.var, stmt.value) if ir.is_launch(stmt) else None
 
 
 def _along(tag: str, variable: tirx.Var, extent: Index, body: tirx.Stmt) -> tirx.AttrStmt:
