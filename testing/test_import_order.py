@@ -41,7 +41,7 @@ def test_a_part_imports_only_from_those_above(part):
 
 @pytest.mark.parametrize("part", ["toolchain", "sim"])
 def test_machine_code_is_built_and_run_with_no_help_from_the_compiler(part):
-    assert parts_used_by(part) <= {"arch"}
+    assert parts_used_by(part) <= {"arch", "forks", "snapshot"}
 
 
 @pytest.mark.parametrize(("part", "files"), [("layout", {"tir.py"}), ("schedule", set())])

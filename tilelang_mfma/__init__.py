@@ -5,6 +5,8 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from . import forks, snapshot
+
 if TYPE_CHECKING:
     from . import ops
     from .intrinsics.preshuffle import preshuffle
@@ -41,6 +43,9 @@ _HOMES = {
     "report": "tools.reporting",
 }
 _TILELANG = "0.1.16"
+
+snapshot.serve_imports()
+forks.install()
 
 
 def _require_tilelang() -> None:
