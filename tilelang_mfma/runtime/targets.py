@@ -8,16 +8,17 @@ import json
 import os
 import sys
 import tempfile
-import threading
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tilelang.rocm.target import target_get_mcpu, with_rocm_target_attrs
 
+from tilelang_mfma.forks import NO_FORK
+
 from .devices import has_gpu, local_chips
 from .expressions import tvm
 
-_stderr_lock = threading.Lock()
+_stderr_lock = NO_FORK
 
 
 def default_chip(fallback: str) -> str:
