@@ -20,7 +20,6 @@ import torch
 from runtime_kernels import add_constant, hip, integers, matmul, product
 from tilelang.backend import module as backends
 from tilelang.backend.target import determine_target
-from tilelang.contrib.hip_resource_info import KernelResourceUsage
 from tilelang.tileop.gemm import registry
 
 import tilelang_mfma
@@ -319,13 +318,6 @@ def test_the_cython_backend_is_not_called_with_what_it_would_get_wrong():
         call(a[1:65])
     with pytest.raises(ValueError, match="add: A"):
         call(a[4:].view(torch.float8_e4m3fnuz))
-
-
-def test_hipccs_remarks_give_the_spill_warning():
-    usage = KernelResourceUsage(scratch_bytes=48, extra={"VGPRs Spill": "11"})
-    target = determine_target(hip(), return_object=True)
-    with pytest.warns(toolchain.SpillWarning, match="big spills 11 vector registers .* 48 bytes"):
-        gpu.warn_of_spills(SimpleNamespace(resource_usage={"big": usage}, target=target))
 
 
 def test_with_a_gpu_tilelangs_own_runtime_gets_our_code(request, monkeypatch):

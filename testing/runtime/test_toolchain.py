@@ -44,7 +44,17 @@ def test_code_object_is_a_shared_elf_for_the_chip(zig, arch, machine):
     assert "0x1234" in built.assembly
     elf = built.code_object
     assert (elf[:4], elf[16], elf[18], elf[48]) == (b"\x7fELF", 3, 224, machine)
+    assert elf[8] == 3, "the ELF ABI version of code object 5, the newest that ROCm 6.0 loads"
     assert b"store.kd" in elf
+
+
+def test_a_generic_target_gets_the_code_object_version_that_it_needs(zig):
+    assert toolchain.build(STORE, "gfx9-4-generic", ["-DVALUE=1"]).code_object[8] == 4
+
+
+def test_flags_that_leave_no_machine_code_to_pad_are_refused(zig):
+    with pytest.raises(toolchain.CompileError, match=r"no machine code .*-emit-llvm"):
+        toolchain.build(STORE, "gfx942", ["-DVALUE=1", "-emit-llvm"])
 
 
 def test_second_build_comes_from_disk_and_flags_are_in_the_key(zig, monkeypatch):

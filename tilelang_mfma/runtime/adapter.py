@@ -7,7 +7,6 @@ import functools
 import shlex
 import weakref
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 import tilelang
@@ -21,8 +20,8 @@ from tilelang.rocm.backend import hip_compile_flags
 from tilelang.rocm.target import target_get_mcpu
 from tilelang.transform.pass_config import PassConfigKey, normalize_pass_configs
 
-from tilelang_mfma import toolchain
-from tilelang_mfma.toolchain.store import Store, digest, digest_files
+from tilelang_mfma import snapshot, toolchain
+from tilelang_mfma.toolchain.store import Store, digest
 
 from .executable import Executable
 from .expressions import tvm
@@ -34,15 +33,9 @@ SIMULATOR = ExecutionBackendSpec("simulator")
 _STORE = Store("kernels")
 
 
-@functools.cache
 def package_stamp() -> str:
-    """Changes with any of our source that can change a lowered kernel."""
-    root = Path(__file__).parents[1]
-    return digest_files(
-        path
-        for path in root.rglob("*")
-        if path.suffix in (".py", ".h") and path.relative_to(root).parts[0] not in ("sim", "tools")
-    )
+    """Changes with any of our loaded source that can change a lowered kernel."""
+    return snapshot.stamp(without=("sim/", "tools/"))
 
 
 def device_flags(pass_configs: Mapping[str, Any] | None, extra: Any = None) -> list[str]:

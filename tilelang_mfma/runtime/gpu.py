@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import tempfile
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
@@ -11,11 +12,12 @@ from typing import Any
 import torch
 from tilelang.rocm.target import target_get_mcpu
 
-from tilelang_mfma import toolchain
+from tilelang_mfma import forks, toolchain
 from tilelang_mfma.arch import ALIGNMENT
-from tilelang_mfma.device import helpers
+from tilelang_mfma.device import helpers, ir
 
 from .adapter import build_options, device_flags
+from .expressions import tirx
 from .launcher import Launcher
 from .signature import Signature
 
@@ -46,6 +48,8 @@ def keeping_compile_errors() -> Iterator[None]:
 
 
 def build_of(kernel: Any) -> toolchain.Build:
+    if kernel.execution_backend == "cython":
+        return toolchain.build_with_hipcc(kernel.adapter.get_host_source(), *build_options(kernel))
     return toolchain.build_for_gpu(kernel.kernel_source, *build_options(kernel))
 
 
@@ -53,11 +57,51 @@ def source_for_hipcc(kernel: Any) -> str:
     return toolchain.for_hipcc(kernel.kernel_source, *build_options(kernel))
 
 
+def compile_library(generator: Any) -> None:
+    """Builds the cython backend's library around device code that has all of its wait states.
+
+    TileLang's own single call of hipcc would leave no step at which to add them.
+    """
+    chip = target_get_mcpu(generator.target)
+    inputs = generator.lib_code, chip, device_flags(generator.pass_configs, generator.compile_flags)
+    device = toolchain.build_with_hipcc(*inputs).code_object
+    library = toolchain.require_hipcc().shared_library(*inputs, device)
+    generator.srcpath = _lasting_file(generator.lib_code.encode(), ".cpp")
+    generator.libpath = _lasting_file(library, ".so")
+
+
+def _lasting_file(content: bytes, suffix: str) -> str:
+    """TileLang loads the library by its path, and later copies it to its cache."""
+    with tempfile.NamedTemporaryFile(suffix=suffix, delete=False) as file:
+        file.write(content)
+    return file.name
+
+
+def launch_statement(
+    plain: Callable[..., str],
+    self: Any,
+    function_name: str,
+    grid_str: str,
+    block_str: str,
+    smem_str: str,
+    call_args: str,
+    *more: Any,
+) -> str:
+    """The cython backend's launch, made cooperative for a kernel that calls `T.sync_grid`."""
+    calls = ir.nodes(self.device_mod[function_name].body, tirx.Call)
+    if "tl.sync_grid" not in map(ir.op_name, calls):
+        return plain(self, function_name, grid_str, block_str, smem_str, call_args, *more)
+    values = function_name, grid_str, block_str, str(smem_str), "stream", call_args
+    launch = f"tl_mfma::launch_cooperatively({', '.join(filter(None, values))})"
+    return f"\n#ifndef __HIP_DEVICE_COMPILE__\n\tTILELANG_CHECK({launch});\n#endif\n"
+
+
 def caller(kernel: Any, adapter: Any) -> Callable[..., Any]:
     """What takes the place of the adapter's own function."""
     chip = target_get_mcpu(kernel.target)
     signature = Signature(kernel.prim_func, adapter.result_idx, chip)
     if kernel.execution_backend == "tvm_ffi":
+        forks.free_locks_of(adapter)
         return Launcher(
             signature, chip, lambda *values: adapter.get_exportable_executable()(*values)
         )
@@ -92,11 +136,3 @@ def _explained(
             raise
 
     return checked
-
-
-def warn_of_spills(kernel: Any) -> None:
-    """From the remarks that the cython backend collects from hipcc."""
-    for symbol, used in kernel.resource_usage.items():
-        spills = int(used.extra.get("VGPRs Spill", 0))
-        chip = target_get_mcpu(kernel.target)
-        toolchain.warn_of_spill(symbol, chip, spills, used.scratch_bytes)

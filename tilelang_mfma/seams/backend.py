@@ -12,11 +12,13 @@ import importlib
 import inspect
 import operator
 import os
+import subprocess
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import tilelang
@@ -28,6 +30,7 @@ from tilelang.language.eager.builder import Builder
 
 from tilelang_mfma import tileop, toolchain
 from tilelang_mfma.arch import find_arch, get_arch
+from tilelang_mfma.forks import NO_FORK
 from tilelang_mfma.runtime import adapter, arguments, devices, gpu, libraries, targets, tuning
 from tilelang_mfma.runtime.lowered import Lowered
 from tilelang_mfma.runtime.naming import name_kernels
@@ -35,6 +38,8 @@ from tilelang_mfma.seams import language, passes
 from tilelang_mfma.seams.failures import interruptible, refusing
 from tilelang_mfma.seams.patches import Patches
 from tilelang_mfma.tileop.gemm_mfma import check_target
+from tilelang_mfma.toolchain import processes
+from tilelang_mfma.toolchain.store import digest
 
 _DEFAULT_CHIP = "gfx942"
 _NAME = "tilelang-mfma"
@@ -45,6 +50,9 @@ _CHECK = operator.attrgetter(
 
 _lock = threading.RLock()
 _installed: tuple[str, Patches] | None = None
+_borrowed: list[tuple[int, str | None]] = []
+"""For each open `_switched`, the outermost first: its thread, and the chip that it will restore."""
+_Parts = tuple[Callable[[Patches, str], None], ...]
 
 
 def enable(arch: str | None = None) -> None:
@@ -69,10 +77,7 @@ def enabled_chip() -> str | None:
 @contextmanager
 def enabled() -> Iterator[None]:
     """For the whole process meanwhile. A disabled TileLang is disabled again afterwards."""
-    with _lock, ExitStack() as afterwards:
-        if _installed is None:
-            enable()
-            afterwards.callback(disable)
+    with _lock, nullcontext() if _installed else _switched(_EVERYTHING):
         yield
 
 
@@ -86,20 +91,38 @@ def compile_stock(func: Any, out_idx: Any = None, target: Any = "auto", **option
 
     It switches TileLang for the whole process meanwhile, so no other thread should be compiling.
     """
+    with _switched((_runtime,)):
+        kernel = tilelang.compile(func, out_idx, target=target, **options)
+        adapter.executable_of(kernel)  # Lowers a GPU's kernel again while that gives stock's.
+        return kernel
+
+
+@contextmanager
+def _switched(parts: _Parts) -> Iterator[None]:
+    """Installs just these parts meanwhile. Other threads that would switch wait."""
     with _lock:
-        chip = enabled_chip()
-        _switch(chip or _DEFAULT_CHIP, (_runtime,))
+        _borrowed.append((threading.get_ident(), chip := enabled_chip()))
         try:
-            kernel = tilelang.compile(func, out_idx, target=target, **options)
-            adapter.executable_of(kernel)  # Lowers a GPU's kernel again while that gives stock's.
-            return kernel
+            _switch(chip or _DEFAULT_CHIP, parts)
+            yield
         finally:
             _switch(chip, _EVERYTHING)
+            _borrowed.pop()
 
 
-def _switch(chip: str | None, parts: tuple[Callable[[Patches, str], None], ...] = ()) -> None:
+def _restore_after_fork() -> None:
+    """Does in the child what another thread would have done on leaving `_switched`."""
+    if _borrowed and _borrowed[0][0] != threading.get_ident():
+        _switch(_borrowed[0][1], _EVERYTHING)
+        _borrowed.clear()
+
+
+os.register_at_fork(after_in_child=_restore_after_fork)
+
+
+def _switch(chip: str | None, parts: _Parts = ()) -> None:
     global _installed
-    with _lock:
+    with _lock, NO_FORK:
         if _installed:
             _installed[1].close()
         _installed = None
@@ -183,6 +206,10 @@ def _runtime(patches: Patches, chip: str) -> None:
     patches.function("tilelang_callback_hip_compile", gpu.compile_hip)
     patches.around("tilelang.contrib.rocm:_which_all", _with_rocm_home)
     patches.around("tilelang.engine.lower:host_codegen", _compile_host)
+    patches.replace("tvm.contrib.cc:subprocess", lambda _: _FORK_SAFE_SUBPROCESS)
+    patches.around("tilelang.jit.adapter.libgen:LibraryGenerator.compile_lib", _compile_library)
+    launch = "tilelang.jit.adapter.wrapper:TLHIPSourceWrapper.get_kernel_launch_code"
+    patches.around(launch, gpu.launch_statement)
 
     _edit_rocm(patches, _Backend.extending)
     caches = {adapter.SIMULATOR.name: adapter.CACHE}
@@ -210,7 +237,7 @@ class _Backend(BackendModule):
         fields["toolchain_stamp"] = lambda: {  # TileLang adds this to the key of each kernel.
             _NAME: adapter.package_stamp(),
             "lowering": "ours" if stock.pipelines["hip"] is _PIPELINE else "stock",
-            "compiler": toolchain.find_compiler().identity,
+            "compiler": toolchain.stamp(),
         }
         return cls(**fields)
 
@@ -230,16 +257,22 @@ def _compile_host(stock: Callable[..., Any], host_mod: Any, context: Any) -> Any
     return stock(host_mod, context)
 
 
+_FORK_SAFE_SUBPROCESS = SimpleNamespace(**{**vars(subprocess), "Popen": processes.start})
+
+
+def _compile_library(stock: Callable[..., Any], self: Any, *args: Any, **options: Any) -> None:
+    if self.target.kind.name == "hip":
+        gpu.compile_library(self)
+    else:
+        stock(self, *args, **options)
+
+
 def _is_ours(kernel: Any) -> bool:
     return isinstance(kernel.backend, _Backend)
 
 
 def _is_simulated(kernel: Any) -> bool:
     return kernel.execution_backend == adapter.SIMULATOR.name
-
-
-def _calls_hipcc_itself(kernel: Any) -> bool:
-    return _is_ours(kernel) and kernel.execution_backend == "cython"
 
 
 def _create_adapter(
@@ -254,17 +287,14 @@ def _create_adapter(
         artifact.params = adapter.params_of(self)
     if _is_simulated(self):
         return adapter.SimulatorAdapter(self, Lowered.from_artifact(artifact), out_idx)
-    if _calls_hipcc_itself(self):
+    if _is_ours(self) and self.execution_backend == "cython":
         artifact.kernel_source = gpu.source_for_hipcc(self)
     return stock(self, tilelang_func, out_idx, artifact, *more)
 
 
 def _compile(stock: Callable[..., Any], self: Any, tilelang_func: Any, out_idx: Any) -> Any:
     with gpu.keeping_compile_errors():
-        result = stock(self, tilelang_func, out_idx)
-    if _calls_hipcc_itself(self):
-        gpu.warn_of_spills(self)
-    return result
+        return stock(self, tilelang_func, out_idx)
 
 
 def _set_adapter(stock: Callable[..., Any], self: Any, adapter: Any) -> None:
@@ -277,7 +307,7 @@ def _resource_usage(stock: property) -> property:
     """TileLang reads this from the remarks of its own call to hipcc."""
 
     def read(self: Any) -> Any:
-        if not _is_ours(self) or _calls_hipcc_itself(self):
+        if not _is_ours(self):
             return stock.__get__(self)
         build = self.adapter.simulated.build if _is_simulated(self) else gpu.build_of(self)
         return adapter.resource_usage(build)
@@ -319,9 +349,10 @@ class _Worker:
     chip: str
     parents_gpus: tuple[str, ...] | None = None
     """None unless it was sent. With these, no worker has to start the GPU's driver."""
+    parents_stamp: str | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Worker, (self.chip, targets.local_chips())
+        return _Worker, (self.chip, targets.local_chips(), adapter.package_stamp())
 
     def __call__(self, config: Any, task: Any) -> Any:
         with _lock:
@@ -329,6 +360,9 @@ class _Worker:
             stock = importlib.import_module("tilelang.jit")._compile_in_process
             if self.parents_gpus is not None:
                 enable(self.chip)
+        if self.parents_stamp not in (None, adapter.package_stamp()):
+            # The package was upgraded since the parent loaded it, and made the key.
+            task = dataclasses.replace(task, key=digest(task.key, adapter.package_stamp()))
         with devices.assuming(self.parents_gpus):
             return stock(config, task)
 

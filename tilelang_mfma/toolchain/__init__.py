@@ -8,13 +8,23 @@ from .builds import (
     build,
     build_for_gpu,
     build_with,
+    build_with_hipcc,
     for_hipcc,
-    warn_of_spill,
 )
-from .compilers import CompileError, Compiler, MissingCompilerError, find_compiler
+from .compilers import (
+    CODE_OBJECT_VERSION,
+    CompileError,
+    Compiler,
+    MissingCompilerError,
+    find_compiler,
+    find_hipcc,
+    require_hipcc,
+    stamp,
+)
 from .processes import CompileTimeoutError
 
 __all__ = [
+    "CODE_OBJECT_VERSION",
     "Build",
     "CompileError",
     "CompileTimeoutError",
@@ -26,7 +36,10 @@ __all__ = [
     "build",
     "build_for_gpu",
     "build_with",
+    "build_with_hipcc",
     "find_compiler",
+    "find_hipcc",
     "for_hipcc",
-    "warn_of_spill",
+    "require_hipcc",
+    "stamp",
 ]

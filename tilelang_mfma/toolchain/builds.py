@@ -9,18 +9,21 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from . import scales
 from .compilers import (
     CompileError,
     Compiler,
     Hipcc,
     compilers_for,
-    find_hipcc,
     find_zig,
     refuse_simulators_print,
+    require_hipcc,
 )
 from .store import Store, digest
+from .wait_states import padded
 
 _STORE = Store("builds")
+_GRID_SYNC = "cooperative_groups::this_grid"
 _OWN_HEADERS = re.compile(r'^\s*#\s*include\s*(?:"|</)', re.MULTILINE)
 _KERNEL = re.compile(r"(?P<opening>__global__ void __launch_bounds__\(\d+)\) (?P<name>\w+)\(")
 _VGPRS = 256
@@ -89,20 +92,44 @@ def build_for_gpu(source: str, arch: str, flags: Iterable[str] = ()) -> Build:
     return _first_build(source, arch, flags, for_gpu=True)
 
 
+def build_with_hipcc(source: str, arch: str, flags: Sequence[str]) -> Build:
+    """The device code of a source that may have host code too, which makes its own launches."""
+    result = build_with(require_hipcc(), source, arch, flags)
+    _warn_of_spills(result)
+    return result
+
+
 def build_with(compiler: Compiler, source: str, arch: str, flags: Sequence[str]) -> Build:
-    given = for_hipcc(source, arch, flags) if isinstance(compiler, Hipcc) else source
-    text = _cached(compiler, "s", lambda *a: compiler.assembly(*a).encode(), given, arch, flags)
-    return Build(arch, text.decode(), given, tuple(flags), compiler)
+    """Every build is made here, and its code object is assembled from the padded text."""
+
+    def make(source: str, arch: str, flags: Sequence[str]) -> bytes:
+        given = for_hipcc(source, arch, flags) if isinstance(compiler, Hipcc) else source
+        text = compiler.assembly(given, arch, flags)
+        if ".amdgcn_target" not in text:
+            raise CompileError(
+                f"{compiler.name} wrote no machine code with compile_flags {list(flags)}, so its "
+                "wait states cannot be checked: leave out any flag that defers code generation to "
+                "the linker, such as -fgpu-rdc or -flto",
+                source,
+            )
+        if not scales.are_in_vgprs(text):
+            raise CompileError(
+                f"{compiler.name} keeps an MX scale in an SGPR or a constant, which {arch} "
+                "misreads: pass the scales through a VGPR, or use a newer compiler",
+                source,
+            )
+        return padded(text).encode()
+
+    text = _cached(compiler, "s", make, source, arch, flags)
+    return Build(arch, text.decode(), source, tuple(flags), compiler)
 
 
 def for_hipcc(source: str, arch: str, flags: Sequence[str]) -> str:
-    """The source with the launch bounds that keep its loops, unless hipcc would miscompile it.
+    """The source with the launch bounds that keep its loops.
 
     Given room for more than 256 registers, ROCm's LLVM keeps accumulators in AGPRs and copies them
     on every trip. So a kernel that the bundled compiler fits into 256 asks for two waves a SIMD.
     """
-    if hipcc := find_hipcc():
-        hipcc.check(source)
     fitting: Mapping[str, Resources] = {}
     if zig := find_zig():
         with contextlib.suppress(CompileError):  # It needs ROCm, so nothing is known of it.
@@ -121,6 +148,13 @@ def _first_build(source: str, arch: str, flags: Iterable[str], for_gpu: bool) ->
         raise ValueError(f"{arch!r} is not an AMD GPU architecture: give one such as 'gfx942'")
     if isinstance(flags, str):
         raise TypeError(f"flags is the string {flags!r}: give a list of arguments")
+    if _GRID_SYNC in source:
+        raise CompileError(
+            "T.sync_grid needs a cooperative launch, which the default backend, the simulator and "
+            "exported libraries do not make: split the kernel into two T.Kernel blocks, or compile "
+            "it with execution_backend='cython', on a GPU with ROCm's hipcc",
+            source,
+        )
     flags = tuple(flags)
 
     def attempt(compiler: Compiler) -> Build:
@@ -136,8 +170,7 @@ def _first_build(source: str, arch: str, flags: Iterable[str], for_gpu: bool) ->
         if not second:
             raise
         result = attempt(*second)
-    for symbol, used in result.resources.items():
-        warn_of_spill(symbol, arch, used.vgpr_spill_count, used.private_segment_fixed_size)
+    _warn_of_spills(result)
     return result
 
 
@@ -158,17 +191,18 @@ def _cached(
     return content
 
 
-def warn_of_spill(symbol: str, arch: str, registers: int, scratch_bytes: int) -> None:
+def _warn_of_spills(build: Build) -> None:
     """Registers that spill only as far as the AGPRs use no scratch, and pass in silence."""
-    if not scratch_bytes:
-        return
-    if registers:
-        cause, cure = f"spills {registers} vector registers", "use a smaller tile or more threads"
-    else:
+    for symbol, used in build.resources.items():
+        if not (scratch_bytes := used.private_segment_fixed_size):
+            continue
         cause, cure = "keeps a local array in memory", "index it with constants, or unroll its loop"
-    warnings.warn(
-        f"{symbol} {cause} on {arch}, using {scratch_bytes} bytes of scratch per lane, which is "
-        f"slow: {cure}",
-        SpillWarning,
-        stacklevel=4,
-    )
+        if used.vgpr_spill_count:
+            cause = f"spills {used.vgpr_spill_count} vector registers"
+            cure = "use a smaller tile or more threads"
+        warnings.warn(
+            f"{symbol} {cause} on {build.arch}, using {scratch_bytes} bytes of scratch per lane, "
+            f"which is slow: {cure}",
+            SpillWarning,
+            stacklevel=4,
+        )

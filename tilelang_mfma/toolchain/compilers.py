@@ -2,33 +2,36 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib.util
 import os
+import platform
 import re
 import shutil
 import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from tilelang.contrib import rocm
 from tilelang.env import TILELANG_TEMPLATE_PATH
 
+from tilelang_mfma import snapshot
 from tilelang_mfma.arch import find_arch
 
-from . import processes
+from . import processes, scales
 from .store import digest, digest_files
-from .wait_states import padded
 
-_PRELUDE = Path(__file__).with_name("include")
+CODE_OBJECT_VERSION = 5
+"""ROCm 6.0 and 6.1 refuse version 6, which adds only the generic targets."""
+
 _CHOICE = "TILELANG_MFMA_COMPILER"
 _SOURCE = "kernel.hip"
 _SHOWN_LINES = 30
-_ROCM_RELEASE = re.compile(r"(?:HIP version: |roc-)(\d+)\.(\d+)")
-_SCALED_MFMA = "__builtin_amdgcn_mfma_scale"
+_CLANGS_FOLDER = re.compile(r"^InstalledDir: (.+)", re.MULTILINE)
 _OPENING_INCLUDES = re.compile(r"(?:#include <(?:hip|tl_templates/hip)/\w+\.h>\n)*")
 _PRECOMPILING = (
     *("-Xclang", "-emit-pch", "-fpch-instantiate-templates"),
@@ -52,6 +55,10 @@ class CompileError(RuntimeError, ValueError):
 @dataclass(frozen=True)
 class Compiler(ABC):
     path: Path
+    _driver: ClassVar[tuple[str, ...]]
+    _flags: ClassVar[tuple[str, ...]]
+    _headers: ClassVar[str]
+    """The folder of this package that it searches before the system's."""
 
     @property
     def name(self) -> str:
@@ -59,45 +66,60 @@ class Compiler(ABC):
 
     @functools.cached_property
     def version(self) -> str:
-        return self._run(*self._driver, "--version").strip()
+        return self._run(self.path, *self._driver, "--version").strip()
 
-    @functools.cached_property
+    @property
     def identity(self) -> str:
-        """Changes whenever the same source and flags could give other code."""
-        templates = Path(TILELANG_TEMPLATE_PATH, "tl_templates", "hip")
-        files = [*_PRELUDE.parent.glob("*.py"), *templates.iterdir(), *_PRELUDE.glob("prelude/*")]
-        return digest(self.name, self.version, digest_files(files))
+        """Changes whenever the same source and flags could give other code.
+
+        A build reads our files as they were loaded, but TileLang's headers as they are now.
+        """
+        templates = digest_files(Path(TILELANG_TEMPLATE_PATH, "tl_templates", "hip").iterdir())
+        return digest(self.name, self.version, snapshot.stamp("toolchain/", "arch.py"), templates)
 
     def assembly(self, source: str, arch: str, flags: Sequence[str]) -> str:
-        text = self._compile(source, arch, [*self._flags, "--cuda-device-only", "-S", *flags])
-        return text.decode()
+        """The compiler's own output, which may lack wait states. A `Build` has them."""
+        return self._compile(source, arch, ["--cuda-device-only", "-S", *flags]).decode()
+
+    def code_object(self, source: str, arch: str, flags: Sequence[str], assembly: str) -> bytes:
+        """Assembles and links what `hipModuleLoadData` takes. `source` is only for errors."""
+        refuse_simulators_print(assembly, source)
+        versions = (flag for flag in flags if flag.startswith("-mcode-object-version="))
+        target = "-target", "amdgcn-amd-amdhsa", f"-mcpu={arch}", _version_flag(arch), *versions
+        with _scratch_folder() as folder:
+            text, unlinked, linked = (folder / f"kernel.{end}" for end in ("s", "o", "hsaco"))
+            text.write_text(assembly, encoding="utf-8")
+            self._run(*self._tool("clang"), *target, "-c", text, "-o", unlinked, source=source)
+            linking = "-shared", "--no-undefined", unlinked, "-o", linked
+            self._run(*self._tool("ld.lld"), *linking, source=source)
+            return linked.read_bytes()
 
     @abstractmethod
-    def code_object(self, source: str, arch: str, flags: Sequence[str], assembly: str) -> bytes:
-        """What `hipModuleLoadData` takes."""
-
-    @property
-    def _driver(self) -> tuple[str, ...]:
-        return ()
-
-    @property
-    def _flags(self) -> tuple[str, ...]:
-        return ()
+    def _tool(self, name: str) -> tuple[str | Path, ...]:
+        """The command of one of its LLVM's programs."""
 
     def _compile(self, source: str, arch: str, flags: Sequence[str]) -> bytes:
-        common = ["-O3", "-std=c++17", f"--offload-arch={arch}", f"-I{TILELANG_TEMPLATE_PATH}"]
-        with tempfile.TemporaryDirectory(prefix="tilelang-mfma-") as folder:
-            file, output = Path(folder, _SOURCE), Path(folder, "output")
+        common = [
+            *("-O3", "-std=c++17", f"--offload-arch={arch}", _version_flag(arch)),
+            "-fuse-cuid=none",  # Otherwise a hash of the temporary path ends up in the output.
+            f"-I{TILELANG_TEMPLATE_PATH}",
+        ]
+        with _scratch_folder() as folder:
+            include, file, output = folder / "include", folder / _SOURCE, folder / "output"
+            for name, content in snapshot.files(self._headers).items():
+                (include / name).parent.mkdir(parents=True, exist_ok=True)
+                (include / name).write_bytes(content)
             file.write_text(f'#line 1 "{_SOURCE}"\n{source}', encoding="utf-8")
-            self._run(*self._driver, *common, *flags, "-o", output, file, source=source)
+            options = *common, "-isystem", str(include), *self._flags, *flags
+            self._run(self.path, *self._driver, *options, "-o", output, file, source=source)
             return output.read_bytes()
 
-    def _run(self, *arguments: str | Path, source: str = "") -> str:
+    def _run(self, *command: str | Path, source: str = "") -> str:
         try:
-            done = processes.run([self.path, *arguments])
+            done = processes.run(command)
         except OSError as error:
             raise MissingCompilerError(
-                f"cannot run {self.path} ({error.strerror}): install it again"
+                f"cannot run {command[0]} ({error.strerror}): install it again"
             ) from None
         if done.returncode:
             log = done.stderr or done.stdout
@@ -109,47 +131,71 @@ class Compiler(ABC):
 class Hipcc(Compiler):
     """ROCm's compiler, with ROCm's headers and device library."""
 
-    @property
-    def _flags(self) -> tuple[str, ...]:
-        return ("-Wno-unused-command-line-argument",)
+    _driver = ()
+    _flags = ("-Wno-unused-command-line-argument", "--no-offload-new-driver")
+    _headers = "toolchain/include/rocm"
 
-    def code_object(self, source: str, arch: str, flags: Sequence[str], assembly: str) -> bytes:
-        return self._compile(source, arch, ["-c", "--genco", "-gline-tables-only", *flags])
+    @functools.cached_property
+    def builds_mx_scales(self) -> bool:
+        """Found by trying, as Debian pairs a recent compiler with the headers of an older HIP."""
+        try:
+            text = super().assembly(scales.PROBE, scales.CHIP, ["-nogpuinc", "-nogpulib"])
+            return scales.probe_is_right(self.code_object(scales.PROBE, scales.CHIP, (), text))
+        except CompileError:
+            return False
 
-    def check(self, source: str) -> None:
-        """Refuses a kernel that this release is known to miscompile."""
-        release = _ROCM_RELEASE.search(self.version)
-        if release and int(release[1]) < 7 and _SCALED_MFMA in source:
-            raise ValueError(
-                f"{self.path} is of ROCm {release[1]}.{release[2]}, which miscompiles MX scales: "
-                f"use ROCm 7 or later, or the bundled compiler, with {_CHOICE} unset, the default "
-                "execution_backend and no T.print"
+    def assembly(self, source: str, arch: str, flags: Sequence[str]) -> str:
+        text = super().assembly(source, arch, flags)
+        if scales.are_in(text) and not self.builds_mx_scales:
+            raise CompileError(
+                f"{self.path} miscompiles MX scales, as it loses their byte selectors: use the "
+                f"hipcc of ROCm 7 or later, or the bundled compiler, with {_CHOICE} unset, the "
+                "default execution_backend and no T.print",
+                source,
             )
+        if scales.are_in_vgprs(text):
+            return text
+        return super().assembly(source, arch, [*flags, "-include", "vgpr_scales.h"])
+
+    def shared_library(self, source: str, arch: str, flags: Sequence[str], device: bytes) -> bytes:
+        """Builds only the source's host code, which launches the kernels of this code object."""
+        targets = f"host-{platform.machine()}-unknown-linux-gnu,hipv4-amdgcn-amd-amdhsa--{arch}"
+        with _scratch_folder() as folder:
+            code, bundle = folder / "kernel.hsaco", folder / "kernel.hipfb"
+            code.write_bytes(device)
+            self._run(
+                *self._tool("clang-offload-bundler"),
+                *("-type=o", "-bundle-align=4096", f"-targets={targets}"),
+                *(f"-input={os.devnull}", f"-input={code}", f"-output={bundle}"),
+            )
+            embedding = "-Xclang", "-fcuda-include-gpubinary", "-Xclang", str(bundle)
+            host = "--cuda-host-only", "-fPIC", "-c", "-include", "cooperative_launch.h"
+            unlinked, linked = folder / "host.o", folder / "host.so"
+            unlinked.write_bytes(self._compile(source, arch, [*host, *embedding, *flags]))
+            linking = *self._flags, f"--offload-arch={arch}", "-shared"
+            self._run(self.path, *linking, unlinked, *flags, "-o", linked, source=source)
+            return linked.read_bytes()
+
+    def _tool(self, name: str) -> tuple[str | Path, ...]:
+        if not (folder := _CLANGS_FOLDER.search(self.version)):
+            raise MissingCompilerError(
+                f"`{self.path} --version` names no clang, so it does not build for AMD GPUs: set "
+                "HIP_PLATFORM=amd, or set ROCM_PATH to a whole ROCm"
+            )
+        return (Path(folder[1], name),)
 
 
 class Zig(Compiler):
     """The clang and lld inside the ziglang wheel, with our prelude in place of every header."""
 
-    @property
-    def _driver(self) -> tuple[str, ...]:
-        return ("clang",)
-
-    @property
-    def _flags(self) -> tuple[str, ...]:
-        return (
-            *("-nostdinc", "-nogpuinc", "-nogpulib", "-isystem", str(_PRELUDE)),
-            *("-include", "prelude/prelude.h"),
-            *("-mllvm", "-amdgpu-function-calls=false"),
-            "-fuse-cuid=none",  # Otherwise a hash of the temporary path ends up in the output.
-        )
+    _driver = ("clang",)
+    _flags = (
+        *("-nostdinc", "-nogpuinc", "-nogpulib", "-include", "prelude/prelude.h"),
+        *("-mllvm", "-amdgpu-function-calls=false"),
+    )
+    _headers = "toolchain/include"
 
     def assembly(self, source: str, arch: str, flags: Sequence[str]) -> str:
-        if "cooperative_groups::this_grid" in source:
-            raise CompileError(
-                "T.sync_grid needs ROCm's device library and a GPU: install ROCm, or split the "
-                "kernel into two T.Kernel blocks",
-                source,
-            )
         if flags:  # They may change what the headers mean.
             text = super().assembly(source, arch, flags)
         else:
@@ -161,32 +207,39 @@ class Zig(Compiler):
                     "so define it in the kernel's prelude",
                     source,
                 )
-        return padded(text)
+        return text
 
-    def code_object(self, source: str, arch: str, flags: Sequence[str], assembly: str) -> bytes:
-        refuse_simulators_print(assembly, source)
-        with tempfile.TemporaryDirectory(prefix="tilelang-mfma-") as folder:
-            text, unlinked, linked = (Path(folder, f"kernel.{end}") for end in ("s", "o", "hsaco"))
-            text.write_text(assembly, encoding="utf-8")
-            target = ("-target", "amdgcn-amd-amdhsa", f"-mcpu={arch}")
-            self._run("clang", *target, "-c", text, "-o", unlinked, source=source)
-            self._run("ld.lld", "-shared", "--no-undefined", unlinked, "-o", linked, source=source)
-            return linked.read_bytes()
+    def _tool(self, name: str) -> tuple[str | Path, ...]:
+        return self.path, name
 
     def _assembly_with_parsed_headers(self, source: str, arch: str) -> str:
         """Parsing the prelude and TileLang's headers is half the work of a small kernel."""
         opening = _OPENING_INCLUDES.match(source)
-        with tempfile.TemporaryDirectory(prefix="tilelang-mfma-") as folder:
-            headers = Path(folder, "headers.pch")
-            headers.write_bytes(_precompiled(self, opening[0] if opening else "", arch))
+        parsed = _precompiled(self, self.identity, opening[0] if opening else "", arch)
+        with _scratch_folder() as folder:
+            (headers := folder / "headers.pch").write_bytes(parsed)
             flags = ["-include-pch", str(headers), "-Xclang", "-fno-validate-pch"]
             return super().assembly(source, arch, flags)
 
 
 @functools.lru_cache(maxsize=32)
-def _precompiled(zig: Zig, includes: str, arch: str) -> bytes:
+def _precompiled(zig: Zig, identity: str, includes: str, arch: str) -> bytes:
     """The prelude and these includes as a precompiled header, of about 1 MB."""
-    return zig._compile(includes, arch, [*zig._flags, "--cuda-device-only", "-S", *_PRECOMPILING])
+    return zig._compile(includes, arch, ["--cuda-device-only", "-S", *_PRECOMPILING])
+
+
+def _version_flag(arch: str) -> str:
+    return f"-mcode-object-version={6 if 'generic' in arch else CODE_OBJECT_VERSION}"
+
+
+@contextlib.contextmanager
+def _scratch_folder() -> Iterator[Path]:
+    """A `TemporaryDirectory` would also be removed by a forked child's exit, in mid-build."""
+    folder = tempfile.mkdtemp(prefix="tilelang-mfma-")
+    try:
+        yield Path(folder)
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def refuse_simulators_print(assembly: str, source: str) -> None:
@@ -203,6 +256,12 @@ def find_compiler() -> Compiler:
     return _allowed()[0]
 
 
+def stamp() -> str:
+    """Changes with any compiler that a kernel may get. A hipcc that is not chosen is not run."""
+    hipcc = find_hipcc()
+    return digest(find_compiler().identity, hipcc and _installation(hipcc.path))
+
+
 def compilers_for(arch: str) -> list[Compiler]:
     """In the order to try them. Our prelude is tested only on the chips that we simulate."""
     return _allowed()[:: 1 if find_arch(arch) else -1]
@@ -214,6 +273,12 @@ def find_hipcc() -> Hipcc | None:
         return _shared(Hipcc, Path(rocm.find_hipcc()))
     except RuntimeError:
         return None
+
+
+def require_hipcc() -> Hipcc:
+    if hipcc := find_hipcc():
+        return hipcc
+    raise MissingCompilerError("hipcc was not found: install ROCm, or set ROCM_PATH to it")
 
 
 def find_zig() -> Zig | None:
@@ -231,13 +296,23 @@ def _allowed() -> list[Compiler]:
     if any(found):
         return [compiler for compiler in found if compiler]
     if choice == "hipcc":
-        raise MissingCompilerError("hipcc was not found: install ROCm, or set ROCM_PATH to it")
+        return [require_hipcc()]
     raise MissingCompilerError("no compiler for AMD GPUs: run `pip install ziglang==0.17.1`")
 
 
-@functools.cache
 def _shared(kind: type[Compiler], path: Path) -> Any:
+    """One instance, with its version and probes, for as long as the program is not replaced."""
+    return _instance(kind, path, _installation(path))
+
+
+@functools.cache
+def _instance(kind: type[Compiler], path: Path, installation: object) -> Compiler:
     return kind(path)
+
+
+def _installation(program: Path) -> tuple[str, int, float]:
+    found = program.stat()
+    return str(program.resolve()), found.st_size, found.st_mtime
 
 
 def _abridge(log: str) -> str:

@@ -9,8 +9,11 @@ import signal
 import subprocess
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import psutil
+
+from tilelang_mfma.forks import NO_FORK
 
 _LIMIT = "TILELANG_MFMA_COMPILE_SECONDS"
 _DEFAULT_SECONDS = 600
@@ -22,10 +25,16 @@ class CompileTimeoutError(ValueError):
     """The compiler ran past its time limit, and was stopped."""
 
 
+def start(*args: Any, **options: Any) -> subprocess.Popen[Any]:
+    """`Popen`. A child forked meanwhile would hold its pipes open, and we would wait for it."""
+    with NO_FORK:
+        return subprocess.Popen(*args, **options)
+
+
 def run(command: Sequence[str | Path]) -> subprocess.CompletedProcess[str]:
     """The compiler stays in our process group, where Ctrl-C reaches it from any thread."""
     seconds = _time_limit()
-    with subprocess.Popen(
+    with start(
         command,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,

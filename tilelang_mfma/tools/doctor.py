@@ -14,6 +14,11 @@ from tilelang_mfma.tools.instructions import Filter, operand_pairs
 from tilelang_mfma.tools.views import counted
 
 _PACKAGES = ("tilelang-mfma", "tilelang", "torch", "numpy", "matplotlib", "ziglang")
+_NEED_HIPCC = "T.print on a GPU, T.sync_grid and the cython backend"
+_PRINTING_KERNEL = """#include <tl_templates/hip/common.h>
+#include <tl_templates/hip/debug.h>
+extern "C" __global__ void checkup(int value) { printf("%d", value); }
+"""
 _JSON_VERSION = 1
 _SIZE_STEP = 128
 _COLUMNS = "{:<34}{:>10}{:>11}{:>10}{:>24}"
@@ -41,6 +46,30 @@ def _version(package: str) -> str:
         return "not installed"
 
 
+def _hipcc() -> str:
+    """What it can build, found by trying."""
+    from tilelang_mfma import toolchain
+
+    if not (hipcc := toolchain.find_hipcc()):
+        return f"not found: only {_NEED_HIPCC} need it"
+    try:
+        _ = toolchain.build_with(hipcc, _PRINTING_KERNEL, GFX942.name, ()).code_object
+    except (toolchain.CompileError, toolchain.MissingCompilerError) as error:
+        return f"{hipcc.path} fails, and {_NEED_HIPCC} need that of ROCm 6.2 or later: {error}"
+    scales = " and MX scales" if hipcc.builds_mx_scales else ", but its MX scales need ROCm 7"
+    return f"{hipcc.path}: builds T.print{scales}"
+
+
+def _rocm() -> str:
+    import torch
+
+    from tilelang_mfma import toolchain
+
+    found = f"{torch.version.hip}, in torch" if torch.version.hip else "not in this build of torch"
+    version = toolchain.CODE_OBJECT_VERSION
+    return f"{found}. A GPU needs 6.0 or later, which loads our code objects of version {version}"
+
+
 def examine(archs: Sequence[Arch], words: Sequence[str]) -> bool:
     """Whether all is well. With no `archs`, those of the local GPUs are tried, or else gfx942."""
     _say("python", f"{platform.python_version()} ({sys.executable})")
@@ -54,6 +83,8 @@ def examine(archs: Sequence[Arch], words: Sequence[str]) -> bool:
 
     compiler, chips = toolchain.find_compiler(), targets.local_chips()
     _say("compiler", f"{compiler.name} ({compiler.path}): {compiler.version.splitlines()[0]}")
+    _say("hipcc", _hipcc())
+    _say("ROCm", _rocm())
     _say("GPU", ", ".join(chips) or "no AMD GPU that torch can use: kernels run on the simulator")
 
     outcomes: list[bool] = []

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import tilelang
@@ -16,12 +14,12 @@ from tilelang.env import env
 from tilelang.transform.pass_config import normalize_pass_configs
 from tqdm.auto import tqdm
 
-from tilelang_mfma import sim, toolchain
+from tilelang_mfma import sim, snapshot, toolchain
 from tilelang_mfma.arch import get_arch
 from tilelang_mfma.plan.survey import Survey
 from tilelang_mfma.runtime.adapter import executable_of, package_stamp
 from tilelang_mfma.sim import timing
-from tilelang_mfma.toolchain.store import Store, digest, digest_files
+from tilelang_mfma.toolchain.store import Store, digest
 
 from . import checks
 from .pruning import prune
@@ -113,7 +111,7 @@ class Search:
 
     def _key(self, funcs: Mapping[int, Any]) -> str:
         """An estimate's key names the model and a timing's the GPU, so neither finds the other."""
-        judge: tuple[object, ...] = ("estimated", _model_stamp())
+        judge: tuple[object, ...] = ("estimated", snapshot.stamp("sim/"))
         if self.timer is not None:  # It gives no time to a candidate that fails its own check.
             options = self.profile_args
             judge = (
@@ -127,7 +125,7 @@ class Search:
             [(index, func.script(show_meta=True)) for index, func in funcs.items()],
             list(map(describe, self.configs)),
             (str(self.context.target), hash(self.compile_args)),
-            (package_stamp(), tilelang.__version__, toolchain.find_compiler().identity),
+            (package_stamp(), tilelang.__version__, toolchain.stamp()),
         )
 
     def _estimate(self, config: Config) -> Trial:
@@ -156,11 +154,6 @@ class Search:
         microseconds = sum(time.microseconds for time in times)
         cycles = microseconds * get_arch(executable.build.arch).peak_ghz * 1e3
         return Trial(config, cycles, microseconds=microseconds)
-
-
-@functools.cache
-def _model_stamp() -> str:
-    return digest_files(Path(sim.__file__).parent.rglob("*.py"))
 
 
 def _say(message: str) -> None:

@@ -3,7 +3,10 @@
 // Every header that TileLang's templates name (hip/..., rocwmma/..., <type_traits>) forwards here.
 // Types have the size, alignment and conversions of AMD's, and functions use the same compiler
 // builtins, so that code tuned against this prelude is the code that hipcc builds.
-#pragma once
+// Each build has its own copy of these files, which `#pragma once` would tell from the copy that
+// was precompiled.
+#ifndef PRELUDE_H
+#define PRELUDE_H
 
 #include "std.h"
 
@@ -19,3 +22,5 @@
 
 #include "atomics.h"
 #include "print.h"
+
+#endif
