@@ -46,3 +46,25 @@ def matmul(M=64, N=64, K=64, block_M=32, block_N=32, block_K=32, threads=64, nam
 
 def product(a, b):
     return a.float() @ b.float().T
+
+
+def scaled_on_one_side():
+    """A GEMM with MX scales for A alone, so that B's is one constant for all lanes."""
+    fp8 = "float8_e4m3fn"
+
+    @T.prim_func
+    def scaled(
+        A: T.Tensor((32, 256), fp8),
+        B: T.Tensor((32, 256), fp8),
+        S: T.Tensor((32, 8), "uint8"),
+        C: T.Tensor((32, 32), "float32"),
+    ):
+        with T.Kernel(1, threads=64):
+            a, b = T.alloc_shared((32, 256), fp8), T.alloc_shared((32, 256), fp8)
+            c = T.alloc_fragment((32, 32), "float32")
+            T.copy(A, a)
+            T.copy(B, b)
+            T.gemm_v2(a, b, c, transpose_B=True, clear_accum=True, scale_a=S)
+            T.copy(c, C)
+
+    return scaled

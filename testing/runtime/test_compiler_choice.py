@@ -8,13 +8,13 @@ import pytest
 import tilelang
 import tilelang.language as T
 from kernels import matmul
-from runtime_kernels import add_constant, hip
+from runtime_kernels import add_constant, hip, scaled_on_one_side
 from tilelang.contrib import rocm as tilelangs
 
 from examples import mxfp4
 from tilelang_mfma import toolchain
 from tilelang_mfma.runtime import executable_of, targets
-from tilelang_mfma.toolchain import builds, compilers, scales
+from tilelang_mfma.toolchain import builds, compilers
 from tilelang_mfma.tools import doctor
 
 CHOICE = "TILELANG_MFMA_COMPILER"
@@ -151,7 +151,7 @@ def test_a_hipcc_that_loses_byte_selectors_is_refused_mx_scales(rocm, monkeypatc
 def test_a_scale_in_an_sgpr_never_reaches_the_chip(rocm, monkeypatch):
     monkeypatch.setenv(CHOICE, "hipcc")
     with pytest.raises(ValueError, match="MX scale in an SGPR"):
-        toolchain.build(scales.PROBE.replace("probe", "other"), "gfx950")
+        tilelang.compile(scaled_on_one_side(), target=hip("gfx950"))
     assert "vgpr_scales.h" in rocm.given
 
 

@@ -6,12 +6,12 @@ from pathlib import Path
 import pytest
 import tilelang
 import tilelang.language as T
-from runtime_kernels import hip, matmul
+import torch
+from runtime_kernels import hip, matmul, scaled_on_one_side
 from tilelang.jit.adapter.libgen import LibraryGenerator
 
 from tilelang_mfma import toolchain
-from tilelang_mfma.runtime import targets
-from tilelang_mfma.toolchain import scales
+from tilelang_mfma.runtime import executable_of, targets
 from tilelang_mfma.toolchain.wait_states import padded
 
 pytestmark = pytest.mark.skipif(not toolchain.find_hipcc(), reason="needs hipcc")
@@ -32,12 +32,17 @@ def test_a_kernel_that_prints_and_loads_straight_into_lds_has_its_wait_states():
     assert (built.code_object[:4], built.code_object[8]) == (b"\x7fELF", 3)
 
 
-@pytest.mark.parametrize("uniform", ["scales[0]", "127"])
-def test_a_scale_that_all_lanes_share_is_in_a_vgpr(uniform):
+def test_a_scale_that_all_lanes_share_is_in_a_vgpr():
     if not toolchain.require_hipcc().builds_mx_scales:
         pytest.skip("this hipcc is refused MX scales")
-    built = toolchain.build(scales.PROBE.replace("scales[i + 64]", uniform), "gfx950")
-    assert re.search(r"v_mfma_scale_.*\], v\d+, v\d+ op_sel", built.assembly)
+    options = {"target": hip("gfx950"), "execution_backend": "simulator"}
+    kernel = tilelang.compile(scaled_on_one_side(), [3], **options)
+    found = re.findall(
+        r"v_mfma_scale_.*, (\w+), (\w+) op_sel", executable_of(kernel).build.assembly
+    )
+    assert {register[0] for pair in found for register in pair} == {"v"}
+    ones = torch.ones(32, 256).to(torch.float8_e4m3fn)
+    assert kernel(ones, ones, torch.full((32, 8), 128, dtype=torch.uint8)).eq(512).all()
 
 
 def test_the_cython_library_holds_our_code_object_and_launches_it_cooperatively(monkeypatch):

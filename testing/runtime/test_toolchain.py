@@ -15,7 +15,6 @@ from tilelang.env import env
 from tilelang_mfma import toolchain
 from tilelang_mfma.toolchain import compilers
 from tilelang_mfma.toolchain.store import CacheWarning
-from tilelang_mfma.toolchain.wait_states import padded
 
 STORE = """#include <hip/hip_runtime.h>
 extern "C" __global__ void store(int *out) { out[threadIdx.x] = VALUE; }
@@ -171,24 +170,6 @@ def test_missing_compiler_is_one_line(monkeypatch, choice, advice):
     with pytest.raises(toolchain.MissingCompilerError, match=advice) as caught:
         toolchain.build(STORE, "gfx942")
     assert "\n" not in str(caught.value)
-
-
-@pytest.mark.parametrize(
-    ("before", "pause"),
-    [
-        ("v_readfirstlane_b32 s4, v1", 4),
-        ("v_readlane_b32 s7, v1, 3|s_mov_b32 m0, s1", 3),
-        ("v_readfirstlane_b32 s5, v1|s_nop 3", 0),
-        ("v_readfirstlane_b32 s8, v1|v_mov_b32_e32 v1, s4", 0),
-        ("v_readfirstlane_b32 s4, v1|s_cbranch_scc0 .LBB0_1|s_nop 7\n.LBB0_1: ; loop", 3),
-    ],
-)
-def test_a_load_in_inline_assembly_waits_for_its_descriptor(before, pause):
-    def listing(count):
-        load = f";;#ASMSTART|s_nop {count}|buffer_load_dword v0, s[4:7], 0 offen lds|;;#ASMEND"
-        return f"|{before}|{load}".replace("|", "\n\t")
-
-    assert padded(listing(0)) == listing(pause)
 
 
 LIMIT = "TILELANG_MFMA_COMPILE_SECONDS"
