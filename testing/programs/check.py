@@ -18,6 +18,8 @@ from .generator import draw
 from .program import Program
 
 RIGHT, WRONG, SANITIZER, CRASHED, REFUSED = "right", "wrong", "sanitizer", "crashed", "refused"
+DECLINED = "declined"
+"""A refusal that the program allows."""
 INVALID = "invalid"
 """The program's own fault: TileLang cannot read it, or it has no one result."""
 
@@ -34,6 +36,10 @@ class Outcome:
         return f"{self.verdict}: {self.detail}" if self.detail else self.verdict
 
     @property
+    def passed(self):
+        return self.verdict in (RIGHT, DECLINED)
+
+    @property
     def symptom(self):
         """What stays the same while a failing program is shrunk."""
         words = re.findall(r"\b[A-Za-z-]{3,}\b", self.detail)
@@ -42,7 +48,7 @@ class Outcome:
 
 def check(case):
     """Takes a seed, or the source of a program."""
-    outcome = Outcome()
+    outcome, program = Outcome(), None
 
     @contextmanager
     def timed(phase):
@@ -59,7 +65,9 @@ def check(case):
             program = draw(case) if isinstance(case, int) else Program(case)
         with timed("compile"):
             target = {"kind": "hip", "mcpu": program.chip}
-            kernel = tilelang.compile(program.function, target=target)
+            kernel = tilelang.compile(
+                program.function, target=target, pass_configs=program.pass_configs
+            )
         with timed("run"):
             outcome.reached = set(_reached(kernel))
             arguments = program.arguments()
@@ -67,7 +75,7 @@ def check(case):
             if difference := program.difference(arguments):
                 outcome.verdict, outcome.detail = WRONG, difference
     except Exception as error:
-        outcome.verdict, outcome.detail = _blame(error, phase=list(outcome.seconds)[-1])
+        outcome.verdict, outcome.detail = _blame(error, program, phase=list(outcome.seconds)[-1])
     return outcome
 
 
@@ -76,12 +84,15 @@ def _processor_time():
     return sum(os.times()[:4])
 
 
-def _blame(error, phase):
+def _blame(error, program, phase):
     if isinstance(error, SanitizerError):
         return SANITIZER, str(error.findings[0])
     message = " ".join(str(error).split())[:300]
     if phase == "compile" and isinstance(error, ValueError):
-        return REFUSED, message
+        return DECLINED if "kernel" in program.may_refuse else REFUSED, message
+    if phase == "run" and isinstance(error, ValueError) and program.overlap:
+        names_both = set(program.overlap[:2]) <= set(re.findall(r"\w+", str(error)))
+        return DECLINED if names_both and "call" in program.may_refuse else REFUSED, message
     return INVALID if phase == "draw" else CRASHED, f"{type(error).__name__}: {message}"
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import tilelang_mfma
 
-from .check import CRASHED, INVALID, REFUSED, RIGHT, SANITIZER, WRONG
+from .check import CRASHED, DECLINED, INVALID, REFUSED, RIGHT, SANITIZER, WRONG
 from .generator import draw
 from .shrink import shrink
 from .workers import Worker, check_all
@@ -61,10 +61,10 @@ def main(arguments=None):
                 print(f"{names[case]}: {outcome}", flush=True)
         _print_totals(outcomes.values(), time.monotonic() - start)
         for case, outcome in outcomes.items():
-            if options.shrink and outcome.verdict not in (RIGHT, INVALID):
+            if options.shrink and not outcome.passed and outcome.verdict != INVALID:
                 source, outcome = shrink(_source(case), outcome, workers[0].check)
                 print(f"\n# {names[case]}, shrunk. {outcome}\n{source}", flush=True)
-    return int(any(outcome.verdict != RIGHT for outcome in outcomes.values()))
+    return int(not all(outcome.passed for outcome in outcomes.values()))
 
 
 def _print_totals(outcomes, elapsed):
@@ -74,7 +74,8 @@ def _print_totals(outcomes, elapsed):
         reached.update(outcome.reached)
         seconds.update(outcome.seconds)
     count = max(len(outcomes), 1)
-    totals = (f"{verdicts[v]} {v}" for v in (RIGHT, WRONG, SANITIZER, CRASHED, REFUSED, INVALID))
+    order = RIGHT, WRONG, SANITIZER, CRASHED, REFUSED, INVALID, DECLINED
+    totals = (f"{verdicts[verdict]} {verdict}" for verdict in order)
     phases = (f"{phase} {spent / count:.2f}" for phase, spent in seconds.items())
     print(f"\n{len(outcomes)} programs in {elapsed:.0f} s: {', '.join(totals)}")
     print(f"{seconds.total() / count:.2f} s of processor time a program: {', '.join(phases)}")

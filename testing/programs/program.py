@@ -3,9 +3,19 @@
 - `main`, the kernel, and `CHIP`;
 - `VALUES`, by name: scalar arguments, dynamic sizes, and the contents of tables. Every other
   tensor, written or not, starts with whole numbers from -2 to 2 that depend on its name;
-- `UNORDERED`, if need be: the tensors whose elements may come out in any order.
+
+and, if need be, these:
+
+- `UNORDERED`: the tensors whose elements may come out in any order;
+- `BITWISE`: the tensors in which the sign of a zero counts;
+- `OVERLAP`: two tensors that are one memory, and how many elements after the first the second
+  starts;
+- `PASS_CONFIGS`, for `tilelang.compile`;
+- `MAY_REFUSE`: "kernel" if a `ValueError` from the compiler is a right outcome too, and "call" if
+  one from the call is, where it names both tensors of `OVERLAP`.
 """
 
+import functools
 import linecache
 import mmap
 import zlib
@@ -27,26 +37,37 @@ class Program:
     """Raises `Undefined` unless the source has one exact result."""
 
     def __init__(self, source):
-        linecache.cache[_FILE] = (len(source), None, source.splitlines(keepends=True), _FILE)
-        names = {"__name__": "program"}
-        exec(compile(source, _FILE, "exec"), names)
-        self.source, self.function, self.chip = source, names["main"], names["CHIP"]
+        self._plain_source = reference.with_slices_in_place(source)
+        names = _defined_by(self._plain_source)
+        self.source, self._plain, self.chip = source, names["main"], names["CHIP"]
+        self.pass_configs, self.may_refuse = names.get("PASS_CONFIGS"), names.get("MAY_REFUSE", ())
+        self.overlap, self._bitwise = names.get("OVERLAP"), names.get("BITWISE", ())
         self._values, self._unordered = names.get("VALUES", {}), names.get("UNORDERED", ())
         self.expected = self.arguments()
-        if reference.run(self.function, self.expected.values()):
+        if reference.run(self._plain, self.expected.values()):
             other = self.arguments()
-            reference.run(self.function, other.values(), backward=True)
+            reference.run(self._plain, other.values(), backward=True)
             if self.difference(other):
                 raise Undefined("the result depends on the order of atomics")
+
+    @functools.cached_property
+    def function(self):
+        """As it was written. Building it is the compiler's work if it has named slices."""
+        return (
+            self._plain if self.source == self._plain_source else _defined_by(self.source)["main"]
+        )
 
     def arguments(self):
         """Fresh ones, by name."""
         found = {}
-        for parameter in self.function.params:
-            if (buffer := self.function.buffer_map.get(parameter)) is None:
+        for parameter in self._plain.params:
+            if (buffer := self._plain.buffer_map.get(parameter)) is None:
                 found[parameter.name] = self._values[parameter.name]
             else:
                 found[buffer.name] = self._tensor(buffer)
+        if self.overlap:
+            first, second, distance = self.overlap
+            found[first], found[second] = _overlapped(found[first], found[second], distance)
         return found
 
     def difference(self, arguments):
@@ -57,11 +78,14 @@ class Program:
             got, expected = (_compared(x) for x in (value, self.expected[name]))
             if name in self._unordered:
                 got, expected = np.sort(got, None), np.sort(expected, None)
-            if len(wrong := np.argwhere(got != expected)):
+            differs = got != expected
+            if name in self._bitwise:
+                differs |= np.signbit(got) != np.signbit(expected)
+            if len(wrong := np.argwhere(differs)):
                 at = tuple(wrong[0].tolist())
                 return (
                     f"{len(wrong)} of {got.size} in {name}: "
-                    f"{got[at]:g} at {at} should be {expected[at]:g}"
+                    f"{got[at]} at {at} should be {expected[at]}"
                 )
         return None
 
@@ -81,7 +105,21 @@ class Program:
         return tensor
 
 
+def _defined_by(source):
+    linecache.cache[_FILE] = (len(source), None, source.splitlines(keepends=True), _FILE)
+    names = {"__name__": "program"}
+    exec(compile(source, _FILE, "exec"), names)
+    return names
+
+
+def _overlapped(first, second, distance):
+    memory = np.zeros(max(first.size, distance + second.size), first.dtype)
+    views = memory[: first.size], memory[distance : distance + second.size]
+    views[1][:], views[0][:] = second.ravel(), first.ravel()
+    return views[0].reshape(first.shape), views[1].reshape(second.shape)
+
+
 def _compared(tensor):
     if tensor.size >= _HUGE:
         tensor = np.concatenate([tensor[:END_ROWS], tensor[-END_ROWS:]])
-    return tensor.astype(np.float64)
+    return tensor if tensor.dtype.kind in "iu" else tensor.astype(np.float64)

@@ -3,8 +3,9 @@
 import ast
 import copy
 
-_CONTROL = (ast.For, ast.While, ast.If)
+_CONTROL = (ast.For, ast.While, ast.If, ast.With)
 _CHOICES = ("if_then_else", "max", "min", "abs", "exp2")
+_READ_BY_PROGRAM = ("main", "CHIP", "VALUES", "UNORDERED", "BITWISE", "PASS_CONFIGS", "MAY_REFUSE")
 
 
 def shrink(source, outcome, check):
@@ -75,12 +76,16 @@ def _is_allocation(statement):
     return isinstance(call, ast.Call) and any(w in _called(call) for w in ("alloc_", "fragments"))
 
 
+def _sides(statement):
+    return [side for side in ("body", "orelse") if hasattr(statement, side)]
+
+
 def _without(body, name):
     kept = []
     for statement in map(copy.copy, body):
         if isinstance(statement, _CONTROL):
-            statement.body = _without(statement.body, name)
-            statement.orelse = _without(statement.orelse, name)
+            for side in _sides(statement):
+                setattr(statement, side, _without(getattr(statement, side), name))
         if name not in _names(statement):
             kept.append(statement)
     return kept
@@ -89,8 +94,9 @@ def _without(body, name):
 def _unwrappings(kernel):
     """A branch becomes one of its sides, and a loop becomes its first trip."""
     for body, place, statement in _statements(kernel):
-        if isinstance(statement, ast.If | ast.While):
-            yield from ((body, place, side) for side in (statement.body, statement.orelse) if side)
+        if isinstance(statement, ast.If | ast.While | ast.With):
+            sides = (getattr(statement, side) for side in _sides(statement))
+            yield from ((body, place, side) for side in sides if side)
         elif isinstance(statement, ast.For) and _called(statement.iter) != "Parallel":
             first = [ast.parse(f"{name} = 0").body[0] for name in sorted(_names(statement.target))]
             yield body, place, first + statement.body
@@ -161,9 +167,9 @@ def _pruned(body, used):
     kept = []
     for statement in body:
         if isinstance(statement, _CONTROL):
-            statement.body = _pruned(statement.body, used)
-            statement.orelse = _pruned(statement.orelse, used)
-            if not (statement.body or statement.orelse):
+            for side in _sides(statement):
+                setattr(statement, side, _pruned(getattr(statement, side), used))
+            if not any(getattr(statement, side) for side in _sides(statement)):
                 continue
             statement.body = statement.body or [ast.Pass()]
         if not isinstance(statement, ast.Pass) and _is_needed(statement, used):
@@ -174,8 +180,9 @@ def _pruned(body, used):
 def _is_needed(statement, used):
     match statement:
         case ast.Assign(targets=[ast.Name(id=name)]) | ast.FunctionDef(name=name):
-            special = name in ("main", "CHIP", "VALUES", "UNORDERED")
-            return special or name in used or "atomic" in ast.dump(statement)
+            if name == "OVERLAP":
+                return set(ast.literal_eval(statement.value)[:2]) <= used
+            return name in _READ_BY_PROGRAM or name in used or "atomic" in ast.dump(statement)
     return True
 
 

@@ -8,6 +8,7 @@ import random
 
 from ..program import Program
 from ..reference import Undefined
+from . import overlaps
 from .control import whole_kernel
 from .draft import Draft, Setting
 
@@ -20,7 +21,7 @@ def draw(seed):
     for _ in range(_ATTEMPTS):
         draft = Draft(rng, setting)
         body = whole_kernel(draft)
-        if draft.fits:
+        if draft.fits and overlaps.settle(draft):
             try:
                 return Program(draft.source(body))
             except Undefined:

@@ -1,6 +1,21 @@
 """Loops and branches, and the choice of each next statement."""
 
-from . import elementwise, fills, fused, indices, operations, threads, tiles
+from . import (
+    constants,
+    corners,
+    elementwise,
+    fills,
+    fused,
+    indices,
+    operations,
+    overlaps,
+    scopes,
+    sized,
+    threads,
+    tiles,
+    totals,
+    vectors,
+)
 from .draft import Block, Index, weighted
 
 _WAVE = 64
@@ -11,7 +26,12 @@ _MOST_RUNS = 12
 def whole_kernel(draft):
     block, setting = Block(draft), draft.setting
     block.own_indices.append(draft.group)
-    if setting.large or (setting.multiplies and draft.chance(0.55)):
+    if setting.theme == "in place":
+        overlaps.in_place(block)
+        return block
+    if setting.theme == "recurrence":
+        overlaps.recurrence(block)
+    elif setting.large or (setting.multiplies and draft.chance(0.55)):
         loop(block, streams=True)
     elif setting.multiplies:
         weighted(draft.rng, {operations.gemm: 8, operations.softmax: 1})(block)
@@ -21,8 +41,31 @@ def whole_kernel(draft):
     length = draft.statements + (2 if setting.large else draft.rng.randint(1, 5))
     while draft.statements < length and not (setting.large and draft.chance(0.4)):
         _statement(block)
+    _theme(block)
     fills.publish(block)
+    if setting.theme == "scopes":
+        scopes.preamble(block)
+    if setting.theme == "pictures":
+        draft.notes["PASS_CONFIGS"] = {"tl.layout_visualization_enable": True}
     return block
+
+
+def _theme(block):
+    """The statement that the setting promises, unless the program has it already."""
+    kinds = {
+        "constants": constants.statement,
+        "totals": totals.statement,
+        "slices": _reduction,
+        "locals": threads.local_array,
+        "vectors": vectors.statement,
+        "dynamic tiles": sized.dynamic_tile,
+        "laid-out views": sized.laid_out_view,
+        "corners": corners.statement,
+    }
+    draft = block.draft
+    if draft.owes_theme and block.everyone and draft.setting.theme in kinds:
+        draft.owes_theme = False
+        kinds[draft.setting.theme](block)
 
 
 def _statement(block):
@@ -49,6 +92,9 @@ def _statement(block):
         _jump: 3 * (block.in_loop and block.everyone),
         loop: 3 * nests * (block.runs * 2 <= _MOST_RUNS),
         _branch: 1.5 * nests,
+        _attribute: (6 if setting.theme == "scopes" else 0.3) * nests,
+        totals.statement: 0.4,
+        _theme: 25 * (block.draft.owes_theme and setting.theme is not None),
         _some_waves: nests * (block.everyone and setting.threads > _WAVE),
     }
     weighted(block.rng, kinds)(block)
@@ -78,6 +124,14 @@ def _branch(block):
         _statements(inner, 1)
     if block.chance(0.35):
         with block.nested("else") as inner:
+            _statements(inner, 1)
+
+
+def _attribute(block):
+    with block.nested(scopes.header(block)) as inner:
+        if block.chance(0.6):
+            scopes.guarded(inner)
+        else:
             _statements(inner, 1)
 
 
@@ -119,6 +173,9 @@ def loop(block, streams=False):
 
 
 def _stream(body):
+    if body.draft.setting.theme == "totals" and body.chance(0.8):
+        body.draft.owes_theme = False
+        return totals.beside_gemm(body)
     if body.chance(0.5 if body.draft.setting.large else 0.25):
         return fused.body(body)
     if body.chance(0.85 if body.draft.setting.large else 0.4):

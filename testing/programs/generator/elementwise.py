@@ -128,6 +128,17 @@ def _temporary(lane, body):
     lane.locals.append(Value(name, first.size + second.size))
 
 
+def _local_array(lane, body):
+    """A temporary of two elements, of which the iteration picks one."""
+    first, second = lane.value(0), lane.value(0)
+    name = body.draft.declare("l", "local", (2,), lane.dtype)
+    body.add(f"{name}[0] = {first}", f"{name}[1] = {second}")
+    which = body.rng.choice(
+        (f"{name}[{lane.coordinates[-1].term} % 2]", f"({name}[0] + {name}[1])")
+    )
+    lane.locals.append(Value(which, first.size + second.size))
+
+
 def _atomic(lane, body):
     """Into a tensor that all workgroups share."""
     rng = body.rng
@@ -148,7 +159,7 @@ def _fetch(lane, body):
 
 
 _UPDATES = {_assign: 6, _accumulate: 2, _branch: 1.5, _inner_loop: 2}
-_EXTRAS = {_binding: 3, _temporary: 1.5, _atomic: 1.5, _fetch: 0.7, _skip: 0.7}
+_EXTRAS = {_binding: 3, _temporary: 1.5, _local_array: 0.7, _atomic: 1.5, _fetch: 0.7, _skip: 0.7}
 
 
 def _over_pool(block):
@@ -191,7 +202,7 @@ def compaction(block):
     draft, (header, lane) = block.draft, _over_pool(block)
     length = prod(at.reach for at in lane.coordinates) * block.runs * draft.group.reach
     count, kept = draft.table([0]), draft.tensor("Kept", (length,), lane.dtype)
-    draft.unordered.append(kept)
+    draft.notes["UNORDERED"].append(kept)
     place, wanted = draft.name("t"), f"{lane.value(0)} > {block.rng.randint(-1, 1)}"
     with block.nested(header) as body, body.nested(f"if {wanted}") as inner:
         inner.add(f"{place} = T.atomic_add({count}[0], 1, return_prev=True)")

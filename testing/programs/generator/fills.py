@@ -10,7 +10,10 @@ from .values import Lane, domain
 
 def fresh(block, scope, shape, dtype):
     """A new tile of the pool, with all of its elements written."""
-    tile = tiles.allocate(block, scope, shape, dtype)
+    if scope == "shared" and block.draft.setting.theme == "dynamic tiles" and block.chance(0.4):
+        tile = tiles.of_dynamic_size(block, shape, dtype)
+    else:
+        tile = tiles.allocate(block, scope, shape, dtype)
     if scope != "global":
         fill(block, tile)
     block.own_tiles.append(tile)
@@ -19,13 +22,15 @@ def fresh(block, scope, shape, dtype):
 
 def constant(block, tile):
     value = weighted(block.rng, {0: 3, 1: 1, -2: 1})
-    block.add(f"T.fill({tile.region}, {value})" if value else f"T.clear({tile.region})")
+    region = tiles.named(block, tile)
+    block.add(f"T.fill({region}, {value})" if value else f"T.clear({region})")
     tile.wrote(2)
 
 
 def fill(block, tile):
     divisible = tile.scope == "shared" and min(tile.shape) > 3
-    ways = {copied: 14, by_elements: 5, constant: 0.5, _parts: 1.2 * divisible, _either: 0.5}
+    ways = {copied: 14, by_elements: 5, constant: 0.5, _either: 0.5}
+    ways[_parts] = (8 if block.draft.setting.theme == "slices" else 1.2) * divisible
     weighted(block.rng, ways | {as_served: 4})(block, tile)
 
 
@@ -39,8 +44,8 @@ def as_served(block, tile):
 def copied(block, tile):
     dtype = tile.dtype if block.chance(0.92) else tiles.any_type(block)
     source = tiles.window(block, tile.shape, dtype)
-    origin = source.corner if tile.is_whole and block.chance(0.7) else source.region
-    block.add(f"T.copy({origin}, {tile.region})")
+    origin = source.corner if tile.is_whole and block.chance(0.7) else tiles.named(block, source)
+    block.add(f"T.copy({origin}, {tiles.named(block, tile)})")
     tile.wrote(2)
 
 
@@ -158,4 +163,5 @@ def store(block, tile):
     else:
         each = block.indices[0] if block.runs > 1 else None
         target = tiles.output(block, tile.shape, dtype, each)
-        block.add(f"T.copy({tile.region}, {target.corner if tile.is_whole else target.region})")
+        place = target.corner if tile.is_whole else tiles.named(block, target)
+        block.add(f"T.copy({tiles.named(block, tile)}, {place})")

@@ -6,7 +6,7 @@ from .draft import weighted
 
 def body(block):
     setting = block.draft.setting
-    m, n, k = setting.extents if setting.large else tiles.any_shape(block, 3)
+    m, n, k = tiles.gemm_sizes(block)
     kinds = {_gated: 2, _scaled: 3, _chain: 2.5, _latent: 1.5, _unpacked: 2}
     weighted(block.rng, kinds)(block, m, n, k)
     if not setting.large and block.chance(0.4):

@@ -14,8 +14,7 @@ def gemm(block, streamed=False, fed=None):
 
     `fed` is a tile to take as one operand.
     """
-    setting = block.draft.setting
-    m, n, k = setting.extents if setting.large else tiles.any_shape(block, 3)
+    m, n, k = tiles.gemm_sizes(block)
     if fed is None and not streamed and block.chance(0.7):
         fed = tiles.pick(block, lambda tile: len(tile.shape) == 2)
     flips, side = [block.chance(0.25), block.chance(0.6)], int(block.chance(0.25))
@@ -34,16 +33,20 @@ def gemm(block, streamed=False, fed=None):
     return c
 
 
-def plain_gemm(block):
-    """Two fills and a GEMM, which is the body that a compiler can do most with."""
+def plain_gemm(block, meanwhile=lambda a: None):
+    """Two fills and a GEMM, which is the body that a compiler can do most with.
+
+    `meanwhile` may add statements on A between those.
+    """
     setting = block.draft.setting
-    m, n, k = setting.extents if setting.large else tiles.any_shape(block, 3)
+    m, n, k = tiles.gemm_sizes(block)
     flips = block.chance(0.25), block.chance(0.6)
     a, b = (tiles.allocate(block, "shared", s, setting.operand) for s in _shapes(m, n, k, flips))
     for tile in (a, b):
         ways = {fills.copied: 5, fills.by_elements: 1, fills.as_served: 1}
         weighted(block.rng, ways)(block, tile)
         block.own_tiles.append(tile)
+    meanwhile(a)
     multiply(block, a, b, (m, n, k), flips, streamed=True)
 
 
@@ -57,7 +60,12 @@ def multiply(block, a, b, sizes, flips, streamed):
     options += [f"transpose_{name}=True" for name, flip in zip("AB", flips, strict=True) if flip]
     if block.chance(0.15):
         options.append(f"policy=T.GemmWarpPolicy.{block.rng.choice(('FullRow', 'FullCol'))}")
-    block.add(f"T.gemm({', '.join([a.region, b.region, c.region, *options])})")
+    if k > 3 and block.chance(0.6 if block.draft.setting.theme == "slices" else 0.02):
+        depth = block.rng.choice((k // 2, k // 2, block.rng.randint(2, k - 1)))
+        a = a.part(int(not flips[0]), block.rng.choice((0, k - depth)), depth)
+        b = b.part(int(flips[1]), block.rng.choice((0, k - depth)), depth)
+    operands = [tiles.named(block, tile) for tile in (a, b, c)]
+    block.add(f"T.gemm({', '.join([*operands, *options])})")
     c.wrote(c.contents.size + a.read() * b.read() * (k * block.runs) ** 0.5)
     return c
 
@@ -129,7 +137,7 @@ def _accumulator(block, shape, operands, streamed):
     return tile, [f"clear_accum={block.indices[0]} == {block.rng.choice((0, 0, 1))}"] * restarts
 
 
-def _matrix(block):
+def matrix(block):
     """One that is in registers or in LDS."""
     found = tiles.pick(block, lambda tile: len(tile.shape) == 2 and _is_local(tile))
     return found or fills.fresh(block, "fragment", tiles.any_shape(block), tiles.any_type(block))
@@ -139,8 +147,18 @@ def _is_local(tile):
     return tile.scope != "global" and tile.is_whole
 
 
+def _some_of(block, tile):
+    """Most often all of it, and otherwise half."""
+    axis, often = block.rng.randrange(2), block.draft.setting.theme == "slices"
+    half = tile.shape[axis] // 2
+    if half < 2 or not block.chance(0.7 if often else 0.03):
+        return tile
+    return tile.part(axis, block.rng.choice((0, half)), half)
+
+
 def reduce(block, source=None, kind=None, dim=None):
-    rng, source = block.rng, source or _matrix(block)
+    rng = block.rng
+    source = source or _some_of(block, matrix(block))
     dim = weighted(rng, {1: 2, 0: 1}) if dim is None else dim
     growth = source.shape[dim] ** 0.5
     summable = source.contents.size * source.shape[dim] <= source.room * 100
@@ -152,14 +170,15 @@ def reduce(block, source=None, kind=None, dim=None):
         target = fills.fresh(block.outer(), scope, shape, source.dtype)
     else:
         block.own_tiles.append(target := tiles.allocate(block, scope, shape, source.dtype))
-    block.add(f"T.reduce_{kind}({source.name}, {target.name}, dim={dim}{', clear=False' * keeps})")
+    regions = f"{tiles.named(block, source)}, {tiles.named(block, target)}"
+    block.add(f"T.reduce_{kind}({regions}, dim={dim}{', clear=False' * keeps})")
     target.wrote(source.read() * (growth if "sum" in kind else 1))
     return target
 
 
 def any_of(block):
     """A reduction of booleans."""
-    source = _matrix(block)
+    source = matrix(block)
     rows, columns = source.shape
     flags, some = (tiles.allocate(block, "fragment", s, "bool") for s in (source.shape, (rows,)))
     target = tiles.output(block, (rows,), "int32")
@@ -225,13 +244,13 @@ def view(block):
 
 
 def _copy(block, source, target):
-    block.add(f"T.copy({source.region}, {target.region})")
+    block.add(f"T.copy({tiles.named(block, source)}, {tiles.named(block, target)})")
     target.wrote(source.read())
 
 
 def copy(block):
     """A tile, or a part of one, to a new tile or over one of the pool."""
-    source = tiles.pick(block) or _matrix(block)
+    source = tiles.pick(block) or matrix(block)
     if source.shape[0] > 3 and block.chance(0.25):
         half = source.shape[0] // 2
         source = source.part(0, block.rng.choice((0, half)), half)

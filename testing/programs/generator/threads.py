@@ -5,7 +5,7 @@ from .draft import Index, weighted
 from .values import Lane, Value, spread
 
 
-def _lane(block):
+def own_lane(block):
     thread = Index("tx", block.draft.setting.threads)
     shared = tiles.pick(block, lambda tile: tile.scope == "shared")
     return Lane(block, [thread], "float32", has_fragments=False, favourite=shared)
@@ -20,18 +20,18 @@ def condition(block):
 
 def report(block, lane=None, value=None):
     """Each thread adds a value to an element of its own."""
-    lane = lane or _lane(block)
+    lane = lane or own_lane(block)
     target = tiles.output(lane.block, (block.draft.setting.threads,), "float32")
     block.add(f"{target.at('tx')} += {value or lane.value(1)}")
 
 
 def statement(block):
-    weighted(block.rng, {report: 2, _guarded: 1, _poke: 3, _own_loop: 1})(block)
+    weighted(block.rng, {report: 2, _guarded: 1, _poke: 3, _own_loop: 1, local_array: 1})(block)
 
 
 def _guarded(block):
     with block.nested(f"if {condition(block)}") as inner:
-        report(inner, _lane(block))
+        report(inner, own_lane(block))
 
 
 def _poke(block):
@@ -39,7 +39,7 @@ def _poke(block):
     tile = tiles.pick(block, lambda tile: tile.scope != "fragment")
     if tile is None:
         return report(block)
-    lane, axis = _lane(block), block.rng.randrange(len(tile.shape))
+    lane, axis = own_lane(block), block.rng.randrange(len(tile.shape))
     thread = Index("tx", min(tile.shape[axis], block.draft.setting.threads))
     subscripts = [f"tx * {block.rng.randint(0, 3)} % {extent}" for extent in tile.shape]
     subscripts[axis] = spread(block, thread, tile.shape[axis])
@@ -53,7 +53,7 @@ def _poke(block):
 
 def _own_loop(block):
     """Threads make different numbers of trips."""
-    lane, total = _lane(block), block.draft.variable("float32", 1)
+    lane, total = own_lane(block), block.draft.variable("float32", 1)
     with block.nested("for r in T.serial(tx % 4)", trips=3) as inner:
         lane.coordinates.append(Index("r", 3))
         inner.add(f"{total} += {lane.value(1)}")
@@ -62,6 +62,32 @@ def _own_loop(block):
                 leaving.add("break")
     lane.coordinates.pop()
     report(block, lane, Value(total, 0))
+
+
+def local_array(block):
+    """Each thread fills, changes and reads an array of its own, at run-time subscripts too."""
+    rng, lane, count = block.rng, own_lane(block), block.rng.choice((1, 2, 3, 4, 8))
+    dtype = weighted(rng, {"float32": 3, "int32": 1, block.draft.setting.operand: 2})
+    name, home = block.draft.declare("l", "local", (count,), dtype), block.outer()
+    match weighted(rng, {"cleared": 1, "copied": 2, "loop": 3}):
+        case "cleared":
+            home.add(f"T.clear({name})")
+        case "copied":
+            source = tiles.window(home, (block.draft.setting.threads * count,), dtype)
+            home.add(f"T.copy({source.part(0, f'tx * {count}', count).region}, {name})")
+        case "loop":
+            source = tiles.window(home, (block.draft.setting.threads, count), dtype)
+            kind = rng.choice(("serial", "unroll", *["vectorized"] * (count in (2, 4, 8))))
+            with home.nested(f"for r in T.{kind}({count})") as body:
+                body.add(f"{name}[r] = {source.at('tx', 'r')}")
+
+    def element():
+        moving = f"(tx + {block.early(block.indices)}) % {count}"
+        return f"{name}[{rng.choice((rng.randrange(count), f'tx % {count}', moving))}]"
+
+    sign = rng.choice(("=", "+=")) if dtype.endswith("32") else "="
+    block.add(f"{element()} {sign} {lane.fitted(lane.value(1), 4)}")
+    report(block, lane, f'T.cast({element()}, "float32") * 2 + T.cast({element()}, "float32")')
 
 
 def some_continue(block):

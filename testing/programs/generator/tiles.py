@@ -7,6 +7,7 @@ from . import indices
 from .draft import Index, listed, size_of, tupled, weighted
 
 _ROOM = {"int8": 12, "int16": 200, "bfloat16": 24, "float16": 100, "float32": 3000, "int32": 3000}
+_ROOM |= {"float8_e4m3fn": 8, "float8_e4m3fnuz": 8, "float8_e5m2": 4, "float8_e5m2fnuz": 4}
 
 
 @dataclass(eq=False)
@@ -83,10 +84,26 @@ def any_shape(block, rank=2):
     return tuple(block.rng.sample(extents, rank))
 
 
+def gemm_sizes(block):
+    setting = block.draft.setting
+    m, n, k = setting.extents if setting.large else any_shape(block, 3)
+    return m, n, setting.depth or k
+
+
+def named(block, tile):
+    """Its region or, now and then, a name that is given to that slice just ahead of its use."""
+    often = block.draft.setting.theme == "slices"
+    if tile.is_whole or min(tile.shape) < 2 or not block.chance(0.6 if often else 0.01):
+        return tile.region
+    name = block.draft.name("h")
+    block.lines.append(f"{name} = {tile.region}")
+    return name
+
+
 def any_type(block):
     setting = block.draft.setting
     weights = {"float32": 4, "int32": 1.5, "float16": 1, "bfloat16": 0.3, "int8": 0.3}
-    weights[setting.operand] += 3
+    weights[setting.operand] = weights.get(setting.operand, 0) + 3
     return weighted(block.rng, weights)
 
 
@@ -103,15 +120,20 @@ def allocate(block, scope, shape, dtype):
         return output(block, shape, dtype)
     if scope == "fragment" and (tile := _unnamed(block, shape, dtype)):
         return tile
-    name = draft.name(scope[0])
-    draft.declarations.append(f'{name} = T.alloc_{scope}({tupled(shape)}, "{dtype}")')
-    draft.lds_bytes += size_of(shape, dtype) * (scope == "shared")
-    layouts = _shared_layouts if scope == "shared" else _fragment_layouts
+    name = draft.declare(scope[0], scope, shape, dtype)
+    layouts = shared_layouts if scope == "shared" else _fragment_layouts
     options = layouts(block, *shape) if len(shape) == 2 and block.chance(0.07) else None
     if options:
         draft.declarations.append(f"T.annotate_layout({{{name}: {block.rng.choice(options)}}})")
         draft.lds_bytes += size_of((shape[0], 8), dtype) * (scope == "shared")
     return Tile(name, scope, dtype, shape, Contents(), laid_out=bool(options))
+
+
+def of_dynamic_size(block, shape, dtype):
+    """The first rows, or all, of a tile in LDS whose number of rows is an argument."""
+    rows = block.draft.scalar(shape[0] + block.rng.choice((0, 0, 1, 8)))
+    name = block.draft.declare("s", "shared", (rows, *shape[1:]), dtype)
+    return Tile(name, "shared", dtype, shape, Contents(), origin=(0,) * len(shape))
 
 
 def _unnamed(block, shape, dtype):
@@ -129,7 +151,7 @@ def _unnamed(block, shape, dtype):
     return first
 
 
-def _shared_layouts(block, rows, columns):
+def shared_layouts(block, rows, columns):
     maps = ["[j, i]", f"i * {columns + 8} + j", f"[i, (j + i * 8) % {columns}]"]
     if columns % 8 == 0:
         maps.append("[j // 8, i, j % 8]")
@@ -137,9 +159,10 @@ def _shared_layouts(block, rows, columns):
 
 
 def _fragment_layouts(block, rows, columns):
-    """Runs of elements are dealt out to all threads, or to each half of them."""
+    """Runs of elements are dealt out to all threads or to each half of them, or with a skew."""
     threads = block.draft.setting.threads
-    return [
+    skewed = [skewed_layout(block, rows, columns)] if rows * columns % threads == 0 else []
+    return skewed * block.everyone + [
         f"T.Fragment(({rows}, {columns}), forward_fn=lambda i, j{', copy' * (copies > 1)}: "
         f"({flat} // {run} % {holders}{f' + copy * {holders}' * (copies > 1)}, "
         f"{flat} // {run * holders} * {run} + {flat} % {run}), replicate={copies})"
@@ -147,6 +170,13 @@ def _fragment_layouts(block, rows, columns):
         for run, copies in ((1, 1), (4, 1), (2, 2))
         if block.everyone and rows * columns % (run * (holders := threads // copies)) == 0
     ]
+
+
+def skewed_layout(block, rows, columns):
+    """Each round of threads starts one further on, which no choice of digits describes."""
+    flat, threads = f"(i * {columns} + j)", block.draft.setting.threads
+    place = f"({flat} + {flat} // {threads}) % {threads}, {flat} // {threads}"
+    return f"T.Fragment(({rows}, {columns}), forward_fn=lambda i, j: ({place}))"
 
 
 def ring(block, shape, dtype):
@@ -164,17 +194,18 @@ def ring(block, shape, dtype):
 def window(block, shape, dtype):
     """A box of a new tensor that is only read. It moves with some index, and may cross the edge."""
     rng = block.rng
-    origin, sizes = [0] * len(shape), list(shape)
+    origin, sizes, needed = [0] * len(shape), list(shape), list(shape)
     for rank, axis in enumerate(rng.sample(range(len(shape)), len(shape))):
         if block.chance(0.3 if rank else 0.9):
             at = rng.choice(block.indices) if rank else indices.index(block)
             step = weighted(rng, {8: 1, 1: 1, 3: 0.3} | {shape[axis]: 10})
             origin[axis] = f"{at.term} * {step}" if step > 1 else at.text
             sizes[axis] += (at.reach - 1) * step
-        if block.chance(0.25):
+        needed[axis] = sizes[axis]
+        if block.chance(0.6 if block.draft.setting.theme == "scopes" else 0.25):
             cut = rng.choice((8, 8, rng.randint(1, shape[axis]), shape[axis] + 8))
             sizes[axis] -= cut * (cut < sizes[axis])
-    return _in_tensor(block, "In", shape, dtype, origin, sizes)
+    return _in_tensor(block, "In", shape, dtype, origin, sizes, needed)
 
 
 def output(block, shape, dtype, each=None):
@@ -187,18 +218,25 @@ def output(block, shape, dtype, each=None):
     if each is not None:
         origin[-1] = plus(origin[-1], f"{each.term} * {sizes[-1]}")
         sizes[-1] *= each.reach
+    needed = list(sizes)
     for axis, extent in enumerate(shape):
         if extent > 2 and block.chance(0.15):
             sizes[axis] -= block.rng.randint(1, extent // 2)
-    return _in_tensor(block, "Out", shape, dtype, origin, sizes)
+    return _in_tensor(block, "Out", shape, dtype, origin, sizes, needed)
 
 
-def _in_tensor(block, stem, shape, dtype, origin, sizes):
+def _in_tensor(block, stem, shape, dtype, origin, sizes, needed):
+    """`needed` are the sizes with which the box would never cross the edge."""
     draft, row_bytes = block.draft, size_of(sizes[1:], dtype)
     if row_bytes >= 16 and sizes[0] <= END_ROWS and block.chance(0.02):
         skipped = block.rng.choice((1 << 31, 1 << 32, 5 << 30)) // row_bytes + 1
         origin[0] = plus(indices.scalar(block, skipped), origin[0])
         sizes[0] += skipped
-    sizes = [draft.dynamic(size) if block.chance(0.12) else size for size in sizes]
+    for axis, size in enumerate(sizes):
+        ragged = size < needed[axis]
+        if block.chance(0.8 if ragged and draft.setting.theme == "scopes" else 0.12):
+            sizes[axis] = draft.dynamic(size)
+            draft.falsehoods += [f"{sizes[axis]} >= {needed[axis]}"] * ragged
+            draft.falsehoods += [f"{sizes[axis]} % {shape[axis]} == 0"] * (size % shape[axis] > 0)
     name = draft.tensor(stem, sizes, dtype)
     return Tile(name, "global", dtype, shape, Contents(size=2), tuple(origin))

@@ -1,10 +1,12 @@
 """The value of an expression in each running lane."""
 
+from math import prod
+
 import numpy as np
 
 from .frames import Threads
 from .memory import ADD, MAX, MIN, Array
-from .numbers import Undefined, exactly, is_float, widened
+from .numbers import Undefined, components, exactly, is_float, nearest, numpy_type, widened
 
 _OPERATORS = {
     "Add": np.add,
@@ -55,24 +57,61 @@ def is_variable(node):
     return kind_of(node) in ("BufferLoad", "BufferStore") and node.buffer.scope() == "local.var"
 
 
-def array_of(buffer, launch):
-    if buffer not in launch.arrays:
-        shape = tuple(map(int, buffer.shape))
-        launch.arrays[buffer] = Array(launch.storages[buffer.data], shape, str(buffer.dtype))
-    return launch.arrays[buffer]
+def shape_of(buffer, frame):
+    return tuple(int(np.ravel(evaluate(n, frame, np.arange(1)))[0]) for n in buffer.shape)
+
+
+def array_of(buffer, frame):
+    if buffer.scope() == "local":
+        return frame.local(buffer)
+    arrays = frame.launch.arrays
+    if buffer not in arrays:
+        storage, first_byte = frame.launch.memory[buffer.data]
+        arrays[buffer] = Array(storage, shape_of(buffer, frame), str(buffer.dtype), first_byte)
+    return arrays[buffer]
+
+
+def elements(access, frame, lanes):
+    """The array of a load or a store, and the subscripts of each component that it moves."""
+    array = array_of(access.buffer, frame)
+    *rows, last = (evaluate(index, frame, lanes) for index in access.indices)
+    if array.storage.scope == "local":
+        rows.insert(0, lanes)
+    columns = last if np.ndim(last) == 2 else [last]
+    return array, [[*rows, column, *part] for column in columns for part in np.ndindex(array.width)]
 
 
 def element(access, frame, lanes):
-    """The array and the subscripts of a load or a store."""
-    indices = [evaluate(index, frame, lanes) for index in access.indices]
-    return array_of(access.buffer, frame.launch), indices
+    """The array and the subscripts of a scalar."""
+    array, (indices,) = elements(access, frame, lanes)
+    return array, indices
+
+
+def as_rows(value, lanes):
+    """A row for each component of a vector, or one for a scalar."""
+    value = np.atleast_2d(value)
+    return np.broadcast_to(value, (len(value), len(lanes)))
+
+
+def _from_rows(rows):
+    return np.stack(rows) if len(rows) > 1 else rows[0]
 
 
 def evaluate(node, frame, lanes):
-    kind, dtype = kind_of(node), str(node.dtype)
+    kind, (dtype, width) = kind_of(node), components(str(node.dtype))
     match kind:
-        case "IntImm" | "FloatImm":
+        case "IntImm":
             return exactly(node.value, dtype)
+        case "FloatImm":
+            return nearest(node.value, dtype)
+        case "Broadcast":
+            return as_rows(evaluate(node.value, frame, lanes), lanes).repeat(*width, axis=0)
+        case "Ramp":
+            base, stride = (evaluate(part, frame, lanes) for part in (node.base, node.stride))
+            return as_rows(exactly(base + stride * np.arange(*width)[:, None], dtype), lanes)
+        case "Shuffle":
+            rows = [row for v in node.vectors for row in as_rows(evaluate(v, frame, lanes), lanes)]
+            return _from_rows([rows[int(index)] for index in node.indices])
         case "Var" | "SizeVar" if node in frame.deferred:
             return evaluate(frame.deferred[node], frame, lanes)
         case "Var" | "SizeVar":
@@ -80,7 +119,8 @@ def evaluate(node, frame, lanes):
         case "BufferLoad" if is_variable(node):
             return frame.get(node.buffer, lanes)
         case "BufferLoad":
-            return frame.load(*element(node, frame, lanes), lanes)
+            array, parts = elements(node, frame, lanes)
+            return _from_rows([frame.load(array, indices, lanes) for indices in parts])
         case "Cast":
             return exactly(evaluate(node.value, frame, lanes), dtype)
         case "Not":
@@ -99,6 +139,9 @@ def evaluate(node, frame, lanes):
     a, b = evaluate(node.a, frame, lanes), evaluate(node.b, frame, lanes)
     if kind.endswith(("Div", "Mod")) and np.any(b == 0):
         raise Undefined("a division by zero")
+    may_wrap = dtype.endswith("int64") and kind in ("Add", "Sub", "Mul")
+    if may_wrap and np.any(abs(_OPERATORS[kind](a * 1.0, b * 1.0)) >= 2.0**63):
+        raise Undefined(f"a value does not fit {dtype}")
     if kind == "Div":
         return exactly(a / b if is_float(dtype) else (a - np.fmod(a, b)) // b, dtype)
     return exactly(_OPERATORS[kind](a, b), dtype)
@@ -125,7 +168,15 @@ def _call(call, dtype, frame, lanes):
     if name == "infinity":
         return np.float64(np.inf)
     if name == "launch_thread_idx":
-        return lanes * (int(call.args[0]) == 0)
+        axis, counts = int(call.args[0]), frame.launch.threads
+        return lanes // prod(counts[:axis]) % prod(counts[axis : axis + 1])
+    if name == "large_uint_imm":
+        low, high = map(int, call.args)
+        return np.uint64(high << 32 | low)
+    if name == "reinterpret":
+        source = call.args[0]
+        stored = np.asarray(evaluate(source, frame, lanes)).astype(numpy_type(str(source.dtype)))
+        return widened(stored.view(numpy_type(dtype)), dtype)
     if name in _ATOMICS:
         return _atomic(call, frame, lanes)
     if name not in _FUNCTIONS:

@@ -2,13 +2,14 @@
 
 A lane is a thread, or an iteration of a `T.Parallel`. Statements and expressions take `lanes`, the
 numbers of those that are running, and a value is one number for them all or one for each.
+A vector has a row of those for each component.
 """
 
 from contextlib import contextmanager
 
 import numpy as np
 
-from .memory import ADD, MAX, MIN, READ, WRITE, Accesses
+from .memory import ADD, MAX, MIN, READ, WRITE, Accesses, Array, Storage
 from .numbers import Undefined, exactly, quantum, require_exact_sum, widened
 
 WAVE = 64
@@ -31,7 +32,11 @@ class Launch:
 
     def __init__(self, backward):
         self.backward = backward
-        self.storages, self.arrays, self.scalars = {}, {}, {}
+        self.memory = {}
+        """The storage and the first byte that each pointer points at."""
+        self.arrays, self.scalars = {}, {}
+        self.threads = ()
+        """How many there are along x, y and z."""
         self.accesses = Accesses("workgroups")
         self.saw_order = False
         """Whether an atomic has returned a value, which may depend on the order of lanes."""
@@ -61,7 +66,7 @@ class Frame:
 
     def __init__(self, launch, group, count):
         self.launch, self.group, self.count = launch, group, count
-        self.values, self.variables = {}, {}
+        self.values, self.variables, self.locals = {}, {}, {}
         self.deferred = {}
         """Bindings ahead of a variable that they use, which is how `T.Persistent` is written."""
         self.continued = []
@@ -70,8 +75,8 @@ class Frame:
 
     def bind(self, var, lanes, value):
         if np.ndim(value):
-            spread = np.zeros(self.count, value.dtype)
-            spread[lanes] = value
+            spread = np.zeros((*value.shape[:-1], self.count), value.dtype)
+            spread[..., lanes] = value
             value = spread
         self.values[var] = value
 
@@ -79,7 +84,7 @@ class Frame:
         if var not in self.values:
             return self._outer_value(var)
         value = self.values[var]
-        return value[lanes] if np.ndim(value) else value
+        return value[..., lanes] if np.ndim(value) else value
 
     def load(self, array, indices, lanes):
         inside, places = self._touch(array, indices, lanes, READ)
@@ -112,6 +117,13 @@ class Frame:
         if array.storage.is_tensor:
             self.launch.accesses.add(array, places, self.group, kind)
         return inside, places
+
+    def local(self, buffer):
+        """A `T.alloc_local` of every lane, whose number is the first subscript."""
+        shape, dtype = (self.count, *map(int, buffer.shape)), str(buffer.dtype)
+        if buffer.data not in self.locals:
+            self.locals[buffer.data] = Storage.of_tile(buffer.name, shape, dtype, "local")
+        return Array(self.locals[buffer.data], shape, dtype)
 
     def slots(self, buffer):
         if buffer not in self.variables:
@@ -185,6 +197,10 @@ class Iterations(Frame):
         self._use(buffer, "temporary")
         self.slots(buffer).set(lanes, values)
         self._threads.slots(buffer).forget(self._team)
+
+    def local(self, buffer):
+        self._threads.locals.pop(buffer.data, None)
+        return super().local(buffer)
 
     def add_to_sum(self, buffer, lanes, values):
         """The team's first thread takes every term."""

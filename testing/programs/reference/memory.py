@@ -5,7 +5,7 @@ from math import prod
 
 import numpy as np
 
-from .numbers import Undefined, exactly, numpy_type, widened
+from .numbers import Undefined, components, exactly, numpy_type, widened
 
 READ, WRITE, ADD, MAX, MIN = range(5)
 
@@ -13,23 +13,31 @@ READ, WRITE, ADD, MAX, MIN = range(5)
 class Storage:
     """The bytes that a buffer shares with its views. A tile's start out unwritten."""
 
-    def __init__(self, name, data, is_tensor):
-        self.name, self.is_tensor = name, is_tensor
+    def __init__(self, name, data, scope):
+        self.name, self.scope, self.is_tensor = name, scope, scope == "global"
         self.bytes = data.reshape(-1).view(np.uint8)
-        self.unwritten = None if is_tensor else np.ones_like(self.bytes)
+        self.unwritten = None if self.is_tensor else np.ones_like(self.bytes)
 
     @classmethod
-    def of_tile(cls, name, shape, dtype):
-        return cls(name, np.zeros(prod(shape), numpy_type(dtype)), is_tensor=False)
+    def of_tile(cls, name, shape, dtype, scope):
+        scalar, width = components(dtype)
+        return cls(name, np.zeros(prod((*shape, *width)), numpy_type(scalar)), scope)
 
 
 class Array:
-    """A storage, seen with a shape and a type. An element's place is its offset."""
+    """A storage from some byte on, seen with a shape and a type. An element's place is its offset.
 
-    def __init__(self, storage, shape, dtype):
-        self.storage, self.shape, self.dtype = storage, shape, dtype
-        self._data = storage.bytes.view(numpy_type(dtype))
+    The components of a vector type are one more axis.
+    """
+
+    def __init__(self, storage, shape, dtype, first_byte=0):
+        self.dtype, self.width = components(dtype)
+        self.storage, self.shape = storage, (*shape, *self.width)
+        self._data = storage.bytes.view(numpy_type(self.dtype))
         self.itemsize = self._data.itemsize
+        self._start, misaligned = divmod(first_byte, self.itemsize)
+        if misaligned or self._start + prod(self.shape) > len(self._data):
+            raise Undefined(f"a view does not lie within {storage.name}")
         if not storage.is_tensor:
             self._unwritten = storage.unwritten.view(f"u{self.itemsize}")
 
@@ -41,7 +49,7 @@ class Array:
             places = places * extent + index
         if not self.storage.is_tensor and not inside.all():
             raise Undefined(f"an index of {self.storage.name} is out of range")
-        return inside, places[inside]
+        return inside, places[inside] + self._start
 
     def read(self, places):
         if not self.storage.is_tensor and self._unwritten[places].any():
@@ -64,6 +72,12 @@ class Accesses:
     def add(self, array, places, actors, kind):
         if len(places):
             self._entries[array.storage].append((array.itemsize, places, actors, kind))
+
+    def touched(self, scope):
+        return any(storage.scope == scope for storage in self._entries)
+
+    def forget(self):
+        self._entries.clear()
 
     def require_independence(self):
         for storage, entries in self._entries.items():

@@ -1,6 +1,10 @@
-"""Values are float64, int64 or bool, and each is checked against the type it stands for."""
+"""Values are float64, int64 or bool, and each is checked against the type it stands for.
+
+A constant of 2**63 or more is uint64, and can only be stored.
+"""
 
 import functools
+import re
 
 import ml_dtypes
 import numpy as np
@@ -8,6 +12,13 @@ import numpy as np
 
 class Undefined(Exception):
     """The program has no one exact result."""
+
+
+@functools.cache
+def components(dtype):
+    """The scalar type, and the axis that a vector type adds: `float32x2` is `float32` and (2,)."""
+    vector = re.fullmatch(r"(.+)x(\d+)", dtype)
+    return (vector[1], (int(vector[2]),)) if vector else (dtype, ())
 
 
 @functools.cache
@@ -29,10 +40,16 @@ def exactly(values, dtype):
     values = np.asarray(values)
     if dtype == "bool":
         return values != 0
+    if dtype == "uint64" and values.dtype == np.uint64:
+        return values
     held = widened(values.astype(numpy_type(dtype)), dtype)
     if (held != values).any() or (dtype == "uint64" and (values < 0).any()):
         raise Undefined(f"a value does not fit {dtype}")
     return held
+
+
+def nearest(value, dtype):
+    return widened(np.asarray(value).astype(numpy_type(dtype)), dtype)
 
 
 def quantum(values):

@@ -6,7 +6,8 @@ from math import prod
 
 import numpy as np
 
-from .expressions import element, evaluate, is_variable, kind_of, name_of, split
+from . import intrinsics
+from .expressions import as_rows, elements, evaluate, is_variable, kind_of, name_of, shape_of, split
 from .frames import Iterations, Launch, Threads, Unbound, agreed
 from .memory import Array, Storage
 from .numbers import Undefined, exactly
@@ -14,6 +15,7 @@ from .tiles import run_tile_operation
 
 _PARALLEL, _THREAD_BINDING = 1, 4
 _MOST_TRIPS = 2000
+_WAITS = ("tvm_storage_sync", "ptx_commit_group", "ptx_wait_group")
 
 
 def run(function, arguments, backward=False):
@@ -33,9 +35,8 @@ def run(function, arguments, backward=False):
     while kind_of(body) == "For" and int(body.kind) == _THREAD_BINDING:
         grid[body.loop_var] = range(int(evaluate(body.extent, Threads(launch, 0, 1), np.arange(1))))
         body = body.body
-    count, *others = map(int, body.seq[-1].block.annotations["tl.launch_threads"])
-    if prod(others) != 1:
-        raise NotImplementedError("the reference has only one dimension of threads")
+    launch.threads = tuple(map(int, body.seq[-1].block.annotations["tl.launch_threads"]))
+    count = prod(launch.threads)
 
     places = list(itertools.product(*grid.values()))
     with np.errstate(all="ignore"):
@@ -48,8 +49,14 @@ def run(function, arguments, backward=False):
 
 
 def _bind_tensor(launch, buffer, data):
-    storage = launch.storages[buffer.data] = Storage(buffer.name, data, is_tensor=True)
-    launch.arrays[buffer] = Array(storage, data.shape, str(buffer.dtype))
+    """Arguments that are views of one array share a storage."""
+    whole = data.base if isinstance(data.base, np.ndarray) else data
+    known = (storage for storage, _ in launch.memory.values())
+    storage = next((s for s in known if s.bytes.ctypes.data == whole.ctypes.data), None)
+    storage = storage or Storage(buffer.name, whole, "global")
+    first_byte = data.ctypes.data - whole.ctypes.data
+    launch.memory[buffer.data] = storage, first_byte
+    launch.arrays[buffer] = Array(storage, data.shape, str(buffer.dtype), first_byte)
     for extent, size in zip(buffer.shape, data.shape, strict=True):
         if kind_of(extent) in ("Var", "SizeVar"):
             launch.scalars[extent] = np.int64(size)
@@ -63,8 +70,10 @@ def _execute(node, frame, lanes):
             for statement in node.seq:
                 lanes = _execute(statement, frame, lanes)
         case "SBlockRealize":
-            _allocate(node.block.alloc_buffers, frame.launch)
+            _allocate(node.block.alloc_buffers, frame)
             return _execute(node.block.body, frame, lanes)
+        case "AttrStmt" if node.attr_key == "reduce_scope":
+            intrinsics.all_reduce(node, frame, lanes)
         case "AttrStmt":
             return _execute(node.body, frame, lanes)
         case "IfThenElse":
@@ -81,6 +90,8 @@ def _execute(node, frame, lanes):
             _repeat(node.body, frame, lanes, lambda _, left: split(node.condition, frame, left))
         case "Evaluate":
             return _evaluate(node.value, frame, lanes)
+        case "Bind" if str(node.var.dtype) == "handle":
+            intrinsics.bind_pointer(node, frame, lanes)
         case "Bind":
             _bind(node, frame, lanes)
         case "BufferStore":
@@ -95,13 +106,12 @@ def _one_statement(frame):
     return frame.independently("threads") if isinstance(frame, Threads) else nullcontext()
 
 
-def _allocate(buffers, launch):
+def _allocate(buffers, frame):
+    launch = frame.launch
     launch.arrays = {key: array for key, array in launch.arrays.items() if array.storage.is_tensor}
     for buffer in buffers:
-        if buffer.scope() == "local":
-            raise NotImplementedError("the reference has no T.alloc_local")
-        shape = map(int, buffer.shape)
-        launch.storages[buffer.data] = Storage.of_tile(buffer.name, shape, str(buffer.dtype))
+        shape, dtype = shape_of(buffer, frame), str(buffer.dtype)
+        launch.memory[buffer.data] = Storage.of_tile(buffer.name, shape, dtype, buffer.scope()), 0
 
 
 def _bind(node, frame, lanes):
@@ -115,11 +125,21 @@ def _bind(node, frame, lanes):
 def _store(node, frame, lanes):
     buffer, value = node.buffer, node.value
     if not is_variable(node):
-        frame.store(*element(node, frame, lanes), lanes, evaluate(value, frame, lanes))
+        _store_elements(node, frame, lanes)
     elif isinstance(frame, Iterations) and buffer not in frame.variables and _adds(node):
         frame.add_to_sum(buffer, lanes, evaluate(value.b, frame, lanes))
     else:
         frame.set(buffer, lanes, evaluate(value, frame, lanes))
+
+
+def _store_elements(node, frame, lanes):
+    array, parts = elements(node, frame, lanes)
+    rows = as_rows(evaluate(node.value, frame, lanes), lanes)
+    for indices, values in zip(parts, rows, strict=True):
+        frame.store(array, indices, lanes, values)
+    uses_fragment = isinstance(frame, Threads) and frame.accesses.touched("local.fragment")
+    if uses_fragment and all(np.ptp(each * 1) == 0 for each in itertools.chain(rows, *parts)):
+        frame.accesses.forget()  # It counts as one store.
 
 
 def _adds(store):
@@ -128,7 +148,7 @@ def _adds(store):
 
 
 def _evaluate(call, frame, lanes):
-    if kind_of(call) != "Call" or name_of(call) == "tvm_storage_sync":
+    if kind_of(call) != "Call" or name_of(call) in _WAITS:
         return lanes
     if name_of(call) == "continue_loop":
         frame.continued.append(lanes)
@@ -138,6 +158,12 @@ def _evaluate(call, frame, lanes):
     if call.op.name.startswith("tl.tileop."):
         _require_threads(frame)
         run_tile_operation(call, frame, lanes)
+    elif name_of(call) == "assume":
+        if not split(call.args[0], frame, lanes).all():
+            raise Undefined("an assumption is false")
+    elif name_of(call) == "ptx_cp_async":
+        with _one_statement(frame):
+            intrinsics.copy_async(call, frame, lanes)
     else:
         with _one_statement(frame):
             evaluate(call, frame, lanes)

@@ -21,14 +21,23 @@ _ATOMICS = {"atomicadd": ADD, "atomicmax": MAX, "atomicmin": MIN}
 
 
 class Region:
-    """A box of a buffer, with a lane for each element."""
+    """A box of a buffer, with a lane for each element, or a box for each of some `threads`."""
 
-    def __init__(self, buffer, origin, shape, frame):
-        self._frame, self._array = frame, array_of(buffer, frame.launch)
-        self.shape, self.dtype = tuple(shape), self._array.dtype
+    def __init__(self, buffer, origin, shape, frame, threads=None):
+        self._frame, self._array = frame, array_of(buffer, frame)
+        width = self._array.width
+        origin, shape = [*origin, *[0] * len(width)], (*map(int, shape), *width)
+        self.shape, self.dtype = shape, self._array.dtype
         self._lanes = np.arange(prod(shape))
         steps = np.unravel_index(self._lanes, shape)
-        self._indices = [start + step for start, step in zip(origin, steps, strict=True)]
+        if threads is None:
+            self._indices = [start + step for start, step in zip(origin, steps, strict=True)]
+        else:
+            self.shape, self._lanes = (len(threads), *shape), threads.repeat(prod(shape))
+            self._indices = [self._lanes] * (buffer.scope() == "local") + [
+                np.add.outer(np.broadcast_to(start, threads.shape), step).ravel()
+                for start, step in zip(origin, steps, strict=True)
+            ]
 
     def read(self):
         return self._frame.load(self._array, self._indices, self._lanes).reshape(self.shape)
@@ -45,18 +54,29 @@ class Region:
         return np.ravel(values)
 
 
+def _is_region(node):
+    return kind_of(node) == "Call" and name_of(node) == "region"
+
+
 def run_tile_operation(call, frame, lanes):
+    """One on a `T.alloc_local` is each thread's own."""
+
     def argument(node):
         if isinstance(node, str) or kind_of(node) == "StringImm":
             return getattr(node, "value", node)
-        if kind_of(node) == "Call" and name_of(node) == "region":
+        if _is_region(node):
             corner, _, *extents = node.args
-            origin, shape = ([*map(argument, part)] for part in (corner.indices, extents))
-            return Region(corner.buffer, origin, shape, frame)
+            origin = [evaluate(at, frame, lanes) if own else argument(at) for at in corner.indices]
+            shape = map(argument, extents)
+            return Region(corner.buffer, origin, shape, frame, lanes if own else None)
         return agreed(evaluate(node, frame, lanes), f"an argument of {name}")
 
     name = name_of(call)
-    frame.require_whole_waves(lanes)
+    own = any(node.args[0].buffer.scope() == "local" for node in filter(_is_region, call.args))
+    if not own:
+        frame.require_whole_waves(lanes)
+    elif name not in ("copy", "fill"):
+        raise NotImplementedError(f"the reference has no {call.op.name} of a T.alloc_local")
     first, second, *rest = map(argument, call.args)
     if name == "copy":
         with frame.independently("elements of a copy"):
