@@ -13,6 +13,7 @@ import torch
 
 from tilelang_mfma.runtime import executable_of
 from tilelang_mfma.sim import SanitizerError
+from tilelang_mfma.toolchain import CompileError
 
 from .generator import draw
 from .program import Program
@@ -88,9 +89,11 @@ def _blame(error, program, phase):
     if isinstance(error, SanitizerError):
         return SANITIZER, str(error.findings[0])
     message = " ".join(str(error).split())[:300]
-    if phase == "compile" and isinstance(error, ValueError):
-        return DECLINED if "kernel" in program.may_refuse else REFUSED, message
-    if phase == "run" and isinstance(error, ValueError) and program.overlap:
+    refuses = isinstance(error, ValueError) and not isinstance(error, CompileError)
+    if phase == "compile" and refuses:
+        is_clear = "Check failed" not in str(error)
+        return DECLINED if is_clear and "kernel" in program.may_refuse else REFUSED, message
+    if phase == "run" and refuses and program.overlap:
         names_both = set(program.overlap[:2]) <= set(re.findall(r"\w+", str(error)))
         return DECLINED if names_both and "call" in program.may_refuse else REFUSED, message
     return INVALID if phase == "draw" else CRASHED, f"{type(error).__name__}: {message}"

@@ -10,6 +10,7 @@ and, if need be, these:
 - `BITWISE`: the tensors in which the sign of a zero counts;
 - `OVERLAP`: two tensors that are one memory, and how many elements after the first the second
   starts;
+- `BY_ROWS`: true if `threadIdx.y` picks tiles, so that each row of threads has its own;
 - `PASS_CONFIGS`, for `tilelang.compile`;
 - `MAY_REFUSE`: "kernel" if a `ValueError` from the compiler is a right outcome too, and "call" if
   one from the call is, where it names both tensors of `OVERLAP`.
@@ -44,9 +45,10 @@ class Program:
         self.overlap, self._bitwise = names.get("OVERLAP"), names.get("BITWISE", ())
         self._values, self._unordered = names.get("VALUES", {}), names.get("UNORDERED", ())
         self.expected = self.arguments()
-        if reference.run(self._plain, self.expected.values()):
+        run = functools.partial(reference.run, self._plain, by_rows=names.get("BY_ROWS", False))
+        if run(self.expected.values()):
             other = self.arguments()
-            reference.run(self._plain, other.values(), backward=True)
+            run(other.values(), backward=True)
             if self.difference(other):
                 raise Undefined("the result depends on the order of atomics")
 

@@ -5,7 +5,7 @@ import copy
 
 _CONTROL = (ast.For, ast.While, ast.If, ast.With)
 _CHOICES = ("if_then_else", "max", "min", "abs", "exp2")
-_READ_BY_PROGRAM = ("main", "CHIP", "VALUES", "UNORDERED", "BITWISE", "PASS_CONFIGS", "MAY_REFUSE")
+_SETTINGS = ("CHIP", "VALUES", "UNORDERED", "BITWISE", "BY_ROWS", "PASS_CONFIGS", "MAY_REFUSE")
 
 
 def shrink(source, outcome, check):
@@ -182,7 +182,7 @@ def _is_needed(statement, used):
         case ast.Assign(targets=[ast.Name(id=name)]) | ast.FunctionDef(name=name):
             if name == "OVERLAP":
                 return set(ast.literal_eval(statement.value)[:2]) <= used
-            return name in _READ_BY_PROGRAM or name in used or "atomic" in ast.dump(statement)
+            return name in ("main", *_SETTINGS) or name in used or "atomic" in ast.dump(statement)
     return True
 
 

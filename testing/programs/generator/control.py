@@ -25,6 +25,8 @@ _MOST_RUNS = 12
 
 def whole_kernel(draft):
     block, setting = Block(draft), draft.setting
+    if setting.theme == "rows":
+        return _by_rows(draft)
     block.own_indices.append(draft.group)
     if setting.theme == "in place":
         overlaps.in_place(block)
@@ -47,6 +49,25 @@ def whole_kernel(draft):
         scopes.preamble(block)
     if setting.theme == "pictures":
         draft.notes["PASS_CONFIGS"] = {"tl.layout_visualization_enable": True}
+    return block
+
+
+def _by_rows(draft):
+    """`threadIdx.y` picks the tiles, which are all fragments."""
+    draft.split_into_rows(draft.rng.choice((2, 4)))
+    setting, row = draft.setting, draft.threads[0]
+    if row % _WAVE and _WAVE % row:
+        draft.notes["MAY_REFUSE"].append("kernel")
+    block, (m, n, k) = Block(draft, team=range(row)), setting.extents
+    block.own_indices.append(draft.group)
+    a = fills.fresh(block, "fragment", (m, k), setting.operand)
+    if setting.multiplies and row % _WAVE == 0:
+        b = fills.fresh(block, "fragment", (n, k), setting.operand)
+        operations.multiply(block, a, b, (m, n, k), (False, True), streamed=False)
+    for _ in range(draft.rng.randint(1, 3)):
+        weighted(draft.rng, {elementwise.parallel: 3, operations.reduce: 2})(block)
+    fills.store(block, a)
+    fills.publish(block)
     return block
 
 

@@ -8,6 +8,7 @@ from .values import domain
 def statement(block):
     block.draft.notes["MAY_REFUSE"].append("kernel")
     kinds = {_copy_async: 2, _all_reduce: 2 * (len(block.draft.threads) == 1), _pointer: 2}
+    kinds[_meeting_sides] = block.draft.setting.threads in (128, 256, 512)
     weighted(block.rng, kinds | {_loop_layout: 1, _owner_reads: 1, _gather: 1, _float4: 1})(block)
 
 
@@ -58,26 +59,48 @@ def _pointer(block):
 
 def _whole_rounds(block):
     """A shape that gives all threads the same number of elements."""
-    return block.draft.setting.threads // 8, block.rng.choice((16, 32))
+    return block.draft.setting.threads // 8, block.rng.choice((24, 40))
+
+
+def _layout(block, rows, columns):
+    """No choice of digits describes it, as its rounds of threads end within rows."""
+    if block.chance(0.3):
+        return tiles.skewed_layout(block, rows, columns)
+    flat, count = f"(a * {columns} + b)", block.draft.setting.threads
+    place = f"{flat} % {count}, {flat} // {count}"
+    return f"T.Fragment(({rows}, {columns}), forward_fn=lambda a, b: ({place}))"
 
 
 def _loop_layout(block):
     rows, columns = shape = _whole_rounds(block)
     source, target = tiles.window(block, shape, "float32"), tiles.output(block, shape, "float32")
-    layout = tiles.skewed_layout(block, rows, columns)
+    layout = _layout(block, rows, columns)
     with block.nested(f"for i, j in T.Parallel({rows}, {columns}, loop_layout={layout})") as body:
         body.add(f"{target.at('i', 'j')} += {source.at('i', 'j')}")
 
 
 def _owner_reads(block):
-    """A thread reads the element that a skewed layout gives it."""
+    """A thread reads the element that its layout gives it."""
     draft, shape = block.draft, _whole_rounds(block)
     name = draft.declare("f", "fragment", shape, "float32")
-    layout = tiles.skewed_layout(block, *shape)
+    layout = _layout(block, *shape)
     draft.declarations.append(f"T.annotate_layout({{{name}: {layout}}})")
     block.add(f"T.copy({tiles.window(block, shape, 'float32').region}, {name})")
     with block.nested("if tx == 0") as inner:
         threads.report(inner, threads.own_lane(block), f"{name}[0, 0]")
+
+
+def _meeting_sides(block):
+    """Two groups of waves meet at a barrier of the user's, and the first needs more of them."""
+    count, shape = block.draft.setting.threads, tiles.any_shape(block)
+    with block.nested(f"if tx < {count // 2}", team=range(count // 2)) as side:
+        tile, target = _plain_tile(block, shape, "float32"), tiles.output(side, shape, "float32")
+        fills.copied(side, tile)
+        with side.nested(f"for i, j in T.Parallel{shape}") as body:
+            body.add(f"{target.at('i', 'j')} = {tile.at(f'{shape[0] - 1} - i', 'j')}")
+        side.add("T.sync_threads()")
+    with block.nested("else", team=range(count // 2, count)) as side:
+        side.add("T.sync_threads()")
 
 
 def _gather(block):

@@ -36,6 +36,7 @@ _THEMES = {
     "overlap": 3,
     "recurrence": 2,
     "in place": 2,
+    "rows": 1.5,
     "vectors": 6,
     "dynamic tiles": 4,
     "laid-out views": 2.5,
@@ -90,7 +91,7 @@ class Setting:
     @classmethod
     def drawn(cls, rng):
         chip, theme = rng.choice(list(_LDS_BYTES)), weighted(rng, _THEMES)
-        if rng.random() < 0.06:
+        if theme != "rows" and rng.random() < 0.06:
             threads, operand = rng.choice((256, 512)), rng.choice(("float16", "float32"))
             extents = rng.choice(_LONG_TRIPS[threads, size_of((), operand)])
             return cls(chip, threads, extents, operand, multiplies=True, large=True, theme=theme)
@@ -165,6 +166,12 @@ class Draft:
         self._grid, self._axes, self.group = groups, "bx", Index("bx", groups)
         if self.chance(0.8 if self.setting.large else 0.2):
             self._grid = f"T.ceildiv({self.scalar(groups * 8 - self.rng.randrange(8))}, 8)"
+
+    def split_into_rows(self, rows):
+        """Each row of threads then takes the place of a workgroup."""
+        self.threads, self.notes["BY_ROWS"] = (self.setting.threads // rows, rows), True
+        self.group = Index(f"{self.group.term} * {rows} + ty", self.group.reach * rows)
+        self.declarations.append("ty = T.get_thread_binding(1)")
 
     def chance(self, probability):
         return self.rng.random() < probability

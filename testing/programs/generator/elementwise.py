@@ -129,13 +129,12 @@ def _temporary(lane, body):
 
 
 def _local_array(lane, body):
-    """A temporary of two elements, of which the iteration picks one."""
+    """A temporary of two elements. TileLang lets no coordinate pick one."""
     first, second = lane.value(0), lane.value(0)
     name = body.draft.declare("l", "local", (2,), lane.dtype)
     body.add(f"{name}[0] = {first}", f"{name}[1] = {second}")
-    which = body.rng.choice(
-        (f"{name}[{lane.coordinates[-1].term} % 2]", f"({name}[0] + {name}[1])")
-    )
+    step = body.early(lane.block.indices).term
+    which = body.rng.choice((f"{name}[{step} % 2]", f"({name}[0] + {name}[1])"))
     lane.locals.append(Value(which, first.size + second.size))
 
 

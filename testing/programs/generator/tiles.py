@@ -174,9 +174,9 @@ def _fragment_layouts(block, rows, columns):
 
 def skewed_layout(block, rows, columns):
     """Each round of threads starts one further on, which no choice of digits describes."""
-    flat, threads = f"(i * {columns} + j)", block.draft.setting.threads
+    flat, threads = f"(a * {columns} + b)", block.draft.setting.threads
     place = f"({flat} + {flat} // {threads}) % {threads}, {flat} // {threads}"
-    return f"T.Fragment(({rows}, {columns}), forward_fn=lambda i, j: ({place}))"
+    return f"T.Fragment(({rows}, {columns}), forward_fn=lambda a, b: ({place}))"
 
 
 def ring(block, shape, dtype):

@@ -169,7 +169,7 @@ def _call(call, dtype, frame, lanes):
         return np.float64(np.inf)
     if name == "launch_thread_idx":
         axis, counts = int(call.args[0]), frame.launch.threads
-        return lanes // prod(counts[:axis]) % prod(counts[axis : axis + 1])
+        return (frame.first + lanes) // prod(counts[:axis]) % prod(counts[axis : axis + 1])
     if name == "large_uint_imm":
         low, high = map(int, call.args)
         return np.uint64(high << 32 | low)

@@ -141,8 +141,10 @@ def _earlier_sums(groups, values, backward):
 
 
 class Threads(Frame):
-    def __init__(self, launch, group, count):
+    def __init__(self, launch, group, count, first=0):
         super().__init__(launch, group, count)
+        self.first = first
+        """The number of the first in its workgroup."""
         self.partial = {}
         """Variables of which only the sum over a team of threads is known, and those teams."""
 

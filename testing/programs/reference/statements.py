@@ -18,11 +18,12 @@ _MOST_TRIPS = 2000
 _WAITS = ("tvm_storage_sync", "ptx_commit_group", "ptx_wait_group")
 
 
-def run(function, arguments, backward=False):
+def run(function, arguments, backward=False, by_rows=False):
     """Changes the arrays among `arguments` as the function would.
 
     Returns whether an atomic gave back a value. The result may then depend on the order of lanes
-    and of workgroups, which `backward` reverses.
+    and of workgroups, which `backward` reverses. With `by_rows`, each row of threads runs the
+    kernel as a workgroup would.
     """
     launch = Launch(backward)
     for parameter, argument in zip(function.params, arguments, strict=True):
@@ -36,12 +37,14 @@ def run(function, arguments, backward=False):
         grid[body.loop_var] = range(int(evaluate(body.extent, Threads(launch, 0, 1), np.arange(1))))
         body = body.body
     launch.threads = tuple(map(int, body.seq[-1].block.annotations["tl.launch_threads"]))
-    count = prod(launch.threads)
+    count = launch.threads[0] if by_rows else prod(launch.threads)
+    if by_rows and any("shared" in b.scope() for b in body.seq[-1].block.alloc_buffers):
+        raise Undefined("rows of threads that pick their own tiles share one in LDS")
 
-    places = list(itertools.product(*grid.values()))
+    places = list(itertools.product(range(0, prod(launch.threads), count), *grid.values()))
     with np.errstate(all="ignore"):
-        for group, place in enumerate(places[::-1] if backward else places):
-            threads = Threads(launch, group, count)
+        for group, (first, *place) in enumerate(places[::-1] if backward else places):
+            threads = Threads(launch, group, count, first)
             threads.values.update(zip(grid, map(np.int64, place), strict=True))
             _execute(body, threads, np.arange(count))
     launch.accesses.require_independence()
