@@ -4,9 +4,10 @@ import os
 import time
 
 import pytest
+import tilelang
 
 from . import workers
-from .check import CRASHED, INVALID, RIGHT, WRONG, Outcome, check
+from .check import CRASHED, DECLINED, INVALID, REFUSED, RIGHT, WRONG, Outcome, check
 from .command import main
 from .generator import draw
 from .program import Program
@@ -46,6 +47,22 @@ def test_one_wrong_element_is_noticed():
 
 def test_the_compiler_is_not_blamed_for_an_undefined_program():
     assert check(SOURCE.replace("T.clear(f)", "pass")).verdict == INVALID
+
+
+@pytest.mark.parametrize(
+    ("allowed", "message", "verdict"),
+    [
+        (["call"], "A and B overlap", DECLINED),
+        (["call"], "A overlaps another argument", REFUSED),
+        (["kernel"], "A and B overlap", REFUSED),
+    ],
+)
+def test_only_a_refusal_that_is_allowed_and_clear_passes(monkeypatch, allowed, message, verdict):
+    def refuse(*_):
+        raise ValueError(message)
+
+    monkeypatch.setattr(tilelang.JITKernel, "__call__", refuse)
+    assert check(f"{SOURCE}OVERLAP = ('A', 'B', 0)\nMAY_REFUSE = {allowed}").verdict == verdict
 
 
 def test_shrinking_keeps_the_fault_and_what_makes_it_defined():

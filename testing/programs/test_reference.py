@@ -1,10 +1,12 @@
 """The reference against torch, and the programs that it must reject."""
 
 import ast
+import math
 import sys
 import textwrap
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -17,6 +19,7 @@ import tilelang.language as T
 CHIP, UNORDERED = "gfx942", {unordered}
 VALUES = dict(M=40, Rows=[2, 0, 7, 1], n=3)
 M = T.dynamic("M")
+{settings}
 
 @T.prim_func
 def main(
@@ -26,19 +29,21 @@ def main(
     D: T.Tensor((128,), "float32"),
     n: T.int32,
 ):
-    with T.Kernel({groups}, threads=128) as bx:
+    with T.Kernel({groups}, threads={threads}) as bx:
         tx = T.get_thread_binding()
         s = T.alloc_shared((16, 16), "float16")
         f = T.alloc_fragment((16, 16), "float32")
         r = T.alloc_fragment((16,), "float32")
         v = T.alloc_var("float32", init=0)
+        own = T.alloc_local((2,), "float32")
 {body}
 """
 
 
-def program(body, groups=1, unordered=()):
+def program(body, groups=1, unordered=(), threads=128, settings=""):
     body = textwrap.indent(textwrap.dedent(body), " " * 8)
-    return Program(KERNEL.format(body=body, groups=groups, unordered=unordered))
+    options = {"groups": groups, "unordered": unordered, "threads": threads, "settings": settings}
+    return Program(KERNEL.format(body=body, **options))
 
 
 def run(body, **options):
@@ -128,6 +133,69 @@ def test_a_list_filled_through_a_counter_is_defined_but_for_its_order():
         program(body)
 
 
+def test_a_constant_is_the_nearest_number_of_its_type():
+    made = program(
+        f"""
+        T.fill(D[0:64], {math.pi})
+        T.fill(D[64:128], -0.0)
+        """,
+        settings="BITWISE = ['D']",
+    )
+    results = made.arguments() | {"D": np.repeat(np.float32([math.pi, -0.0]), 64)}
+    assert made.difference(results) is None
+    results["D"][64] = 0.0
+    assert made.difference(results).startswith("1 of 128 in D")
+
+
+def test_threads_in_three_dimensions_have_their_own_arrays():
+    _, _, before, _, d = run(
+        """
+        t = tx + T.get_thread_binding(1) * 16 + T.get_thread_binding(2) * 64
+        T.copy(D[t % 64 * 2 : t % 64 * 2 + 2], own)
+        D[t] = own[t // 64] + T.get_thread_binding(1)
+        """,
+        threads=(16, 4, 2),
+    )
+    assert torch.equal(d, before.view(64, 2).T.flatten() + torch.arange(128) // 16 % 4)
+
+
+def test_vectors_are_runs_of_scalars():
+    _, _, before, _, d = run("""
+        pairs = T.view(D, (64,), "float32x2")
+        if tx < 64:
+            pair = pairs[63 - tx] * T.Broadcast(T.float32(3), 2)
+            D[T.Ramp(tx * 2, 1, 2)] = T.Shuffle([pair], [1, 0])
+    """)
+    assert torch.equal(d, before.flip(0) * 3)
+
+
+def test_a_named_slice_is_the_slice():
+    a, _, _, c, _ = run("""
+        T.copy(A[0, 0], s)
+        half = s[:, 8:16]
+        T.gemm(half, half, f, transpose_B=True, clear_accum=True)
+        T.copy(f, C)
+    """)
+    assert torch.equal(c, a[:16, 8:] @ a[:16, 8:].T)
+
+
+def test_a_scalar_takes_a_fragments_element_once():
+    _, _, before, _, d = run("""
+        T.fill(r, 5)
+        for k in T.Pipelined(n, num_stages=2):
+            D[0] += r[0]
+    """)
+    assert d[0] == before[0] + 15
+
+
+def test_overlapping_arguments_are_one_memory():
+    overlap = "OVERLAP = ('C', 'D', 16)"
+    _, _, _, c, d = run("T.clear(C)\nD[tx] += tx", settings=overlap)
+    assert d.tolist() == c[1:9].flatten().tolist() == list(range(128))
+    with pytest.raises(Undefined, match="two threads conflict"):
+        program("D[tx] = C[tx // 16, tx % 16]", settings=overlap)
+
+
 EACH = "for i, j in T.Parallel(16, 16):\n    "
 
 
@@ -148,6 +216,10 @@ EACH = "for i, j in T.Parallel(16, 16):\n    "
         (EACH + "v += i\nD[tx] = v", "share of the sum"),
         (EACH + "v = i\nD[tx] = v", "has no value"),
         ("if tx < 32:\n    T.clear(s)", "part of a wave"),
+        ("D[0] += 1", "two threads conflict"),
+        ("T.clear(r)\nD[0] = r[0] + tx", "two threads conflict"),
+        ("T.clear(own)\n" + EACH + "C[i, j] = own[0]", "read before it is written"),
+        ("T.assume(M % 16 == 0)", "assumption is false"),
         ("while v < 1:\n    D[tx] = 0", "does not end"),
     ],
 )
