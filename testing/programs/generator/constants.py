@@ -11,7 +11,7 @@ from .draft import weighted
 from .values import domain
 
 _TYPES = {"float32": 5, "float64": 4, "float16": 2, "bfloat16": 2, "int32": 1, "int64": 1.5}
-_RARE_TYPES = ("uint32", "uint64", "int16", "int8", "float8_e4m3fn", "float8_e5m2fnuz")
+_RARE_TYPES = ("uint32", "uint64", "int16", "int8", "float8_e4m3fn", "float8_e5m2")
 
 
 def statement(block):

@@ -25,7 +25,7 @@ def _gather(block, matrix):
     line = tiles.allocate(block, "fragment", (matrix.shape[1 - dim],), dtype)
     block.add(f"T.reduce_{kind}({matrix.name}, {line.name}, dim={dim})")
 
-    scope = weighted(rng, {"fragment": 3, "shared": 2, "global": 1.5})
+    scope = weighted(rng, {"fragment": 3, "shared": 4, "global": 2})
     total, home = tiles.allocate(block, scope, (1,), dtype), block.outer()
     if scope != "global":
         fills.constant(home, total)
