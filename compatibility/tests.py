@@ -12,6 +12,7 @@ ASSERTS_STOCK = {
     "test_sub_wavefront_block_size_raises_instead_of_crashing",
     "test_gfx950_cp_async_gs_16_in_codegen",
     "test_static_fp4_shared_allocation_uses_packed_extent",
+    "test_static_packed_int4_shared_allocation_rounds_up",
     "test_issue_1734",
     "test_spill_pricing_no_false_positive_on_strided_fragment_layouts",
     "test_finalize_reducer_codegen",

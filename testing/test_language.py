@@ -281,10 +281,24 @@ def test_what_has_no_form_here_is_refused_by_name(monkeypatch, name, use):
         compiled(per_thread(body))
 
 
-@pytest.mark.parametrize("dtype", ["int4", "uint4"])
-def test_types_of_4_bits_are_refused_where_they_cannot_be_moved(dtype):
-    with pytest.raises(ValueError, match=rf"is of {dtype}, .* declare it as uint8"):
-        compiled(elementwise(lambda x, y: x, dtype), "gfx942")
+@pytest.mark.parametrize(("dtype", "least"), [("int4", -8), ("uint4", 0)])
+def test_integers_of_4_bits(dtype, least):
+    @T.prim_func
+    def main(X: T.Tensor((64,), dtype), Y: T.Tensor((64,), dtype), Z: T.Tensor((63,), "int32")):
+        with T.Kernel(1, threads=64):
+            tile = T.alloc_shared((63,), dtype)
+            for i in T.Parallel(63):
+                tile[i] = X[i + 1] + X[i]
+            for i in T.Parallel(63):
+                Z[i] = tile[62 - i]
+            T.copy(X, Y)
+
+    data = torch.arange(32, dtype=torch.uint8) * 37
+    copy, sums = torch.zeros_like(data), torch.zeros(63).int()
+    compiled(main, out_idx=None)(data, copy, sums)
+    fields = torch.stack([data & 15, data >> 4], 1).flatten().int()
+    assert torch.equal(copy, data)
+    assert torch.equal(sums.flip(0), (fields[1:] + fields[:-1] - least) % 16 + least)
 
 
 def test_parameters_that_share_an_annotation_are_refused():

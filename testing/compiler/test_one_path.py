@@ -154,6 +154,22 @@ def test_each_row_of_threads_has_its_own_copy_of_a_fragment_in_lds():
     assert_exact(compiled(main)(x, at), x[:, at])
 
 
+def test_a_threads_own_copy_does_not_part_the_rows():
+    @T.prim_func
+    def main(A: T.Tensor((32, 32), F16), C: T.Tensor((32, 32), F32)):
+        with T.Kernel(1, threads=(32, 4)):
+            x, y = T.get_thread_binding(0), T.get_thread_binding(1)
+            tile, own = T.alloc_shared((32, 32), F16), T.alloc_local((8,), F16)
+            c = T.alloc_fragment((32, 32), F32)
+            T.copy(A[x, y * 8 : y * 8 + 8], own)
+            T.copy(own, tile[x, y * 8 : y * 8 + 8])
+            T.gemm(tile, tile, c, clear_accum=True)
+            T.copy(c, C)
+
+    a = integers((32, 32))
+    assert_exact(compiled(main)(a), a.double() @ a.double())
+
+
 def test_a_launch_without_t_kernel():
     @T.prim_func
     def main(Y: T.Tensor((2, 64), "int32")):

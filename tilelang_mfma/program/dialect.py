@@ -55,14 +55,12 @@ def _check_distinct(function: tirx.PrimFunc) -> None:
 
 
 def check_packed_types(lowered: tirx.PrimFunc) -> None:
-    """Refuses accesses to elements of under a byte, for which TileLang's HIP moves a whole word."""
+    """Refuses accesses to the remaining types of under a byte. TileLang would move a whole word."""
     calls = ir.nodes(lowered.body, tirx.Call)
     addresses = {ir.id_of(call.args[0]) for call in calls if ir.op_name(call) in POINTERS}
     for access in ir.nodes(lowered.body, tirx.BufferLoad | tirx.BufferStore):
         buffer = access.buffer
-        is_own_number = ir.is_private(buffer) and access.indices[-1].dtype.lanes == 1
-        is_moved = not is_own_number and ir.id_of(access) not in addresses
-        if buffer.dtype.bits * buffer.dtype.lanes % 8 and is_moved:
+        if buffer.dtype.bits * buffer.dtype.lanes % 8 and ir.id_of(access) not in addresses:
             raise ValueError(
                 f"{buffer.name} is of {buffer.dtype}, whose elements TileLang cannot pick out in "
                 "HIP: declare it as uint8, and shift and mask"

@@ -122,7 +122,7 @@ def one_row(launch: tirx.AttrStmt) -> tuple[tirx.AttrStmt, int]:
     sizes = [int(axis.value) for axis in axes]
     total, row = prod(sizes), sizes[0]
     calls = ir.nodes(launch, tirx.Call)
-    tile_level = [call for call in calls if ir.op_name(call) == "tl.region"]
+    tile_level = [region for call in calls for region in _shared_regions(call)]
     tile_level += [f for f in ir.nodes(launch, tirx.For) if f.kind == tirx.ForKind.PARALLEL]
     if total > row and any(ir.mentions(n, [a.node.var for a in axes[1:]]) for n in tile_level):
         aligned = ceil_div(row, WAVE) * WAVE if row > WAVE else 1 << (row - 1).bit_length()
@@ -140,6 +140,12 @@ def one_row(launch: tirx.AttrStmt) -> tuple[tirx.AttrStmt, int]:
         )
     relaunched = launch if count == row else _joined(launch, axes, joined, count)
     return relaunched, prod(sizes[:joined])
+
+
+def _shared_regions(call: tirx.Call) -> list[tirx.Call]:
+    """The regions of a tile operator. One that touches a thread's own array is that thread's."""
+    regions = [argument for argument in call.args if ir.op_name(argument) == "tl.region"]
+    return [] if any(ir.is_private(region.args[0].buffer) for region in regions) else regions
 
 
 def _joined(

@@ -1,8 +1,8 @@
-"""TileLang's 4-bit float, turned into bytes that the rest of the compiler can move.
+"""TileLang's 4-bit types, turned into bytes that the rest of the compiler can move.
 
 A buffer keeps two numbers to a byte along its last axis, the first in the low bits, if every store
 to it sets whole pairs, or if its bytes can be seen: it is a tensor, or has a view or a pointer. Any
-other gets a byte for each number. Arithmetic is done in float32, and rounds at each step.
+other gets a byte for each number. Arithmetic is done in 32 bits, and narrowed at each step.
 """
 
 from __future__ import annotations
@@ -24,6 +24,7 @@ from tilelang_mfma.program.gemms import temporary
 from tilelang_mfma.program.kernel import Kernel, source_of
 from tilelang_mfma.program.nodes import Gemm, Map, Node, effects_of, expand, redirected, walk
 
+_TYPES = (FLOAT4, "int4", "uint4")
 _ARITHMETIC = (tirx.Add, tirx.Sub, tirx.Mul, tirx.Div, tirx.Min, tirx.Max)
 _COMPARISONS = (tirx.EQ, tirx.NE, tirx.LT, tirx.LE, tirx.GT, tirx.GE)
 _SET_NIBBLE = helpers.define("num::set_nibble", "microscaling", reads=(0,), writes=(0,))
@@ -32,8 +33,8 @@ _SET_NIBBLE = helpers.define("num::set_nibble", "microscaling", reads=(0,), writ
 def as_bytes(kernel: Kernel, nodes: tuple[Node, ...]) -> tuple[Kernel, tuple[Node, ...]]:
     allocated = kernel.root.alloc_buffers
     every = dict.fromkeys([*allocated, *effects_of(nodes).buffers])
-    narrow = list(filter(_is_float4, every))
-    if not narrow and not any(map(_is_float4, ir.nodes(kernel.root, tirx.Cast))):
+    narrow = list(filter(_is_nibble, every))
+    if not narrow and not any(map(_is_nibble, ir.nodes(kernel.root, tirx.Cast))):
         return kernel, nodes
     packer = _Packer(kernel)
     accesses = (a for n in walk(nodes) if not isinstance(n, Gemm) for a in n.effects.accesses)
@@ -43,7 +44,7 @@ def as_bytes(kernel: Kernel, nodes: tuple[Node, ...]) -> tuple[Kernel, tuple[Nod
         writers = [n for n in walk(nodes) if buffer.data in n.effects.writes]
         with blaming(source_of(kernel.launch), [buffer]):
             packer.adopt(buffer, writers, is_seen=len(views) > 1 or buffer.data in pointed)
-    for view in (b for b in every if b.data in packer.storage and not _is_float4(b)):
+    for view in (b for b in every if b.data in packer.storage and not _is_nibble(b)):
         data = packer.storage[view.data]
         packer.views[view] = tirx.decl_buffer(
             view.shape, view.dtype, view.name, data, view.strides, scope=view.scope()
@@ -56,24 +57,36 @@ def as_bytes(kernel: Kernel, nodes: tuple[Node, ...]) -> tuple[Kernel, tuple[Nod
 
 def with_byte_pointers(lowered: tirx.PrimFunc) -> tirx.PrimFunc:
     """For a device function, whose arguments would otherwise need TileLang's type in HIP."""
-    pointers = [p for p in lowered.params if FLOAT4 in str(p.type_annotation)]
-    if not pointers or any(map(_is_float4, ir.nodes(lowered.body, tirx.PrimExpr))):
+    pointers = [p for p in lowered.params if _points_at_nibbles(p)]
+    if not pointers or any(map(_is_nibble, ir.nodes(lowered.body, tirx.PrimExpr))):
         return lowered
-    if any(_is_float4(store.buffer) for store in ir.nodes(lowered.body, tirx.BufferStore)):
+    if any(_is_nibble(store.buffer) for store in ir.nodes(lowered.body, tirx.BufferStore)):
         return lowered
     new = {p: tirx.Var(p.name, PointerType(PrimType("uint8"), "global")) for p in pointers}
     parameters, body = [new.get(p, p) for p in lowered.params], ir.substitute(lowered.body, new)
     return tirx.PrimFunc(parameters, body, lowered.ret_type, lowered.buffer_map, lowered.attrs)
 
 
-def _is_float4(value: Any) -> bool:
-    return str(value.dtype) == FLOAT4
+def _points_at_nibbles(pointer: tirx.Var) -> bool:
+    kind = pointer.type_annotation
+    return isinstance(kind, PointerType) and _is_nibble(kind.element_type)
 
 
-def _not_computable() -> ValueError:
+def _is_nibble(value: Any) -> bool:
+    return str(value.dtype) in _TYPES
+
+
+def _narrowed(wide: tirx.PrimExpr, dtype: Any) -> tirx.PrimExpr:
+    """The four bits of a wider number, in a byte."""
+    if str(dtype) == FLOAT4:
+        return helpers.TO_E2M1.value("uint8", wide.astype("float32"))
+    return (wide.astype("int32") & 15).astype("uint8")
+
+
+def _not_computable(value: tirx.PrimExpr) -> ValueError:
     return ValueError(
-        f"a function is applied to {FLOAT4}, which has only casts, comparisons and plain "
-        "arithmetic: cast it to float32 first"
+        f"{value} is of {value.dtype}, which has only casts, comparisons and plain arithmetic: "
+        "cast its operands to a wider type first"
     )
 
 
@@ -121,8 +134,8 @@ class _Packer:
             is_seen and (buffer.data in self.kernel.layouts or not is_plain)
         ):
             raise ValueError(
-                f"{buffer.name} is of {FLOAT4}, and has rows of an odd length, a layout or a safe "
-                "value: declare it as uint8, two elements to a byte"
+                f"{buffer.name} is of {buffer.dtype}, and has rows of an odd length, a layout or a "
+                "safe value: declare it as uint8, two elements to a byte"
             )
         if is_seen or (has_pairs and all(_pairing(node) is not None for node in writers)):
             self.packed.add(buffer)
@@ -179,22 +192,25 @@ class _Packer:
             shift = self.kernel.facts.simplify(value.indices[-1] % 2 * 4)
             return (byte.astype("int32") >> shift & 15).astype("uint8")
         if isinstance(value, tirx.Cast):
-            return helpers.TO_E2M1.value("uint8", value.value.astype("float32"))
-        if isinstance(value, tirx.FloatImm):
-            return helpers.TO_E2M1.value("uint8", tirx.const(value.value, "float32"))
+            return _narrowed(value.value, value.dtype)
+        if isinstance(value, tirx.FloatImm | tirx.IntImm):
+            return _narrowed(tirx.const(value.value), value.dtype)
         if ir.op_name(value) == ir.CHOICE:
             return tirx.if_then_else(value.args[0], *map(self._code, value.args[1:]))
         if isinstance(value, tirx.Select):
             arms = value.true_value, value.false_value
             return tirx.Select(value.condition, *map(self._code, arms))
         if isinstance(value, _ARITHMETIC):
-            return helpers.TO_E2M1.value("uint8", type(value)(*map(self._wide, (value.a, value.b))))
+            return _narrowed(type(value)(self._wide(value.a), self._wide(value.b)), value.dtype)
         if value not in self.names:
-            raise _not_computable()
+            raise _not_computable(value)
         return self.names[value]
 
     def _wide(self, value: tirx.PrimExpr) -> tirx.PrimExpr:
-        return helpers.FROM_E2M1.value("float32", self._code(value))
+        if str(value.dtype) == FLOAT4:
+            return helpers.FROM_E2M1.value("float32", self._code(value))
+        bits = self._code(value).astype("int32")
+        return (bits ^ 8) - 8 if str(value.dtype) == "int4" else bits
 
     def _stored(self, store: tirx.BufferStore) -> tirx.Stmt:
         """One number, whose neighbour in the byte may be another thread's to set."""
@@ -208,26 +224,27 @@ class _Packer:
     def _converted(self, code: Any) -> Any:
         def change(node: Any) -> Any:
             if isinstance(node, tirx.Call):
-                if ir.op_name(node) not in POINTERS or not _is_float4(node.args[0]):
+                if ir.op_name(node) not in POINTERS or not _is_nibble(node.args[0]):
                     return None
                 target, *rest = node.args
                 return tirx.Call(node.dtype, node.op, [ir.load(*self._byte_of(target)), *rest])
             if isinstance(node, _COMPARISONS):
-                is_narrow = _is_float4(node.a)
+                is_narrow = _is_nibble(node.a)
                 return type(node)(self._wide(node.a), self._wide(node.b)) if is_narrow else None
-            if not _is_float4(node.value):
+            if not _is_nibble(node.value):
                 return None
             if isinstance(node, tirx.BufferStore):
                 return self._stored(node)
             if isinstance(node, tirx.Bind):
                 bits = self._code(node.value)
                 return tirx.Bind(self.names.setdefault(node.var, tirx.Var("code", "uint8")), bits)
-            return self._wide(node.value).astype(node.dtype)
+            wide = self._wide(node.value)
+            return tirx.Cast(node.dtype, wide) if _is_nibble(node) else wide.astype(node.dtype)
 
         kinds = ("Cast", "BufferStore", "Bind", "Call", *(kind.__name__ for kind in _COMPARISONS))
         result = ir.substitute(ir.rewrite(code, change, *kinds), self.storage)
-        if any(map(_is_float4, ir.nodes(result, tirx.PrimExpr))):
-            raise _not_computable()
+        if left := list(filter(_is_nibble, ir.nodes(result, tirx.PrimExpr))):
+            raise _not_computable(left[0])
         return result
 
     def _gemm(self, node: Gemm) -> list[Node]:
@@ -235,7 +252,7 @@ class _Packer:
         operands, formats = list(call.operands), list(call.formats)
         transposed = list(call.transposed)
         for side, region in enumerate(call.operands[:2]):
-            if not _is_float4(region.buffer):
+            if str(region.buffer.dtype) != FLOAT4:
                 continue
             shape = call.stored_shape(side)
             if shape[1] % 2 or call.preshuffled[side] or formats[side]:
