@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -49,12 +50,24 @@ def byte_view(tensor: torch.Tensor) -> np.ndarray:
     return bytes_of(tensor).numpy() if tensor.numel() else np.empty(0, np.uint8)
 
 
+def span_of(tensor: torch.Tensor) -> int:
+    """The number of bytes from the first element to the last, gaps included."""
+    if tensor.is_contiguous():  # As every empty tensor is.
+        return tensor.nbytes
+    last = sum(map(operator.mul, tensor.shape, strides := tensor.stride())) - sum(strides)
+    return (last + 1) * tensor.element_size()
+
+
 def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
     """The memory from the first element to the last, gaps included. Not a copy."""
-    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
     start = int(tensor.storage_offset()) * tensor.element_size()
-    size = (last + 1) * tensor.element_size() if tensor.numel() else 0
-    return _over(tensor.untyped_storage(), torch.uint8, start, (size,), (1,))
+    return _over(tensor.untyped_storage(), torch.uint8, start, (span_of(tensor),), (1,))
+
+
+def snapshot(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy with the same strides."""
+    memory = bytes_of(tensor).clone().untyped_storage()
+    return _over(memory, tensor.dtype, 0, tensor.shape, tensor.stride())
 
 
 def copies(values: Sequence[Any], device: str) -> list[Any]:

@@ -108,11 +108,12 @@ class Executable:
         """
         values = self.signature.made_up_inputs(sizes) if inputs is None else inputs
         scope = self.signature.check(values, ("cpu",))
+        values = self.signature.overlaps.resolved(values)
         return self._launches(self.signature.with_outputs(values, scope, poison=False))
 
     def __call__(self, *inputs: Any) -> Any:
         scope = self.signature.check(inputs, ("cpu", "cuda"))
-        with staged(inputs, "cpu") as local:
+        with staged(self.signature.overlaps.resolved(inputs), "cpu") as local:
             values = self.signature.with_outputs(local, scope)
             launches = self._launches(values)
             announce_simulator(self.build.arch)

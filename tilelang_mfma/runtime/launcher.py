@@ -56,6 +56,7 @@ class Launcher:
             if len(self._forms) >= _MOST_FORMS:
                 self._forms.clear()
             form = self._forms[key] = self._form(values)
+        values = signature.overlaps.resolved(values)
         for position, sizes in form.restrided.items():
             values[position] = values[position].as_strided(*sizes)
         for index, sizes in form.outputs.items():

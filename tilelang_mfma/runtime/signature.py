@@ -18,6 +18,7 @@ from tilelang_mfma.arch import find_arch
 
 from .devices import byte_view
 from .expressions import Scope, convert, tirx, variables
+from .overlaps import Overlaps
 
 _PACKED = {torch.uint8, torch.int8, getattr(torch, "float4_e2m1fn_x2", torch.uint8)}
 """What may hold a type narrower than a byte."""
@@ -76,6 +77,8 @@ class Signature:
         self.outputs = tuple(outputs)
         self.inputs = tuple(p for i, p in enumerate(self.parameters) if i not in self.outputs)
         self._names = _names(func)
+        names = {i: p.name for i, p in enumerate(self.parameters) if i not in self.outputs}
+        self.overlaps = Overlaps(func, names)
 
     def check_count(self, values: Sequence[Any]) -> None:
         if len(values) != len(self.inputs):
