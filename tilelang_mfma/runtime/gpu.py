@@ -85,8 +85,9 @@ def _explained(
                     f"{signature.name}: {parameter.name} does not start at a multiple of "
                     f"{alignment} bytes: pass .clone(), or use the default execution_backend"
                 )
+        values = signature.overlaps.resolved(inputs)
         try:
-            return call(*inputs, **options)
+            return call(*values, **options)
         except (RuntimeError, TypeError, ValueError):
             signature.check(inputs, ("cuda",))
             raise

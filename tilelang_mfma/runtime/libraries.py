@@ -23,9 +23,10 @@ from tilelang_mfma.arch import ARCHS
 from . import targets
 from .adapter import build_options, settings_of
 from .executable import Executable
-from .expressions import tirx, tvm
+from .expressions import tvm
 from .launcher import Launcher
 from .lowered import Lowered, as_json, lowering
+from .overlaps import header_of
 from .signature import Signature
 
 _VERSION = 1
@@ -94,8 +95,7 @@ def export(kernel: Any, path: str | os.PathLike[str]) -> None:
         build = toolchain.build_for_gpu(artifact.kernel_source, *build_options(kernel))
         module = engine.host_codegen(artifact.host_mod, context)
         module.import_module(engine.device_codegen(artifact.device_mod, context))
-    header = tirx.PrimFunc(function.params, tirx.Evaluate(0), buffer_map=function.buffer_map)
-    header = header.with_attr("global_symbol", function.attrs["global_symbol"])
+    header = header_of(function, kernel.out_idx)
     lowered = dataclasses.replace(Lowered.from_artifact(artifact), source="")
 
     (target := Path(path)).parent.mkdir(parents=True, exist_ok=True)
