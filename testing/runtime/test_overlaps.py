@@ -310,9 +310,10 @@ def test_every_way_to_call_a_kernel_checks(request, tmp_path, way):
     else:
         kernel = tilelang.compile(function, target=hip())
     x, ids = integers(9, 128, dtype=torch.float32), torch.zeros(8).int()
-    expected = x[:8].roll(64, 1)
-    kernel(x[:8], x[:8], ids)
-    assert torch.equal(x[:8], expected)
+    for _ in range(2):
+        expected = x[:8].roll(64, 1)
+        kernel(x[:8], x[:8], ids)
+        assert torch.equal(x[:8], expected)
     with pytest.raises(ValueError, match="f: X and Y overlap"):
         kernel(x[:8], x[1:], ids)
 

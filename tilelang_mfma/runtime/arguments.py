@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from tilelang import tvm
 
-from tilelang_mfma.arch import ALIGNMENT
+from tilelang_mfma.arch import ALIGNMENT, MAX_THREADS
 from tilelang_mfma.device import ir
 
 from .expressions import operation, tirx
+from .grids import CHECK_GRID, grid_limits
 
 ALIGNED_COPY, WORKSPACE = "tilelang_mfma.aligned_copy", "tilelang_mfma.workspace"
 """What host code calls for memory. Saved libraries hold these names."""
@@ -61,10 +62,12 @@ def fit_launcher(mod: Any) -> Any:
         symbol, *values = call.args
         for index, parameter in enumerate(kernel.params):
             values[index] = values[index].astype(_packed_as(parameter))
-        sizes = zip(kernel.attrs[_LAUNCH], values[len(kernel.params) :], strict=False)
+        sizes = dict(zip(kernel.attrs[_LAUNCH], values[len(kernel.params) :], strict=False))
         # The launcher would make a grid of 0 one of 1.
-        tests = [n > 0 for tag, n in sizes if tag.startswith("blockIdx") and not _is_positive(n)]
-        return ir.when(tests, tirx.Evaluate(tirx.Call(call.dtype, call.op, [symbol, *values])))
+        grid = [n for tag, n in sizes.items() if tag.startswith("blockIdx")]
+        tests = [n > 0 for n in grid if not _is_positive(n)]
+        started = tirx.Evaluate(tirx.Call(call.dtype, call.op, [symbol, *values]))
+        return ir.when(tests, ir.sequence([*_grid_checks(symbol, sizes), started]))
 
     result = mod.clone()
     for var, function in mod.functions.items():
@@ -89,6 +92,19 @@ def with_torch_workspaces(host: Any) -> Any:
         )
 
     return host.with_body(ir.rewrite(host.body, allocate, "AllocBuffer"))
+
+
+def _grid_checks(symbol: Any, sizes: Mapping[str, Any]) -> list[Any]:
+    """HIP's own refusal of a grid says only "invalid argument"."""
+    one = tirx.const(1)
+    grid = [sizes.get(f"blockIdx.{axis}", one).astype("int64") for axis in "xyz"]
+    threads = sizes.get("threadIdx.x", one)
+    limits = grid_limits(threads.value if _is_positive(threads) else MAX_THREADS)
+    pairs = zip(grid, limits, strict=True)
+    tests = [n > most for n, most in pairs if not isinstance(n, tirx.IntImm) or n.value > most]
+    arguments = [tirx.StringImm(CHECK_GRID), symbol, threads, *grid]
+    check = tirx.Evaluate(tirx.Call("int32", "tirx.tvm_call_packed", arguments))
+    return [ir.when([tirx.any(*tests)], check)] if tests else []
 
 
 def _is_packed(call: Any) -> bool:

@@ -18,6 +18,7 @@ from tilelang_mfma.device.assertions import message_on
 
 from . import printing
 from .devices import staged
+from .grids import check_grid
 from .host import Call, run_host
 from .lowered import Lowered
 from .pointers import with_pointees
@@ -116,6 +117,8 @@ class Executable:
         with staged(self.signature.overlaps.resolved(inputs), "cpu") as local:
             values = self.signature.with_outputs(local, scope)
             launches = self._launches(values)
+            for launch in launches:
+                check_grid(launch.symbol, launch.grid, launch.block[0])
             announce_simulator(self.build.arch)
             self.last_runs = tuple(launch.run() for launch in launches)
         device = next((value.device for value in inputs if isinstance(value, torch.Tensor)), "cpu")

@@ -14,7 +14,6 @@ from enum import IntEnum
 from typing import Any
 
 import numpy as np
-from tilelang import tvm
 
 from tilelang_mfma import sim
 from tilelang_mfma.arch import ALIGNMENT
@@ -22,6 +21,7 @@ from tilelang_mfma.arch import ALIGNMENT
 from .arguments import ALIGNED_COPY
 from .devices import byte_view
 from .expressions import Scope, convert, tirx, unsupported
+from .grids import CHECK_GRID
 from .signature import POISON, Parameter
 
 _ROCM_DEVICE = 10
@@ -74,15 +74,15 @@ def _slot(parameter: Parameter, value: Any) -> dict[_Field, Any]:
 
 
 def _dl_tensor(parameter: Parameter, tensor: Any) -> dict[_Field, Any]:
-    dtype = tvm.DataType(parameter.dtype)
+    code, bits, lanes = parameter.dlpack_dtype
     return {
         _Field.DATA: _memory_of(parameter, tensor),
         _Field.SHAPE: tuple(tensor.shape),
         _Field.STRIDES: tensor.stride(),
         _Field.NDIM: tensor.ndim,
-        _Field.CODE: dtype.type_code,
-        _Field.BITS: dtype.bits,
-        _Field.LANES: dtype.lanes * parameter.packing,
+        _Field.CODE: code,
+        _Field.BITS: bits,
+        _Field.LANES: lanes,
         _Field.BYTE_OFFSET: 0,
         _Field.DEVICE_ID: 0,
         _Field.DEVICE_TYPE: _ROCM_DEVICE,
@@ -151,7 +151,7 @@ class _Interpreter(Scope):
                 self.calls.append(Call(symbol, tuple(values)))
             case "tvm_call_packed", symbol, memory if symbol == ALIGNED_COPY:
                 return replace(memory, skew=0)
-            case "tvm_call_packed", symbol, *_ if symbol != "__tvm_set_device":
+            case "tvm_call_packed", symbol, *_ if symbol not in ("__tvm_set_device", CHECK_GRID):
                 raise unsupported(node)
         return 0
 

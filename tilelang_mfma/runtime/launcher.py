@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 import tvm_ffi
 from tilelang.jit.adapter.base import BaseKernelAdapter
 
-from . import devices
+from . import devices, dlpack
 from .arguments import ALIGNED_COPY, WORKSPACE
 from .expressions import convert, variables
 from .signature import Parameter, Signature, Sizes
 
 _MOST_FORMS = 1024
+_MOST_ADDRESSES = 256
 _ROCM = tvm_ffi.DLDeviceType.kDLROCM
 
 
@@ -27,11 +29,16 @@ class _Form:
     """What is the same for all calls whose tensors differ only in where they start."""
 
     device: torch.device
-    has_tensors: bool
-    restrided: Mapping[int, Sizes]
-    """By position among the inputs."""
+    gpu: tvm_ffi.Device
+    """The same, as host code knows it."""
+    stream: Callable[[], int]
+    """Gives torch's current one there."""
+    formats: Sequence[dlpack.Format | None]
+    """For each parameter that is given a tensor with a shape."""
     outputs: Mapping[int, Sizes]
     """By position among the parameters, in that order."""
+    accepted: set[tuple[int, ...]] = field(default_factory=set)
+    """The tensors' addresses in earlier calls that overlaps did not change."""
 
 
 _CALL: ContextVar[tuple[torch.device, list[Any]]] = ContextVar("call")
@@ -56,16 +63,14 @@ class Launcher:
             if len(self._forms) >= _MOST_FORMS:
                 self._forms.clear()
             form = self._forms[key] = self._form(values)
-        values = signature.overlaps.resolved(values)
-        for position, sizes in form.restrided.items():
-            values[position] = values[position].as_strided(*sizes)
+        values = self._resolved(form, values)
         for index, sizes in form.outputs.items():
             dtype = signature.parameters[index].torch_dtype
             values.insert(index, torch.empty_strided(*sizes, dtype=dtype, device=form.device))
-        arguments = list(map(_passed, signature.parameters, values))
+        arguments = list(map(_passed, signature.parameters, values, form.formats))
         token = _CALL.set((form.device, values))
         try:
-            with _on_its_device(form.device), _on_its_stream(form):
+            with _on_its_device(form.device), tvm_ffi.use_raw_stream(form.gpu, form.stream()):
                 self._host(*arguments)
         finally:
             _CALL.reset(token)
@@ -77,6 +82,17 @@ class Launcher:
         is_foreign = not isinstance(value, torch.Tensor) and hasattr(value, "__dlpack__")
         return torch.from_dlpack(value) if is_foreign else value
 
+    def _resolved(self, form: _Form, values: list[Any]) -> list[Any]:
+        addresses = tuple([value.data_ptr() for value in values if isinstance(value, torch.Tensor)])
+        if addresses in form.accepted:
+            return values
+        resolved = self.signature.overlaps.resolved(values)
+        if len(form.accepted) >= _MOST_ADDRESSES:
+            form.accepted.clear()
+        if all(map(operator.is_, resolved, values)):
+            form.accepted.add(addresses)
+        return resolved
+
     def _form(self, values: Sequence[Any]) -> _Form:
         signature = self.signature
         values = [
@@ -86,18 +102,28 @@ class Launcher:
         scope = signature.check(values, ("cuda", "cpu"))
         places = (value.device for value in values if isinstance(value, torch.Tensor))
         device = next(places, None) or BaseKernelAdapter.get_current_device_functor()()
-        if tvm_ffi.from_dlpack(torch.empty(0, device=device)).device.dlpack_device_type() != _ROCM:
+        with _on_its_device(device):
+            place = dlpack.device_of(device)
+        if place[0] != _ROCM:
             signature.check(values, ("cuda",))
         if device.type == "cuda" and (chip := devices.chip_of(device.index)) != self._chip:
             raise ValueError(
                 f"{signature.name} is compiled for {self._chip}, but {device} is a {chip}: "
                 f"move the tensors, or compile it for {chip}"
             )
-        outputs = {i: signature.sizes(signature.parameters[i], scope) for i in signature.outputs}
-        given = zip(signature.inputs, values, strict=True)
-        has_tensors = bool(outputs) or any(p.shape is not None and x is not None for p, x in given)
-        restrided = signature.restrided(values, scope)
-        return _Form(device, has_tensors, restrided, dict(sorted(outputs.items())))
+        absent = {p for p, value in zip(signature.inputs, values, strict=True) if value is None}
+        sizes = {
+            index: signature.sizes(parameter, scope)
+            for index, parameter in enumerate(signature.parameters)
+            if parameter.shape is not None and parameter not in absent
+        }
+        formats = [
+            dlpack.Format(place, p.dlpack_dtype, *map(tuple, sizes[i])) if i in sizes else None
+            for i, p in enumerate(signature.parameters)
+        ]
+        outputs = {index: sizes[index] for index in sorted(signature.outputs)}
+        stream = BaseKernelAdapter.get_current_stream_functor(torch.device("cuda", place[1]))
+        return _Form(device, tvm_ffi.Device(*place), stream, formats, outputs)
 
 
 def _outline(value: Any, gives_a_size: bool) -> Any:
@@ -107,26 +133,19 @@ def _outline(value: Any, gives_a_size: bool) -> Any:
     return value if gives_a_size else type(value)
 
 
-def _passed(parameter: Parameter, value: Any) -> Any:
-    if parameter.shape is not None:
-        return value
+def _passed(parameter: Parameter, value: Any, form: dlpack.Format | None) -> Any:
+    if form is not None:
+        return dlpack.described(value.data_ptr(), form)
     if isinstance(value, torch.Tensor):
         return ctypes.c_void_p(value.data_ptr())
-    return convert(value, "int64") if parameter.dtype == "uint64" else value
+    is_wide = parameter.is_scalar and parameter.dtype == "uint64"
+    return convert(value, "int64") if is_wide else value
 
 
 def _on_its_device(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     """Host code switches to its tensors' device, and would stay there."""
     is_current = device.type != "cuda" or device.index == torch.cuda.current_device()
     return contextlib.nullcontext() if is_current else torch.cuda.device(device)
-
-
-def _on_its_stream(form: _Form) -> contextlib.AbstractContextManager[Any]:
-    """Host code learns of the stream from a tensor, but not from a bare pointer."""
-    if form.has_tensors or form.device.type != "cuda":
-        return contextlib.nullcontext()
-    stream = torch.cuda.current_stream(form.device).cuda_stream
-    return tvm_ffi.use_raw_stream(tvm_ffi.Device(_ROCM, form.device.index), stream)
 
 
 def _lent(memory: torch.Tensor) -> ctypes.c_void_p:

@@ -20,7 +20,7 @@ from .devices import byte_view
 from .expressions import Scope, convert, tirx, variables
 from .overlaps import Overlaps
 
-_PACKED = {torch.uint8, torch.int8, getattr(torch, "float4_e2m1fn_x2", torch.uint8)}
+_PACKED = {torch.uint8, torch.int8, torch.float4_e2m1fn_x2}
 """What may hold a type narrower than a byte."""
 
 _BOOLS = {torch.bool, torch.uint8, torch.int8}
@@ -55,6 +55,12 @@ class Parameter:
     @functools.cached_property
     def torch_dtype(self) -> torch.dtype:
         return tile_dtype(self.dtype).as_torch()
+
+    @functools.cached_property
+    def dlpack_dtype(self) -> tuple[int, int, int]:
+        """The code, bits and lanes of one of torch's elements."""
+        dtype = tile_dtype(self.dtype)
+        return dtype.type_code, dtype.bits, dtype.lanes * self.packing
 
     def takes(self, dtype: torch.dtype) -> bool:
         if self.dtype == "bool":
@@ -115,19 +121,12 @@ class Signature:
             strides[:-1] = [step // parameter.packing for step in strides[:-1]]
         return shape, strides
 
-    def restrided(self, values: Sequence[Any], scope: Scope) -> dict[int, Sizes]:
-        """Checked inputs whose strides differ from the kernel's, where those address nothing."""
-        wanted = {
-            position: self.sizes(parameter, scope)
-            for position, parameter in enumerate(self.inputs)
-            if parameter.shape is not None and values[position] is not None
-        }
-        return {at: sizes for at, sizes in wanted.items() if sizes[1] != [*values[at].stride()]}
-
     def with_outputs(self, values: Sequence[Any], scope: Scope, poison: bool = True) -> list[Any]:
         """A value for every parameter: the inputs, with new CPU tensors among them."""
-        views = {at: values[at].as_strided(*s) for at, s in self.restrided(values, scope).items()}
-        given = (views.get(position, value) for position, value in enumerate(values))
+        given = (  # Strides that address nothing may differ from the kernel's.
+            value if p.shape is None or value is None else value.as_strided(*self.sizes(p, scope))
+            for p, value in zip(self.inputs, values, strict=True)
+        )
         result = []
         for index, parameter in enumerate(self.parameters):
             result.append(self._zeros(parameter, scope) if index in self.outputs else next(given))
