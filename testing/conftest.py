@@ -90,6 +90,7 @@ def gpu(request):
     with standin.install().present() as machine:
         machine.hip.calls.clear()
         machine.hip.launches.clear()
+        machine.exported.clear()
         yield machine
 
 

@@ -1,19 +1,24 @@
-"""The manual's snippets run, and its links lead somewhere.
+"""The manual's snippets and examples run, and its links lead somewhere.
 
 A page's `python` blocks run in order, as one module. A fragment takes another fence, such as `py`.
 """
 
 import re
 import runpy
+import sys
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import pytest
+import standin
+import torch
 
 import tilelang_mfma
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+EXAMPLES = sorted({*ROOT.glob("examples/*.py")} - {ROOT / "examples/language_model.py"})
+"""The language model is downloaded, and has a test of its own."""
 FENCE = re.compile(r"^( *)```(\w*).*?\n(.*?)^ *```", re.MULTILINE | re.DOTALL)
 LINK = re.compile(r"""\]\(([^)\s]+)|\b(?:src|href)="([^"]+)"|^\[.+\]: +(\S+)""", re.MULTILINE)
 
@@ -62,7 +67,18 @@ def stock_tilelang():
     tilelang_mfma.enable()
 
 
-@pytest.mark.usefixtures("stock_tilelang")
+@pytest.fixture
+def readers_machine(request):
+    """Under the stand-in it is an MI300X, on which tensors are where the reader put them."""
+    if request.config.getoption("--device") != "standin":
+        yield
+        return
+    machine = standin.install()
+    with machine.present(("gfx942",)), machine.several_devices():
+        yield
+
+
+@pytest.mark.usefixtures("stock_tilelang", "readers_machine")
 @pytest.mark.parametrize("page", [p for p in PAGES if program(p).strip()], ids=lambda p: p.name)
 def test_snippets_run(page, tmp_path, monkeypatch):
     # TileLang reads a kernel's source from its file.
@@ -70,6 +86,17 @@ def test_snippets_run(page, tmp_path, monkeypatch):
     script.write_text(program(page), "utf-8")
     monkeypatch.chdir(tmp_path)
     runpy.run_path(str(script), run_name="__main__")
+
+
+@pytest.mark.usefixtures("stock_tilelang", "readers_machine")
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.name)
+def test_examples_run_beside_a_gpu(example, request, monkeypatch):
+    if request.config.getoption("--device") == "sim":
+        pytest.skip("the examples' own tests run them on the simulator")
+    monkeypatch.setattr(sys, "argv", [str(example)])
+    if request.config.getoption("--device") == "standin":  # Dynamo cannot trace its tensors.
+        monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    runpy.run_path(str(example), run_name="__main__")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

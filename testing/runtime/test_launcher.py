@@ -8,6 +8,7 @@ import pytest
 import tilelang
 import tilelang.language as T
 import torch
+import tvm_ffi
 from runtime_kernels import add_constant, hip, integers, matmul, product
 from test_calls import scatter, staged
 
@@ -312,6 +313,61 @@ def test_a_call_goes_to_the_current_stream_and_can_be_captured(gpu):
     for launch in graph:
         launch.run()
     assert torch.equal(result, a.flip(1).float())
+
+
+def test_a_tensor_on_the_cpu_is_refused(gpu):
+    kernel = tilelang.compile(add_constant(2), [1], target=hip())
+    with gpu.several_devices():
+        with torch.device("cuda"):
+            a = torch.arange(64).float()
+        assert torch.equal(kernel(a * 2).cpu(), torch.arange(64.0) * 2 + 2)
+        with pytest.raises(ValueError, match="A is on cpu, but must be on cuda"):
+            kernel(a.cpu())
+        with pytest.raises(RuntimeError, match="on the same device"):
+            a + torch.ones(64)
+
+
+def test_strides_and_fp8_do_not_depend_on_what_torch_exports(gpu):
+    step, dtype = T.dynamic("step"), "float8_e4m3fnuz"
+
+    @T.prim_func
+    def widen(A: T.StridedTensor((M, 64), (step, 1), dtype), B: T.Tensor((64,), "float32")):
+        with T.Kernel(1, threads=64):
+            T.assume(step % 8 == 0)
+            for i in T.Parallel(64):
+                B[i] = A[0, i].astype("float32") + step
+
+    a = integers(1, 128, dtype=torch.float8_e4m3fnuz)[:, :64]
+    assert torch.equal(both(widen, [1], (a,))[0], a[0].float() + 128)
+    assert gpu.exported == [(0,)]
+
+
+def test_the_stand_in_exports_as_this_torch_does_on_rocm():
+    stride = tvm_ffi.convert_func(lambda tensor: tensor.strides[0])
+    row = torch.zeros(1, 128)[:, :64]
+    assert stride(row) == (128 if torch.__version__ >= "2.10" else 1)
+    assert tvm_ffi.from_dlpack(row).device.type == "rocm"
+
+
+@pytest.mark.parametrize("backend", ["auto", "simulator"])
+def test_a_grid_that_hip_would_refuse(gpu, backend):
+    @T.prim_func
+    def mark(Out: T.Tensor((1,), "int32"), x: T.int32, y: T.int32, z: T.int32):
+        with T.Kernel(x, y, z, threads=256):
+            Out[0] = 1
+
+    kernel = tilelang.compile(mark, [0], target=hip(), execution_backend=backend)
+    for axis, grid in zip("xyz", [(2**24, 1, 1), (1, 2**16 + 1, 1), (2, 1, 70000)], strict=True):
+        with pytest.raises(ValueError, match=re.escape(f"grid of {grid}") + f".* along {axis}"):
+            kernel(*grid)
+    assert not gpu.hip.launches
+    kernel(0, 70000, 1)
+    if backend == "auto":
+        with gpu.capture() as launches:
+            kernel(2**24 - 1, 2**16, 2**16)
+        assert launches[0].grid == [2**24 - 1, 2**16, 2**16]
+        with pytest.raises(ValueError, match="invalid argument"):
+            gpu.hip.hipModuleLaunchKernel(-1, 1, 2**16 + 1, 1, 256, 1, 1, 0, 0, 0, 0)
 
 
 def test_a_second_device_and_one_of_another_chip(gpu):

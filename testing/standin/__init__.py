@@ -1,6 +1,7 @@
 """A stand-in for an AMD GPU: TileLang's real launcher runs, and its launches go to the simulator.
 
-Tensors on the CPU count as those of device 0, and `"cuda"` means the CPU.
+Tensors on the CPU count as those of device 0, and `"cuda"` means the CPU, unless a test asks for
+`several_devices()`.
 """
 
 import functools

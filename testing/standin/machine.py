@@ -1,21 +1,19 @@
 """What torch and TileLang's profiler say of the GPUs, their streams and their clock."""
 
 import contextlib
-import functools
 import importlib
-import weakref
 from types import SimpleNamespace
 from unittest import mock
 
 import torch
 
 from standin import library, tensors
+from standin.placement import Placement
 from standin.runtime import Runtime
 from tilelang_mfma import toolchain
 from tilelang_mfma.runtime import libraries, targets
 
 CHIPS = ("gfx942", "gfx950", "gfx90a")
-_FACTORIES = ("empty", "empty_strided", "zeros", "ones", "full", "rand", "randn", "randint")
 _WAITS = ("item", "tolist", "cpu", "__bool__", "__int__", "__float__")
 _code_object = toolchain.Build.code_object.func
 _data_ptr = torch._C.TensorBase.data_ptr
@@ -27,27 +25,28 @@ class Machine:
     def __init__(self):
         self.hip = Runtime()
         self._streams = {}
-        self._homes = weakref.WeakKeyDictionary()
-        """The device of each storage that is not on device 0."""
+        self._placement = Placement(lambda: self.hip.device)
+        self.exported = []
+        """The shape of each tensor that went through torch's own DLPack."""
         library.load(self.hip.handle)
-        self._table = tensors.exchange_table(self._exported, lambda at: self._streams.get(at, 0))
+        if tensors.HAS_TABLE:
+            self._table = tensors.exchange_table(self._exported, self._stream)
 
     @contextlib.contextmanager
     def present(self, chips=CHIPS):
-        with contextlib.ExitStack() as patches:
-            for owner, name, value in [*self._product(chips), *self._torch(), *self._profiler()]:
-                patches.enter_context(mock.patch.object(owner, name, value, create=True))
+        with _patched(*self._product(chips), *self._torch(), *self._profiler()) as patches:
+            if not tensors.HAS_TABLE and tensors.TABLE in vars(torch.Tensor):
+                patches.callback(
+                    setattr, torch.Tensor, tensors.TABLE, vars(torch.Tensor)[tensors.TABLE]
+                )
+                delattr(torch.Tensor, tensors.TABLE)
             yield self
 
     @contextlib.contextmanager
     def several_devices(self):
-        """Tensors made on `cuda:1` or `cuda:2` then say so. Asking is slow, so few tests do."""
-
-        def device(tensor):
-            index = self._homes.get(tensor.untyped_storage())
-            return torch.device("cuda", index) if index else torch.device("cpu")
-
-        with mock.patch.object(torch.Tensor, "device", property(device)):
+        """Tensors stay where they are put, and the CPU is no GPU. It is slow, so few tests ask."""
+        available = torch.cuda, "is_available", lambda: True
+        with _patched(available, *self._placement.strict_patches()), self._placement:
             yield
 
     @contextlib.contextmanager
@@ -66,7 +65,11 @@ class Machine:
 
     def _exported(self, tensor):
         self.hip.note(tensor, _data_ptr(tensor))
-        return self._homes.get(tensor.untyped_storage(), 0)
+        self.exported.append(tensor.shape)
+        return self._placement.gpu_of(tensor)
+
+    def _stream(self, index):
+        return self._streams.get(index, 0)
 
     def _product(self, chips):
         link, read = _code_object, libraries.Library.read
@@ -94,15 +97,18 @@ class Machine:
             return SimpleNamespace(name=f"stand-in {chip}", gcnArchName=f"{chip}:sramecc+:xnack-")
 
         def stream(device):
-            return SimpleNamespace(cuda_stream=self._streams.get(device.index, 0))
+            return SimpleNamespace(cuda_stream=self._stream(device.index))
 
         yield torch.version, "hip", "7.2.0"
-        yield torch.Tensor, "__dlpack_c_exchange_api__", self._table[0]
+        if tensors.HAS_TABLE:
+            yield torch.Tensor, tensors.TABLE, self._table[0]
+        else:
+            yield from tensors.capsule_exporters(self._exported)
+            yield torch._C, "_cuda_getCurrentRawStream", self._stream
         yield torch.Tensor, "data_ptr", data_ptr
-        yield torch.Tensor, "to", self._moving(torch.Tensor.to)
-        for name in _FACTORIES:
-            yield torch, name, self._making(getattr(torch, name))
+        yield from self._placement.patches()
         yield torch.cuda, "current_device", lambda: self.hip.device
+        yield torch.cuda, "set_device", lambda at: self.hip.hipSetDevice(self._placement.index(at))
         yield torch.cuda, "device", self._switched
         yield torch.cuda, "current_stream", stream
         yield torch.cuda, "get_device_properties", properties
@@ -131,37 +137,13 @@ class Machine:
 
     @contextlib.contextmanager
     def _switched(self, device):
-        with mock.patch.object(self.hip, "device", self._index(device)):
+        with mock.patch.object(self.hip, "device", self._placement.index(device)):
             yield
 
-    def _index(self, device):
-        """None for what is no GPU."""
-        if isinstance(device, int):
-            return device
-        if isinstance(device, str | torch.device) and torch.device(device).type == "cuda":
-            return self.hip.device if (index := torch.device(device).index) is None else index
-        return None
 
-    def _placed(self, tensor, index):
-        if index:
-            self._homes[tensor.untyped_storage()] = index
-        return tensor
-
-    def _making(self, make):
-        @functools.wraps(make)
-        def made(*args, **options):
-            if (index := self._index(options.get("device"))) is not None:
-                options["device"] = "cpu"
-            return self._placed(make(*args, **options), index)
-
-        return made
-
-    def _moving(self, move):
-        def moved(tensor, *args, **options):
-            if "device" in options:
-                args = options.pop("device"), *args
-            if (index := self._index(args[0] if args else None)) is None:
-                return move(tensor, *args, **options)
-            return self._placed(move(tensor, "cpu", *args[1:], copy=True, **options), index)
-
-        return moved
+@contextlib.contextmanager
+def _patched(*changes):
+    with contextlib.ExitStack() as patches:
+        for owner, name, value in changes:
+            patches.enter_context(mock.patch.object(owner, name, value, create=True))
+        yield patches

@@ -90,6 +90,9 @@ class Runtime:
         device, listing = self._modules[module]
         if device != self.device or 0 in sizes:
             raise ValueError(f"{sizes} of a module of device {device}, on device {self.device}")
+        x, y, z, threads = sizes[:4]
+        if x >= 2**31 or x * threads >= 2**32 or max(y, z) > 2**16:  # As in ROCm's hip_module.cpp.
+            raise ValueError(f"invalid argument: a grid of {sizes[:3]}")
         _, buffer, _, size = (ctypes.c_uint64 * 4).from_address(extra)
         packed = ctypes.string_at(buffer, ctypes.c_size_t.from_address(size).value)
         kernel = _parse(listing).kernels[symbol]
