@@ -87,6 +87,15 @@ def test_the_gpu_job_keeps_the_runners_torch_and_triton(tmp_path):
     assert not [name for name in wanted if name.startswith(("triton", "torch=="))]
 
 
+def test_a_job_runs_the_oldest_torch_that_pip_admits():
+    project = tomli.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
+    (version,) = (
+        s["with"]["torch"] for s in JOBS["oldest-torch"]["steps"] if "install" in s.get("uses", "")
+    )
+    assert f"torch>={version.removesuffix('.0')}" in project["dependencies"]
+    assert "--device=standin" in script("oldest-torch")
+
+
 def summarize(folder):
     command = [sys.executable, ROOT / ".github/scripts/summary.py", folder]
     return subprocess.run(command, capture_output=True, text=True)

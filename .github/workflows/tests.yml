@@ -74,6 +74,9 @@ jobs:
           testing/tools/test_types_page.py
           testing/test_calibration.py::test_the_prices_are_frozen_as_documented
           testing/test_calibration.py::test_the_cycle_model_is_frozen_at_the_documented_errors
+      - run: >-
+          pytest -n auto --device=standin --junitxml=reports/docs-standin.xml
+          testing/test_docs.py::test_snippets_run
       - if: ${{ !cancelled() }}
         uses: actions/upload-artifact@v4
         with:
@@ -104,6 +107,30 @@ jobs:
         uses: actions/upload-artifact@v4
         with:
           name: junit-shard-${{ matrix.shard }}
+          path: reports
+          overwrite: true
+
+  oldest-torch:
+    needs: changes
+    if: needs.changes.outputs.code == 'true'
+    runs-on: ubuntu-24.04
+    timeout-minutes: 30
+    permissions:
+      contents: read
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - uses: ./.github/actions/install
+        with:
+          torch: "2.8.0"
+      - run: >-
+          pytest -n auto --device=standin --junitxml=reports/oldest-torch.xml
+          testing/runtime testing/ops testing/test_docs.py
+      - if: ${{ !cancelled() }}
+        uses: actions/upload-artifact@v4
+        with:
+          name: junit-oldest-torch
           path: reports
           overwrite: true
 
@@ -145,7 +172,7 @@ jobs:
 
   # The one check to require. It always runs, because a skipped check counts as passed.
   summary:
-    needs: [changes, lint, docs, simulator, mi35x, mi300x]
+    needs: [changes, lint, docs, simulator, oldest-torch, mi35x, mi300x]
     if: always()
     runs-on: ubuntu-24.04
     timeout-minutes: 5
