@@ -9,8 +9,10 @@ import tilelang.language as T
 import torch
 from runtime_kernels import add_constant, hip, integers
 
+import tilelang_mfma
 from tilelang_mfma import sim
-from tilelang_mfma.runtime import devices, executable_of
+from tilelang_mfma.runtime import devices, executable_of, targets
+from tilelang_mfma.seams import backend
 
 M, STRIDE = T.dynamic("M"), T.dynamic("STRIDE")
 
@@ -218,6 +220,16 @@ def test_a_table_of_pointers_is_followed():
     table[1] = 4096
     with pytest.raises(sim.SanitizerError, match="unmapped memory"):
         kernel(a, table)
+
+
+def test_beside_a_gpu_that_we_do_not_serve_the_simulator_runs(monkeypatch, tmp_path):
+    monkeypatch.setattr(targets, "local_chips", lambda: ("gfx1100",))
+    tilelang_mfma.enable("gfx950")
+    assert backend.automatic_chip() == "gfx950"
+    tilelang.compile(add_constant(1), [1], target=hip()).export_library(tmp_path / "k.so")
+    assert tilelang_mfma.load(tmp_path / "k.so")(torch.zeros(64)).tolist() == [1] * 64
+    monkeypatch.setattr(targets, "local_chips", lambda: ("gfx1100", "gfx90a"))
+    assert backend.automatic_chip() == "gfx90a"
 
 
 def test_registers_are_reported_as_on_a_gpu():

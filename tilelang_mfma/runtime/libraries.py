@@ -119,7 +119,7 @@ def load(path: str | os.PathLike[str]) -> Callable[..., Any]:
         with tempfile.TemporaryDirectory(prefix="tilelang-mfma-") as folder:
             (copy := Path(folder, "kernel.so")).write_bytes(library.binary)
             return Launcher(signature, chip, tvm.runtime.load_module(str(copy)))
-    if present or chip not in ARCHS:
+    if targets.served_chips() or chip not in ARCHS:
         here = f"this machine has {', '.join(present)}" if present else "there is no GPU here"
         way = f"export it for {present[0]}" if present else f"we simulate only {', '.join(ARCHS)}"
         raise ValueError(f"{path} is built for {chip}, but {here}: {way}")

@@ -14,6 +14,8 @@ from typing import Any
 
 from tilelang.rocm.target import target_get_mcpu, with_rocm_target_attrs
 
+from tilelang_mfma.arch import ARCHS
+
 from .devices import has_gpu, local_chips
 from .expressions import tvm
 
@@ -23,6 +25,11 @@ _stderr_lock = threading.Lock()
 def default_chip(fallback: str) -> str:
     """What a HIP target with no `mcpu` means."""
     return next(iter(local_chips()), fallback)
+
+
+def served_chips() -> tuple[str, ...]:
+    """The local GPUs that we lower for. Beside any other, our kernels run on the simulator."""
+    return tuple(chip for chip in local_chips() if chip in ARCHS)
 
 
 def detect(fallback: str) -> Any:

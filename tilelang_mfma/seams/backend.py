@@ -77,8 +77,8 @@ def enabled() -> Iterator[None]:
 
 
 def automatic_chip() -> str:
-    """What the target `"hip"` means, or would once enabled."""
-    return targets.default_chip(enabled_chip() or _DEFAULT_CHIP)
+    """The chip of a local GPU that we serve, or else the one to simulate."""
+    return next(iter(targets.served_chips()), enabled_chip() or _DEFAULT_CHIP)
 
 
 def compile_stock(func: Any, out_idx: Any = None, target: Any = "auto", **options: Any) -> Any:
