@@ -17,7 +17,7 @@ from tilelang_mfma.runtime.gpu import caller
 from tilelang_mfma.runtime.libraries import Library
 from tilelang_mfma.runtime.overlaps import Overlaps
 
-M = T.dynamic("M")
+M, N = T.dynamic("M"), T.dynamic("N")
 F32 = "float32"
 
 
@@ -110,6 +110,41 @@ def delayed(X, Y, Ids, row):
 
 
 @T.macro
+def counted(X, Y, Ids, row):
+    at = T.alloc_var("int32", T.get_thread_binding())
+    while at < 512:
+        Y[row + (at >> 7), at & 127] = X[row + (at >> 7), at & 127] + 1
+        at += 128
+
+
+@T.macro
+def branching(X, Y, Ids, row):
+    for i, j in T.Parallel(4, 128):
+        if X[row + i, j] > 0:
+            Y[row + i, j] = -X[row + i, j]
+        else:
+            Y[row + i, j] = X[row + i, j] * 2
+
+
+@T.macro
+def counted_unevenly(X, Y, Ids, row):
+    at = T.alloc_var("int32", 0)
+    for k in T.serial(4):
+        for j in T.Parallel(128):
+            Y[row + at, j] = X[row + at, j] + 1
+        at += k % 2
+
+
+@T.macro
+def branching_apart(X, Y, Ids, row):
+    for j in T.Parallel(128):
+        if Ids[j] > 0:
+            Y[row, j] = 1
+        else:
+            Y[row + 1, j] = X[row, 127 - j]
+
+
+@T.macro
 def twice(X, Y, Ids, row):
     for _ in T.serial(2):
         parallel(X, Y, Ids, row)
@@ -160,13 +195,25 @@ SAFE = {
     by_thread: (Sharing.IN_PLACE, lambda x: x + 1),
     small_tiles: (Sharing.IN_PLACE, lambda x: x * 2),
     replicated: (Sharing.IN_PLACE, lambda x: x + 3),
+    counted: (Sharing.IN_PLACE, lambda x: x + 1),
+    branching: (Sharing.COPY, lambda x: torch.where(x > 0, -x, x * 2)),
     two_passes: (Sharing.COPY, lambda x: x - x.amax(1, keepdim=True)),
     halves_swapped: (Sharing.COPY, lambda x: x.roll(64, 1)),
     in_every_thread: (Sharing.COPY, lambda x: x + 1),
     looked_up: (Sharing.COPY, lambda x: x + 1),
     delayed: (Sharing.COPY, lambda x: x.roll(1, 0) * (torch.arange(8) % 4 > 0)[:, None]),
 }
-UNSAFE = (twice, cleared_first, from_a_neighbour, from_the_end, through_a_view, until_large)
+UNSAFE = (
+    twice,
+    cleared_first,
+    from_a_neighbour,
+    from_the_end,
+    through_a_view,
+    until_large,
+    counted_unevenly,
+    branching_apart,
+    both_written,
+)
 
 
 def name_of(macro):
@@ -183,16 +230,16 @@ def test_a_call_in_place_is_right(body):
     assert torch.equal(x, expected)
 
 
-@pytest.mark.parametrize("body", [*UNSAFE, both_written], ids=name_of)
+@pytest.mark.parametrize("body", UNSAFE, ids=name_of)
 def test_a_read_that_may_follow_a_write_is_found(body):
     assert Aliasing(over_rows(body)).sharing(0, 1) is Sharing.NONE
 
 
-def test_persistent_and_grid_stride_loops_run_in_place():
+def test_persistent_and_grid_stride_loops_run_in_place_unless_their_tiles_meet():
     @T.prim_func
-    def persistent(X: T.Tensor((64, 256), F32), Y: T.Tensor((64, 256), F32)):
+    def persistent(X: T.Tensor((M, N), F32), Y: T.Tensor((M, N), F32)):
         with T.Kernel(3, threads=64) as block:
-            for i, j in T.Persistent([8, 4], 3, block):
+            for i, j in T.Persistent([T.ceildiv(M, 8), T.ceildiv(N, 64)], 3, block):
                 T.copy(X[i * 8 : i * 8 + 8, j * 64 : j * 64 + 64], Y[i * 8, j * 64])
 
     @T.prim_func
@@ -201,6 +248,14 @@ def test_persistent_and_grid_stride_loops_run_in_place():
             for i in T.serial(block * 64 + T.get_thread_binding(), M, blocks * 64):
                 Y[i] = X[i] + 1
 
+    @T.prim_func
+    def crowded(X: T.Tensor((M,), F32), Y: T.Tensor((M,), F32), step: T.int32):
+        with T.Kernel(1, threads=64):
+            for k in T.serial(4):
+                for i in T.Parallel(step + 1):
+                    Y[k * step + i] = X[k * step + i] + 1
+
+    assert Aliasing(crowded).sharing(0, 1) is Sharing.NONE
     assert Aliasing(persistent).sharing(0, 1) is Sharing.IN_PLACE
     assert Aliasing(strided).sharing(0, 1) is Sharing.IN_PLACE
 

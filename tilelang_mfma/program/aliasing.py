@@ -6,7 +6,7 @@ another, and puts no barrier between them. This finds the calls that are right a
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from enum import Enum
 from itertools import takewhile
 from typing import Any
@@ -17,7 +17,7 @@ from tvm import tirx
 from tilelang_mfma.device import ir
 from tilelang_mfma.program.effects import Access, Effects
 from tilelang_mfma.program.instances import Instance, Question
-from tilelang_mfma.program.statements import Kind, Statement, Statements
+from tilelang_mfma.program.statements import Kind, Level, Nest, Statement, Statements
 
 Touch = tuple[Statement, Access]
 
@@ -99,13 +99,13 @@ class Aliasing:
     def _may_follow(self, read: Touch, write: Touch) -> bool:
         """Whether the read may come after a write of its element, or in another workgroup.
 
-        Workgroups that write the very subscripts that they read are taken to go in step, which
-        they may unless one can wait for another. So rows from a table need not be known to differ.
+        Workgroups that write the very subscripts that they read have a race already if they share
+        an element, unless one waits for another. So rows from a table need not be known to differ.
         """
         question, reader, writer = self._meeting(read, write)
         waits = any(level.bound is None for s in self._statements.all for level in s.nest)
         is_first = read[0].position <= write[0].position
-        in_step = is_first and not waits and self._have_one_subscript(read[1], write[1])
+        is_own = is_first and not waits and self._have_one_subscript(read[1], write[1])
         precedes = z3.BoolVal(is_first, question.context)
         shared = list(takewhile(write[0].nest.__contains__, read[0].nest))
         for level in reversed(shared):
@@ -114,20 +114,15 @@ class Aliasing:
                 if level.kind is Kind.SERIAL:
                     precedes = z3.If(a == b, precedes, a < b)
                 else:
-                    precedes = z3.If(a == b, precedes, in_step)
+                    precedes = z3.If(a == b, precedes, is_own)
+        if _are_opposite(read[0].nest[len(shared) :], write[0].nest[len(shared) :]):
+            question.facts.append(_differ(question, reader, writer, shared, read[1], write[1]))
         return question.is_possible(z3.Not(precedes))
 
     def _repeats(self, write: Touch) -> bool:
         """Whether two runs of the statement may write one element."""
-        statement, access = write
         question, a, b = self._meeting(write, write)
-        levels = statement.levels(Kind.WORKGROUP, Kind.PARALLEL, Kind.SERIAL)
-        threads = statement.levels(Kind.THREAD)
-        by_thread = any(ir.mentions(i, [t.variable for t in threads]) for i in access.indices or ())
-        if by_thread or not statement.levels(Kind.PARALLEL):
-            levels += threads
-        differ = (a.number(level.variable) != b.number(level.variable) for level in levels)
-        return question.is_possible(z3.Or(z3.BoolVal(False, question.context), *differ))
+        return question.is_possible(_differ(question, a, b, write[0].nest, write[1]))
 
     def _is_pointwise(self, source: tirx.Var, write: Touch) -> bool:
         """Whether an element of the source reaches no memory but the same element of the target.
@@ -178,6 +173,27 @@ def _in_one_launch(first: list[Touch], second: list[Touch]) -> bool:
     """A pointer that host code makes may be used in any."""
     a, b = ({statement.launch for statement, _ in touches} for touches in (first, second))
     return bool(a and b and (a & b or None in a | b))
+
+
+def _differ(
+    question: Question, a: Instance, b: Instance, nest: Sequence[Level], *by: Access
+) -> Any:
+    """That they are two runs of the nest. Threads share a parallel loop, unless it names them."""
+    threads = [level.variable for level in nest if level.kind is Kind.THREAD]
+    named = [index for access in by for index in access.indices or ()]
+    is_shared = any(level.kind is Kind.PARALLEL for level in nest)
+    ignored = {*threads} if is_shared and not any(ir.mentions(x, threads) for x in named) else set()
+    variables = (x.variable for x in nest if x.variable is not None and x.variable not in ignored)
+    return z3.Or(
+        z3.BoolVal(False, question.context), *(a.number(v) != b.number(v) for v in variables)
+    )
+
+
+def _are_opposite(first: Nest, second: Nest) -> bool:
+    """Whether the first starts with the `else` of the `if` that the second starts with."""
+    if not (first and second and first[0].kind is second[0].kind is Kind.BRANCH):
+        return False
+    return isinstance(first[0].bound, tirx.Not) and bool(first[0].bound.a.same_as(second[0].bound))
 
 
 def _equal(a: Any, b: Any) -> bool:

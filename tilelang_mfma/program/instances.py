@@ -1,6 +1,7 @@
 """Whether two runs of statements can touch one element, as a question for the Z3 solver.
 
-Integers are taken not to overflow. Whatever has no translation may have any value.
+Integers are taken not to overflow. Whatever has no translation may have any value. Questions are
+kept linear, since Z3 is slow and erratic on others: a product of two unknowns is one more unknown.
 """
 
 from __future__ import annotations
@@ -21,25 +22,20 @@ _MOST_STEPS = 2_000_000
 _WIDE = ("int32", "int64")
 
 
-def _floor_quotient(a: Any, b: Any) -> Any:
-    """Z3's leaves a remainder that is never negative."""
-    return z3.If(b > 0, a / b, -a / -b)
-
-
-def _quotient(a: Any, b: Any) -> Any:
-    """As in C."""
-    return z3.If(a >= 0, a / b, -(-a / b))
-
-
 _BINARY: Mapping[str, Callable[[Any, Any], Any]] = {
-    **{name: getattr(operator, name.lower()) for name in ("Add", "Sub", "Mul")},
+    **{name: getattr(operator, name.lower()) for name in ("Add", "Sub")},
     **{name: getattr(operator, name.lower()) for name in ("EQ", "NE", "LT", "LE", "GT", "GE")},
-    "FloorDiv": _floor_quotient,
-    "FloorMod": lambda a, b: a - b * _floor_quotient(a, b),
-    "Div": _quotient,
-    "Mod": lambda a, b: a - b * _quotient(a, b),
     "Min": lambda a, b: z3.If(a < b, a, b),
     "Max": lambda a, b: z3.If(a > b, a, b),
+}
+_DIVISIONS = {"FloorDiv": 0, "FloorMod": 1, "Div": 0, "Mod": 1}
+"""Which result of `divmod` each is."""
+_BITWISE: Mapping[str, Callable[[Any, int], Any]] = {
+    "tirx.shift_left": lambda a, bits: a * (1 << bits),
+    "tirx.shift_right": lambda a, bits: a / (1 << bits),
+    "tirx.bitwise_and": lambda a, mask: (
+        a % (mask + 1) if mask > 0 and not mask & mask + 1 else None
+    ),
 }
 
 
@@ -59,12 +55,13 @@ class Instance:
                 question.facts.append(self.number(level.variable) < self.number(level.bound))
 
     def element(self, access: Access) -> list[Any]:
-        """An index that is always negative counts from the end, as in TileLang."""
-        indices = map(self.number, access.indices or ())
-        return [
-            index if self._question.is_possible(index >= 0) else index + self.number(size)
-            for index, size in zip(indices, access.buffer.shape, strict=True)
-        ]
+        """It is taken to exist. An index that is always negative counts from the end."""
+        question, element = self._question, []
+        for index, size in zip(access.indices or (), access.buffer.shape, strict=True):
+            at, end = self.number(index), self.number(size)
+            element.append(at if question.is_possible(at >= 0) else at + end)
+            question.facts += [element[-1] >= 0, element[-1] < end]
+        return element
 
     def number(self, node: Any) -> Any:
         question, kind = self._question, type(node).__name__
@@ -79,12 +76,24 @@ class Instance:
         if str(node.dtype) in _WIDE:
             if kind in _BINARY:
                 return _BINARY[kind](self.number(node.a), self.number(node.b))
+            if kind == "Mul":
+                return question.product(self.number(node.a), self.number(node.b))
+            if kind in _DIVISIONS:
+                a, b, part = self.number(node.a), self.number(node.b), _DIVISIONS[kind]
+                floored = question.divmod(a, b)[part]
+                is_floored = kind.startswith("Floor")
+                return (
+                    floored
+                    if is_floored
+                    else z3.If(a >= 0, floored, z3.FreshInt(ctx=self._context))
+                )
+            if ir.op_name(node) in _BITWISE and isinstance(node.args[1], tirx.IntImm):
+                meaning = _BITWISE[ir.op_name(node)](self.number(node.args[0]), node.args[1].value)
+                return z3.FreshInt(ctx=self._context) if meaning is None else meaning
             if isinstance(node, tirx.Cast) and str(node.value.dtype) in _WIDE:
                 return self.number(node.value)
             if isinstance(node, tirx.BufferLoad) and node.buffer.data in question.constant:
-                sorts = [z3.IntSort(self._context)] * (len(node.indices) + 1)
-                table = z3.Function(f"table{ir.id_of(node.buffer)}", *sorts)
-                return table(*map(self.number, node.indices))
+                return question.shared(node.buffer, *map(self.number, node.indices))
         return z3.FreshInt(ctx=self._context)
 
     def truth(self, node: Any) -> Any:
@@ -103,7 +112,7 @@ class Instance:
             if variable in question.statements.loaded:
                 self._values[variable] = self.number(question.statements.loaded[variable])
             elif variable in question.arguments:
-                self._values[variable] = z3.Int(f"argument{ir.id_of(variable)}", self._context)
+                self._values[variable] = question.shared(variable)
             else:
                 self._values[variable] = z3.FreshInt(ctx=self._context)
         return self._values[variable]
@@ -120,6 +129,40 @@ class Question:
         self.statements, self.arguments, self.constant = statements, arguments, constant
         self.context = z3.Context()
         self.facts: list[Any] = []
+        self._numbers: dict[Any, int] = {}
+        self._products: dict[tuple[int, int], tuple[Any, Any, Any]] = {}
+
+    def shared(self, source: Any, *indices: Any) -> Any:
+        """An unknown number, or element of a table, that is the same for every instance."""
+        number = self._numbers.setdefault(source, len(self._numbers))
+        sorts = [z3.IntSort(self.context)] * (len(indices) + 1)
+        return z3.Function(f"shared{number}", *sorts)(*indices)
+
+    def product(self, a: Any, b: Any) -> Any:
+        """All that is known of it is its sign, and its order among products with a factor of it."""
+        a, b = z3.simplify(a), z3.simplify(b)
+        if z3.is_int_value(a) or z3.is_int_value(b):
+            return a * b
+        if (a.get_id(), b.get_id()) not in self._products:
+            result, others = z3.FreshInt(ctx=self.context), list(self._products.values())
+            for x, n in (a, b), (b, a):
+                for y, m, other in (0, n, 0), *others:
+                    order = z3.If(
+                        x == y,
+                        result == other,
+                        z3.If(x < y, result + n <= other, other + n <= result),
+                    )
+                    self.facts.append(z3.Implies(z3.And(n == m, n >= 0), order))
+                self._products[x.get_id(), n.get_id()] = x, n, result
+        return self._products[a.get_id(), b.get_id()][2]
+
+    def divmod(self, a: Any, b: Any) -> tuple[Any, Any]:
+        """Nothing is known of it unless the divisor is positive."""
+        a, b = z3.simplify(a), z3.simplify(b)
+        quotient, rest = self.shared("quotient", a, b), self.shared("remainder", a, b)
+        exact = a == self.product(quotient, b) + rest
+        self.facts.append(z3.Implies(b > 0, z3.And(exact, rest >= 0, rest < b)))
+        return quotient, rest
 
     def is_possible(self, *conditions: Any) -> bool:
         """False only where that is proved."""

@@ -5,7 +5,7 @@ It takes any function, whichever way that is lowered. What it cannot follow may 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any
@@ -16,7 +16,7 @@ from tilelang_mfma.device import ir
 from tilelang_mfma.layout.distribution import Index
 from tilelang_mfma.layout.tir import as_expr
 from tilelang_mfma.program.call import Region
-from tilelang_mfma.program.effects import Access, Effects
+from tilelang_mfma.program.effects import CONTINUE, Access, Effects
 
 _ELEMENTWISE = ("tl.tileop.copy", "tl.tileop.async_copy", "tl.tileop.fill")
 _READ, _WRITE = 1, 2
@@ -68,6 +68,8 @@ class Statements:
         self.loaded: dict[tirx.Var, tirx.PrimExpr] = {}
         """The names whose values come from memory. All others are replaced by their values."""
         self._values: dict[tirx.Var, Index] = {}
+        self._counters: dict[tirx.Var, tirx.PrimExpr] = {}
+        """What each `T.alloc_var` holds just now, where that is known."""
         self._pointers: dict[tirx.Var, tirx.Var] = {}
         self._threads: dict[int, tirx.Var] = {}
         self._axes: dict[int, tirx.Var] = {}
@@ -87,14 +89,15 @@ class Statements:
                 self._visit(stmt.block.init, nest := (*nest, *threads))
                 self._visit(stmt.block.body, nest)
             case tirx.For():
-                self._visit(stmt.body, self._loop(stmt, nest))
+                self._repeat(stmt.body, self._loop(stmt, nest), nest)
             case tirx.While():
-                nest = (*nest, Level(Kind.SERIAL, tirx.Var("iteration", "int32"), None))
-                self._visit(tirx.IfThenElse(stmt.condition, stmt.body, None), nest)
+                endless = Level(Kind.SERIAL, tirx.Var("iteration", "int32"), None)
+                self._repeat(stmt.body, (*nest, endless), nest, stmt.condition)
             case tirx.IfThenElse():
                 holds = self._value(stmt.condition.astype("bool"), nest)
-                self._visit(stmt.then_case, (*nest, Level(Kind.BRANCH, None, holds)))
-                self._visit(stmt.else_case, (*nest, Level(Kind.BRANCH, None, tirx.Not(holds))))
+                for side, test in (stmt.then_case, holds), (stmt.else_case, tirx.Not(holds)):
+                    self._visit(side, (*nest, Level(Kind.BRANCH, None, test)))
+                    self._forget(() if side is None else Effects.of(side).writes)
             case tirx.AttrStmt() if ir.is_launch(stmt):
                 level = Level(_kind_of(stmt.node), stmt.node.var, self._value(stmt.value, nest))
                 self._visit(stmt.body, (*nest, level))
@@ -103,9 +106,45 @@ class Statements:
             case tirx.Bind():
                 self._bind(stmt, nest)
             case tirx.Evaluate() if ir.op_name(stmt).startswith("tl.tileop."):
-                self._operator(ir.substitute(stmt.value, self._values), nest)
+                regions = (x for x in stmt.value.args if ir.op_name(x) == "tl.region")
+                self._forget(Region.of(region).buffer.data for region in regions)
+                self._operator(self._known(stmt.value), nest)
             case tirx.Stmt():
-                self._add(nest, Effects.of(ir.substitute(stmt, self._values)))
+                self._add(nest, effects := Effects.of(stmt := self._known(stmt)))
+                self._forget(effects.writes)
+                if _sets_a_variable(stmt) and _is_arithmetic(stmt.value):
+                    self._counters[stmt.buffer.data] = stmt.value
+
+    def _known(self, root: Any) -> Any:
+        """With each name and variable replaced by its value, where that is known."""
+        if self._counters:
+            self._forget(a.storage for a in Effects.of(root).accesses if a.indices is None)
+            root = ir.rewrite(root, lambda load: self._counters.get(load.buffer.data), "BufferLoad")
+        return ir.substitute(root, self._values)
+
+    def _forget(self, storage: Iterable[tirx.Var]) -> None:
+        for data in storage:
+            self._counters.pop(data, None)
+
+    def _repeat(self, body: tirx.Stmt, nest: Nest, outer: Nest, condition: Any = None) -> None:
+        """A loop's body. A variable that each iteration adds one fixed step to is followed."""
+        effects, before = Effects.of(body), dict(self._counters)
+        self._forget(effects.writes)
+        is_serial = len(nest) > len(outer) and nest[-1].kind is Kind.SERIAL
+        regions = (Region.of(x) for x in ir.nodes(body) if ir.op_name(x) == "tl.region")
+        self._forget(unseen := {region.buffer.data for region in regions})
+        followed = {}
+        for store in filter(_sets_a_variable, ir.statements(body)):
+            data, current = store.buffer.data, ir.load(store.buffer, store.indices)
+            writes = sum(a.writes and a.storage.same_as(data) for a in effects.accesses)
+            if is_serial and data in before.keys() - unseen and writes == 1:
+                step = as_expr(ir.plain(self._known(store.value - current)))
+                is_fixed = not ir.mentions(step, [nest[-1].variable, *ir.defined(body)])
+                if is_fixed and _is_arithmetic(step) and CONTINUE not in effects.calls:
+                    followed[data] = before[data] + nest[-1].variable * step
+        self._counters |= followed
+        self._visit(body if condition is None else tirx.IfThenElse(condition, body, None), nest)
+        self._forget(effects.writes)
 
     def _add(self, nest: Nest, effects: Effects, defines: tirx.Var | None = None) -> None:
         accesses = (
@@ -116,11 +155,10 @@ class Statements:
 
     def _value(self, value: tirx.PrimExpr, nest: Nest) -> tirx.PrimExpr:
         """One that touches memory becomes a statement, and gets a name."""
-        effects = Effects.of(value := ir.substitute(value, self._values))
-        if not effects.accesses and not effects.calls:
+        if _is_arithmetic(value := self._known(value)):
             return value
         self.loaded[name := tirx.Var("loaded", value.dtype)] = value
-        self._add(nest, effects, name)
+        self._add(nest, Effects.of(value), name)
         return name
 
     def _bind(self, stmt: tirx.Bind, nest: Nest) -> None:
@@ -175,6 +213,16 @@ class Statements:
             for region, mask, at in zip(regions, masks, places, strict=True)
         )
         self._add(nest, effects | Effects(tuple(accesses)))
+
+
+def _is_arithmetic(value: tirx.PrimExpr) -> bool:
+    effects = Effects.of(value)
+    return not effects.accesses and not effects.calls
+
+
+def _sets_a_variable(stmt: tirx.Stmt) -> bool:
+    is_store = isinstance(stmt, tirx.BufferStore) and stmt.buffer.scope() == "local.var"
+    return is_store and str(stmt.buffer.dtype) in ("int32", "int64")
 
 
 def _kind_of(axis: tirx.IterVar) -> Kind:

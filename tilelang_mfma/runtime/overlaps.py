@@ -19,7 +19,7 @@ from .expressions import tirx
 
 _RECORD = "mfma.sharing"
 _MOST_CALLS = 256
-_MOST_WORK = 1_000_000
+_MOST_WORK: Any = 1_000_000
 """Candidates that NumPy tries, before two views are taken to overlap."""
 
 
