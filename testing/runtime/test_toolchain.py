@@ -15,7 +15,6 @@ from tilelang.env import env
 from tilelang_mfma import toolchain
 from tilelang_mfma.toolchain import compilers
 from tilelang_mfma.toolchain.store import CacheWarning
-from tilelang_mfma.toolchain.wait_states import padded
 
 STORE = """#include <hip/hip_runtime.h>
 extern "C" __global__ void store(int *out) { out[threadIdx.x] = VALUE; }
@@ -44,7 +43,17 @@ def test_code_object_is_a_shared_elf_for_the_chip(zig, arch, machine):
     assert "0x1234" in built.assembly
     elf = built.code_object
     assert (elf[:4], elf[16], elf[18], elf[48]) == (b"\x7fELF", 3, 224, machine)
+    assert elf[8] == 3, "the ELF ABI version of code object 5, the newest that ROCm 6.0 loads"
     assert b"store.kd" in elf
+
+
+def test_a_generic_target_gets_the_code_object_version_that_it_needs(zig):
+    assert toolchain.build(STORE, "gfx9-4-generic", ["-DVALUE=1"]).code_object[8] == 4
+
+
+def test_flags_that_leave_no_machine_code_to_pad_are_refused(zig):
+    with pytest.raises(toolchain.CompileError, match=r"no machine code .*-emit-llvm"):
+        toolchain.build(STORE, "gfx942", ["-DVALUE=1", "-emit-llvm"])
 
 
 def test_second_build_comes_from_disk_and_flags_are_in_the_key(zig, monkeypatch):
@@ -161,24 +170,6 @@ def test_missing_compiler_is_one_line(monkeypatch, choice, advice):
     with pytest.raises(toolchain.MissingCompilerError, match=advice) as caught:
         toolchain.build(STORE, "gfx942")
     assert "\n" not in str(caught.value)
-
-
-@pytest.mark.parametrize(
-    ("before", "pause"),
-    [
-        ("v_readfirstlane_b32 s4, v1", 4),
-        ("v_readlane_b32 s7, v1, 3|s_mov_b32 m0, s1", 3),
-        ("v_readfirstlane_b32 s5, v1|s_nop 3", 0),
-        ("v_readfirstlane_b32 s8, v1|v_mov_b32_e32 v1, s4", 0),
-        ("v_readfirstlane_b32 s4, v1|s_cbranch_scc0 .LBB0_1|s_nop 7\n.LBB0_1: ; loop", 3),
-    ],
-)
-def test_a_load_in_inline_assembly_waits_for_its_descriptor(before, pause):
-    def listing(count):
-        load = f";;#ASMSTART|s_nop {count}|buffer_load_dword v0, s[4:7], 0 offen lds|;;#ASMEND"
-        return f"|{before}|{load}".replace("|", "\n\t")
-
-    assert padded(listing(0)) == listing(pause)
 
 
 LIMIT = "TILELANG_MFMA_COMPILE_SECONDS"

@@ -10,6 +10,7 @@ from tvm import tirx
 from tilelang_mfma.device import helpers, ir
 from tilelang_mfma.intrinsics.transfer import Window
 from tilelang_mfma.layout.distribution import Index
+from tilelang_mfma.layout.moves import WIDEST
 from tilelang_mfma.layout.swizzle import TileLayout, stacked
 from tilelang_mfma.layout.tir import offset_function
 from tilelang_mfma.plan.planner import Plan
@@ -47,6 +48,10 @@ class Storage:
         code = ir.redirect(code, {buffer: register(buffer) for buffer in self.arrays})
         return ir.substitute(code, {b.data: array.data for b, array in self.arrays.items()})
 
+    def _start(self, tile: tirx.Var) -> Index:
+        taken, copies = self.plan.spaces[tile].bytes, self.kernel.copies_of(tile)
+        return taken.start + (self.kernel.row * (len(taken) // copies) if copies > 1 else 0)
+
     def around(self, body: tirx.Stmt) -> tirx.Stmt:
         """Declare everything, and lay out the accesses to LDS that are not helpers' already."""
         plan, allocated = self.plan, {buffer.data for buffer in self.kernel.root.alloc_buffers}
@@ -62,12 +67,16 @@ class Storage:
         declared = {s.buffer.data for s in ir.nodes(body, tirx.AllocBuffer)} | allocated
         private = {b.data: b for b in buffers if ir.is_private(b) and b.data not in declared}
         head = [tirx.AllocBuffer(array) for array in (*self.arrays.values(), *private.values())]
-        if plan.spaces:
-            lds = tirx.decl_buffer([plan.lds_bytes], "uint8", "buf_dyn_shmem", scope="shared.dyn")
+        starts = {data: self._start(data) for data in plan.spaces}
+        end: Index = plan.lds_bytes
+        for data, size in self.kernel.dynamic_tiles.items():
+            starts[data], end = end, end + (size + WIDEST - 1) // WIDEST * WIDEST
+        if starts:
+            lds = tirx.decl_buffer([end], "uint8", "buf_dyn_shmem", scope="shared.dyn")
             head.append(tirx.AllocBuffer(lds))
-            for data, space in plan.spaces.items():
-                start = _LDS_AT.value("handle", lds, space.bytes.start)
-                head.append(tirx.Bind(data, start))
+            head += [
+                tirx.Bind(data, _LDS_AT.value("handle", lds, at)) for data, at in starts.items()
+            ]
         return ir.sequence([*head, body])
 
 

@@ -1,0 +1,87 @@
+"""Keeps every bit of a floating-point constant.
+
+TVM holds each as a double, whatever its type, and converts one without rounding it. TileLang then
+prints seven digits.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from tvm import tirx
+
+from tilelang_mfma.device import ir
+
+_EIGHT_BITS = ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz")
+_NUMPY = {
+    "float64": np.float64,
+    "float32": np.float32,
+    "float16": np.float16,
+    **{name: getattr(ml_dtypes, name) for name in ("bfloat16", *_EIGHT_BITS, "float4_e2m1fn")},
+}
+
+
+def constant(value: Any, dtype: Any) -> tirx.PrimExpr | None:
+    """The number rounded to this float type, through float32 as a cast in a kernel does.
+
+    None for any other value or type, and beyond the range of 8 bits or fewer, where a cast decides.
+    """
+    value = value.value if isinstance(value, tirx.FloatImm | tirx.IntImm) else value
+    if (kind := _NUMPY.get(str(dtype))) is None or not isinstance(value, int | float):
+        return None
+    limits = ml_dtypes.finfo(kind)
+    if limits.bits <= 8 and not abs(value) <= float(limits.max):
+        return None
+    with np.errstate(over="ignore"):
+        rounded = np.float64(value) if kind is np.float64 else np.float32(value).astype(kind)
+    if str(dtype).endswith("fnuz") and rounded < 0:  # TVM takes these types for unsigned.
+        return _from_bits(rounded, dtype)
+    return tirx.FloatImm(dtype, float(rounded))
+
+
+def converted(value: Any, dtype: Any) -> tirx.PrimExpr:
+    """A value or a Python number in this type. A constant is rounded to it."""
+    rounded = constant(value, dtype)
+    return tirx.convert(value).astype(dtype) if rounded is None else rounded
+
+
+def _from_bits(number: np.generic, dtype: Any) -> tirx.PrimExpr:
+    unsigned = f"uint{8 * number.itemsize}"
+    return tirx.reinterpret(dtype, tirx.const(int(number.view(unsigned)), unsigned))
+
+
+def with_rounded_constants(function: tirx.PrimFunc) -> tirx.PrimFunc:
+    """Rounds the narrow constants and the casts of constants, before a simplifier folds them.
+
+    A float32 constant stays as it is: it may be a Python literal that is yet to meet a float64.
+    """
+    named: dict[tirx.Var, tirx.PrimExpr] = {}
+
+    def fold(node: Any) -> Any:
+        if isinstance(node, tirx.FloatImm):
+            return constant(node.value, node.dtype) if node.dtype.bits < 32 else None
+        operand = named.get(node.value, node.value)
+        if not isinstance(operand, tirx.FloatImm | tirx.IntImm):
+            return None
+        if isinstance(node, tirx.Bind):
+            named[node.var] = operand
+            return None
+        return constant(operand, node.dtype)
+
+    return function.with_body(ir.rewrite(function.body, fold, "FloatImm", "Cast", "Bind"))
+
+
+def with_printable_constants(function: tirx.PrimFunc) -> tirx.PrimFunc:
+    """Writes each constant that seven digits would change as its bits. Only printing may follow."""
+
+    def exact(number: tirx.FloatImm) -> tirx.PrimExpr | None:
+        dtype, value = str(number.dtype), number.value
+        if number.dtype.bits < 32:  # Seven digits tell the narrower types' numbers apart.
+            return constant(value, dtype)
+        kind = _NUMPY.get(dtype, np.float32)
+        wanted, printed = kind(value), kind(f"{value:e}")
+        return None if wanted.tobytes() == printed.tobytes() else _from_bits(wanted, dtype)
+
+    return function.with_body(ir.rewrite(function.body, exact, "FloatImm"))
