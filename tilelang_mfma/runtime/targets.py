@@ -13,6 +13,7 @@ from typing import Any
 
 from tilelang.rocm.target import target_get_mcpu, with_rocm_target_attrs
 
+from tilelang_mfma.arch import ARCHS
 from tilelang_mfma.forks import NO_FORK
 
 from .devices import has_gpu, local_chips
@@ -24,6 +25,11 @@ _stderr_lock = NO_FORK
 def default_chip(fallback: str) -> str:
     """What a HIP target with no `mcpu` means."""
     return next(iter(local_chips()), fallback)
+
+
+def served_chips() -> tuple[str, ...]:
+    """The local GPUs that we lower for. Beside any other, our kernels run on the simulator."""
+    return tuple(chip for chip in local_chips() if chip in ARCHS)
 
 
 def detect(fallback: str) -> Any:
