@@ -103,6 +103,8 @@ class Arch:
     """Bytes per lane that a load can move from global memory straight into LDS, with no gaps."""
     transposed_reads: bool
     pace: Pace = Pace()
+    faulty_packed_selects: bool = False
+    """Whether some `op_sel` make packed float32 arithmetic wrong: see `toolchain/packed_f32.py`."""
 
     def waves_per_simd(self, vgprs: int, agprs: int = 0) -> int:
         """How many waves with this many registers fit on one SIMD."""
@@ -176,6 +178,7 @@ GFX950 = Arch(
     direct_to_lds_bytes=(4, 16),
     transposed_reads=True,
     pace=Pace(8, 8, False, 8, {"float16": 0.5, "bfloat16": 0.5}),
+    faulty_packed_selects=True,
 )
 
 ARCHS: Mapping[str, Arch] = MappingProxyType({a.name: a for a in (GFX90A, GFX942, GFX950)})

@@ -15,6 +15,7 @@ from tilelang_mfma.sim.errors import (
     SimulationError,
     UnsupportedInstruction,
 )
+from tilelang_mfma.sim.isa import hazards
 from tilelang_mfma.sim.memory import Tensor
 from tilelang_mfma.sim.parser import parse
 from tilelang_mfma.sim.program import Argument, Instruction, Kernel, Program, Resources
@@ -37,6 +38,7 @@ __all__ = [
     "Step",
     "Tensor",
     "UnsupportedInstruction",
+    "hazards",
     "launch",
     "parse",
 ]

@@ -1,47 +1,92 @@
-"""The wait states that LLVM leaves out before a load in inline assembly, which it cannot read.
+"""Adds the wait states that final assembly lacks, on every path through it.
 
-A load must come five after any vector instruction that wrote its descriptor. Where that instruction
-goes is the compiler's choice, and paying for the worst on every load would slow the loops.
+The chips do not interlock some dependences, so software must put other instructions or `s_nop`
+between the two sides. LLVM does that for most, but cannot read inline assembly and misses some
+pairs and paths. This pass walks forward from each instruction, through branches, loops and calls,
+and pads wherever the shortest path is shorter than `hazards.py` allows.
 """
 
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping
 
-_NEEDED = 5
-_LOAD = re.compile(r"(;;#ASMSTART\s+s_nop )(\d+)(\s+buffer_load\w+ v\d+, s\[(\d+):(\d+)\])")
-_WRITE = re.compile(r"v_\w+ s\[?(\d+)(?::(\d+))?")
-_INSTRUCTION_OR_LABEL = re.compile(r"^(?:\t([a-z].*?)|(\.LBB\w+:))\s*(?:;.*)?$", re.MULTILINE)
+from tilelang_mfma.arch import find_arch
+
+from . import machine_code
+from .hazards import Hazards
+from .machine_code import LABEL, Code
+from .packed_f32 import without_faulty_selects
+
+MARK = "; added wait states"
+"""The comment on each `s_nop` of ours."""
+_TARGET = re.compile(r'\.amdgcn_target\s+"[^"]*?(gfx\w+)')
+_LONGEST_NOP = 16
 
 
 def padded(assembly: str) -> str:
-    """With a longer `s_nop` at the start of each such load that needs one."""
-    if not _LOAD.search(assembly):
+    """The assembly with no hazard on any path. That of other chips comes back as it is."""
+    target = _TARGET.search(assembly)
+    if not (arch := target and find_arch(target[1])):
         return assembly
-    found = list(_INSTRUCTION_OR_LABEL.finditer(assembly))
-    code = [line[1] or line[2] for line in found]
-    place = {line.end(1): index for index, line in enumerate(found)}
+    if arch.faulty_packed_selects:
+        assembly = without_faulty_selects(assembly)
+    code = machine_code.read(assembly)
+    pieces, done = [], 0
+    for index, states in sorted(_pauses(code, Hazards(arch.name)).items()):
+        start = code.starts[index + 1]
+        pieces.append(assembly[done:start])
+        indent = "\t" * (assembly[start - 1] == "\t")
+        for left in range(states, 0, -_LONGEST_NOP):
+            pieces.append(f"s_nop {min(left, _LONGEST_NOP) - 1} {MARK}\n{indent}")
+        done = start
+    return "".join([*pieces, assembly[done:]])
 
-    def pad(load: re.Match[str]) -> str:
-        descriptor = range(int(load[4]), int(load[5]) + 1)
-        missing = _missing(code, place[load.end(2)], descriptor, _NEEDED)
-        return f"{load[1]}{max(int(load[2]), missing - 1)}{load[3]}"
 
-    return _LOAD.sub(pad, assembly)
+def _pauses(code: Code, hazards: Hazards) -> Mapping[int, int]:
+    """The wait states to add, by the instruction or label that falls through into them."""
+    pauses = Counter[int]()
+    for later, earlier, needed in sorted(_short(code, hazards)):
+        if (elapsed := _following(code, earlier, needed, pauses).get(later)) is not None:
+            # Either end is on every path between the two. Take the one that runs less often.
+            is_outside = code.loop_depth(earlier) < code.loop_depth(later)
+            pauses[earlier if is_outside else later - 1] += needed - elapsed
+    return pauses
 
 
-def _missing(code: Sequence[str], at: int, registers: range, needed: int) -> int:
-    """How many of the `needed` wait states the worst way to `code[at]` leaves to be added."""
-    if needed <= 0 or at == 0:
-        return 0
-    last = code[at - 1]
-    if last.endswith(":"):
-        jumps = (i + 1 for i, text in enumerate(code) if text.endswith(f" {last[:-1]}"))
-        return max(_missing(code, way, registers, needed) for way in (at - 1, *jumps))
-    if write := _WRITE.match(last):
-        written = range(int(write[1]), int(write[2] or write[1]) + 1)
-        if {*written} & {*registers}:
-            return needed
-    states = int(last.split()[1]) + 1 if last.startswith("s_nop") else 1
-    return _missing(code, at - 1, registers, needed - states)
+def _short(code: Code, hazards: Hazards) -> Iterator[tuple[int, int, int]]:
+    """Each instruction that comes too soon after another, that other, and the states it needs."""
+    instructions = code.instructions
+    for index, earlier in enumerate(instructions):
+        exposed = earlier.writes | earlier.late
+        if not exposed or not (reach := hazards.reach(earlier)):
+            continue
+        ignores_registers = exposed & machine_code.EXEC or "dgemm" in earlier.kinds
+        follower = LABEL
+        for at, elapsed in _following(code, index, reach, {}).items():
+            later = instructions[at]
+            follower = later if follower is LABEL else follower
+            if ignores_registers or exposed & (later.reads | later.writes):
+                needed = hazards.between(earlier, later, follower)
+                if elapsed < needed:
+                    yield at, index, needed
+
+
+def _following(code: Code, index: int, reach: int, pauses: Mapping[int, int]) -> dict[int, int]:
+    """What can run within `reach` wait states after an instruction, and the fewest before each."""
+    instructions, jumps = code.instructions, code.jumps
+    nearest: dict[int, int] = {}
+    paths = [(index + 1, pauses.get(index, 0))] if code.falls_through(index) else []
+    while paths:
+        at, elapsed = paths.pop()
+        while elapsed < nearest.get(at, reach):
+            nearest[at] = elapsed
+            elapsed += instructions[at].states
+            if at in jumps:
+                paths += [(target, elapsed) for target in jumps[at]]
+            if not code.falls_through(at):
+                break
+            elapsed += pauses.get(at, 0)
+            at += 1
+    return nearest

@@ -29,7 +29,7 @@ from tilelang_mfma.sim.isa import (
 from tilelang_mfma.sim.isa.alu import Table
 from tilelang_mfma.sim.isa.operands import Decoder, Op
 from tilelang_mfma.sim.program import Instruction, Kernel
-from tilelang_mfma.sim.sanitizer.hazards import HazardCheck
+from tilelang_mfma.sim.sanitizer.hazards import Hazard, HazardCheck
 
 if TYPE_CHECKING:
     from tilelang_mfma.sim.machine import Cohort
@@ -68,6 +68,12 @@ def decode(instruction: Instruction, arch: Arch) -> Op:
         d = Decoder(instruction, arch)
         _shared[key] = d.finish(build(d))
     return _shared[key]
+
+
+def hazards(kernel: Kernel) -> dict[Instruction, Hazard]:
+    """The sanitizer's hazards on every path through a kernel, without running it."""
+    check = HazardCheck(kernel, decode)
+    return {each: found for at, each in enumerate(kernel.instructions) if (found := check.at(at))}
 
 
 class Code:
