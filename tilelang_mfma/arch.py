@@ -103,6 +103,8 @@ class Arch:
     """Bytes per lane that a load can move from global memory straight into LDS, with no gaps."""
     transposed_reads: bool
     pace: Pace = Pace()
+    forwards_across_opcodes: bool = False
+    """Whether an MFMA can add at once to the result of another opcode that takes as long."""
     faulty_packed_selects: bool = False
     """Whether some `op_sel` make packed float32 arithmetic wrong: see `toolchain/packed_f32.py`."""
 
@@ -147,6 +149,7 @@ GFX90A = Arch(
     fp8=None,
     direct_to_lds_bytes=(4,),
     transposed_reads=False,
+    forwards_across_opcodes=True,
 )
 GFX942 = Arch(
     name="gfx942",

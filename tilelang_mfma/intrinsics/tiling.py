@@ -201,7 +201,31 @@ class Tiling:
 
     @cached_property
     def steps(self) -> tuple[Step, ...]:
+        """A lone accumulator keeps to one opcode, on zero-extended operands, if that is as fast.
+
+        An MFMA must wait for an accumulator that another opcode wrote. Among several accumulators,
+        the others' MFMAs fill that wait, and the zeros' registers and moves would cost more.
+        """
+        first, *rest = self._shallowest_steps
+        if not rest or self.problem.arch.forwards_across_opcodes or self.blocks != (1, 1):
+            return self._shallowest_steps
+        deep = first.instruction
+        return first, *(
+            replace(step, instruction=deep)
+            if self._cycles(step.instruction) == self._cycles(deep)
+            and step.instruction.depth < deep.depth
+            else step
+            for step in rest
+        )
+
+    @cached_property
+    def _shallowest_steps(self) -> tuple[Step, ...]:
         return tuple(step for index in range(len(self.segments)) for step in self._steps(index))
+
+    @property
+    def depth(self) -> int:
+        """Numbers along K that a lane fetches of each block."""
+        return sum(step.instruction.depth for step in self._shallowest_steps)
 
     def _steps(self, index: int) -> Iterator[Step]:
         segment, formats = self.segments[index], self.problem.formats
@@ -227,7 +251,7 @@ class Tiling:
     @property
     def cycles(self) -> int:
         """Matrix-core cycles in each wave."""
-        per_block = sum(self._cycles(step.instruction) for step in self.steps)
+        per_block = sum(self._cycles(step.instruction) for step in self._shallowest_steps)
         return per_block * self.blocks[0] * self.blocks[1]
 
     @property

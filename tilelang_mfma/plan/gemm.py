@@ -137,11 +137,10 @@ def cost(request: Request, tiling: Tiling) -> float:
     problem, first = request.problem, tiling.instructions[0]
     sharing = ceil_div(request.waves, SIMDS_PER_CU)
     matrix = tiling.cycles * sharing
-    depth = sum(step.instruction.depth for step in tiling.steps)
     held = tiling.c.registers * first.accumulator.size // 4
     operands = 0.0
     for side, blocks in enumerate(tiling.blocks):
-        elements = blocks * problem.stored(side, depth)
+        elements = blocks * problem.stored(side, tiling.depth)
         if request.in_registers[side]:
             operands += _REGISTER_OPERAND * elements * sharing
             held += elements * problem.size(side) // 4
@@ -308,7 +307,7 @@ def _segments(
 
 
 def _waste(tiling: Tiling) -> tuple[int, int]:
-    return tiling.cycles, sum(step.instruction.depth for step in tiling.steps)
+    return tiling.cycles, tiling.depth
 
 
 def reasons(request: Request, tiling: Tiling) -> tuple[str, ...]:

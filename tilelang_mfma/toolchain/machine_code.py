@@ -34,7 +34,7 @@ _REGISTER = re.compile(
 )
 
 _VMEM = r"(global|buffer|tbuffer|flat|scratch)_"
-_MFMA = r"v_(mfma|smfmac)_[fi]\d"
+_MFMA = r"v_(mfma|smfmac)_(scale_)?[fi]\d"
 _TRANSCENDENTAL = r"v_(exp|log|rcp|rsq|sqrt|sin|cos)_"
 _KINDS = {
     "valu": r"v_",

@@ -221,7 +221,7 @@ class HazardCheck:
         found = mfma.find(instruction, self._arch)
         assert found is not None
         cycles = mfma.cycles(found, instruction, self._arch)
-        return cycles if self._arch.name == "gfx90a" else (instruction.mnemonic, cycles)
+        return cycles if self._arch.forwards_across_opcodes else (instruction.mnemonic, cycles)
 
 
 def _unit(found: mfma.Mfma, chip: str) -> str:
