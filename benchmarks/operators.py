@@ -86,15 +86,18 @@ def _gemm_rows(kind: str, cells: Cells) -> Iterator[Row]:
         yield Row(arch, (m, n, k), band, float(cells["us"]), partial(_linear, kind, m, n, k))
 
 
-def _backward(
+def backward_inputs(
     batch: int, heads: int, kv_heads: int, queries: int, keys: int, size: int, causal: int
-) -> Call:
+) -> tuple[Any, ...]:
     q, k = (
         _untouched(batch, *s, size).transpose(1, 2) for s in [(queries, heads), (keys, kv_heads)]
     )
     lse, far = _untouched(batch, heads, queries, dtype=torch.float32), queries + keys
-    inputs = q, k, k, None, None, q, lse, q, lse, None, size, far, far * (not causal), False
-    return call_of(torch.ops.tilelang_mfma.attention_backward, inputs)
+    return q, k, k, None, None, q, lse, q, lse, None, size, far, far * (not causal), False
+
+
+def _backward(*problem: int) -> Call:
+    return call_of(torch.ops.tilelang_mfma.attention_backward, backward_inputs(*problem))
 
 
 def _backward_rows(_: str, cells: Cells) -> Iterator[Row]:

@@ -92,7 +92,9 @@ def _mfma_of(opcode: str, d: int, a: int, b: int, chip: str) -> Mfma:
         if size == 4:
             return Mfma("dgemm", size, 4, _by_unit(0, 4 * (not is_first), 4), 6, 9, 6, 0)
         overlap, read = (17, 19) if is_last else (9, 11)
-        return Mfma("dgemm", size, 0, _by_unit(0, overlap * (not is_first), overlap), read, 18, 11, 0)
+        return Mfma(
+            "dgemm", size, 0, _by_unit(0, overlap * (not is_first), overlap), read, 18, 11, 0
+        )
 
     # A pass is four clocks. From gfx942 on, one block of narrow numbers takes half as many.
     is_slow = is_first or operands == "f32" or d * WAVE > size**2

@@ -147,7 +147,9 @@ def _union(sets: Sequence[int]) -> int:
     return found
 
 
-def _scalar(text: str, opcode: str, kinds: frozenset[str], operands: tuple[int, ...]) -> Instruction:
+def _scalar(
+    text: str, opcode: str, kinds: frozenset[str], operands: tuple[int, ...]
+) -> Instruction:
     """Only M0 and the hardware registers matter, as the chip interlocks the rest."""
     reads, writes, states = M0 * ("takes m0" in kinds), 0, 1
     if "hardware" in kinds:
@@ -160,7 +162,9 @@ def _scalar(text: str, opcode: str, kinds: frozenset[str], operands: tuple[int, 
     return Instruction(text, opcode, kinds, operands, reads, writes, 0, 0, 0, states)
 
 
-def _memory(text: str, opcode: str, kinds: frozenset[str], operands: tuple[int, ...]) -> Instruction:
+def _memory(
+    text: str, opcode: str, kinds: frozenset[str], operands: tuple[int, ...]
+) -> Instruction:
     flags = text.split()
     if "lds" in flags or "gds" in flags:
         kinds |= {"takes m0"}
@@ -177,7 +181,9 @@ def _memory(text: str, opcode: str, kinds: frozenset[str], operands: tuple[int, 
     return Instruction(text, opcode, kinds, operands, reads, writes, late, 0, reads, 1)
 
 
-def _vector(text: str, opcode: str, kinds: frozenset[str], operands: tuple[int, ...]) -> Instruction:
+def _vector(
+    text: str, opcode: str, kinds: frozenset[str], operands: tuple[int, ...]
+) -> Instruction:
     results = 2 if "two results" in kinds or "swap" in kinds else 1
     writes, sources = _union(operands[:results]), operands[results:]
     if ":" in text or "mirror" in text:
@@ -218,7 +224,9 @@ def _indexed(instruction: Instruction, mode: str) -> Instruction:
         return named | VGPRS & -(vgprs & -vgprs)
 
     reads = instruction.reads if "dst" in mode and "src" not in mode else onward(instruction.reads)
-    writes = instruction.writes if "src" in mode and "dst" not in mode else onward(instruction.writes)
+    writes = (
+        instruction.writes if "src" in mode and "dst" not in mode else onward(instruction.writes)
+    )
     return replace(instruction, reads=reads, factors=reads, writes=writes)
 
 

@@ -1,0 +1,97 @@
+"""Compiles every benchmark row, example and operator, and looks for hazards on every path.
+
+Nothing is run. The check is the sanitizer's, whose table is not the one that pads the code. It lists
+each kernel that the toolchain mended, and exits with status 1 if any has a hazard left.
+"""
+
+from __future__ import annotations
+
+import argparse
+import logging
+import re
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import tilelang
+
+import tilelang_mfma
+from benchmarks.__main__ import all_rows
+from benchmarks.shipped import examples, operators
+from tilelang_mfma import sim, toolchain
+from tilelang_mfma.arch import ARCHS
+from tilelang_mfma.ops.launching import call_of
+from tilelang_mfma.runtime import executable_of
+from tilelang_mfma.toolchain import packed_f32, wait_states
+
+_ADDED = re.compile(rf"s_nop (\d+) {re.escape(wait_states.MARK)}")
+
+
+def _compiled(chip: str, factory: Callable[[], Any]) -> Any:
+    return tilelang.compile(factory(), target={"kind": "hip", "mcpu": chip})
+
+
+def _operator(chip: str, call: Callable[[], tuple[Any, Sequence[Any]]]) -> Any:
+    tilelang_mfma.enable(chip)
+    return call_of(*call())[0]
+
+
+def kernels() -> Iterator[tuple[str, Callable[[], Any]]]:
+    """Each kernel's name, and what compiles it."""
+    for row in all_rows():
+        yield row.name, partial(_compiled, row.arch, partial(row.prim_func, False, row.num_stages))
+    for chip in ARCHS:
+        for name, factory in examples(chip).items():
+            yield f"{chip}/examples/{name}", partial(_compiled, chip, factory)
+        for name, call in operators().items():
+            yield f"{chip}/ops/{name}", partial(_operator, chip, call)
+
+
+def _hazards(assembly: str) -> list[str]:
+    return [
+        f"{instruction}: {hazard.reason}"
+        for kernel in sim.parse(assembly).kernels.values()
+        for instruction, hazard in sim.hazards(kernel).items()
+    ]
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.hazards", description=__doc__)
+    add = parser.add_argument
+    add("patterns", nargs="*", metavar="REGEX", help="only the kernels that match all of these")
+    add("--list", action="store_true", help="print the kernels' names and stop")
+    add("--unpadded", action="store_true", help="take the added wait states out before the check")
+    options = parser.parse_args(argv)
+    try:
+        patterns = [re.compile(text) for text in options.patterns]
+    except re.error as error:
+        parser.error(f"{error.pattern!r} is not a regular expression: {error}")
+    chosen = {name: make for name, make in kernels() if all(p.search(name) for p in patterns)}
+    if not chosen:
+        parser.error(f"no kernel matches {' '.join(options.patterns)}: see --list for their names")
+    if options.list:
+        print(*chosen, sep="\n")
+        return 0
+
+    tilelang_mfma.enable()
+    logging.getLogger("tilelang").setLevel(logging.ERROR)
+    padded = faulty = 0
+    for name, make in chosen.items():
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", toolchain.SpillWarning)
+            assembly = executable_of(make()).build.assembly
+        states = sum(int(count) + 1 for count in _ADDED.findall(assembly))
+        rewritten = assembly.count(packed_f32.MARK)
+        found = _hazards(_ADDED.sub("", assembly) if options.unpadded else assembly)
+        if states or rewritten or found:
+            summary = f"{states} wait states added, {rewritten} packed instructions rewritten"
+            print(f"{name}: {summary}", *found, sep="\n  ", flush=True)
+        padded, faulty = padded + bool(states), faulty + bool(found)
+    print(f"{len(chosen)} kernels: {padded} padded, {faulty} with a hazard")
+    return int(faulty > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
