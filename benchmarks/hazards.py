@@ -1,7 +1,7 @@
 """Compiles every benchmark row, example and operator, and looks for hazards on every path.
 
-Nothing is run. The check is the sanitizer's, whose table is not the one that pads the code. It lists
-each kernel that the toolchain mended, and exits with status 1 if any has a hazard left.
+Nothing is run. The check is the sanitizer's, whose table is not the one that pads the code. The
+command lists each kernel that the toolchain mended, and exits with status 1 if a hazard is left.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ import tilelang
 import tilelang_mfma
 from benchmarks.__main__ import all_rows
 from benchmarks.shipped import examples, operators
-from tilelang_mfma import sim, toolchain
+from tilelang_mfma import sim
 from tilelang_mfma.arch import ARCHS
 from tilelang_mfma.ops.launching import call_of
 from tilelang_mfma.runtime import executable_of
@@ -80,7 +80,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     padded = faulty = 0
     for name, make in chosen.items():
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore", toolchain.SpillWarning)
+            warnings.simplefilter("ignore")  # Spills and widened operands are no hazards.
             assembly = executable_of(make()).build.assembly
         states = sum(int(count) + 1 for count in _ADDED.findall(assembly))
         rewritten = assembly.count(packed_f32.MARK)

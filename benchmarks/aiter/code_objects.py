@@ -68,9 +68,7 @@ def _disassemble(path: Path) -> str:
         f'\t.amdgcn_target "amdgcn-amd-amdhsa--{chip[1]}"',
         f"\t.type {name},@function",
         f"{name}:",
-        ";;#ASMSTART",  # No compiler vouches for its wait states, so have them checked.
         *_code(_llvm("objdump", "--disassemble", "--disassemble-zeroes", path)),
-        ";;#ASMEND",
         "\t.section .rodata",
         descriptor,
         "\t.amdgpu_metadata",

@@ -203,10 +203,11 @@ def test_a_lone_accumulator_keeps_to_one_opcode(dtype, k):
 
 
 def packed_forms():
-    """Each choice of `op_sel`, on sources that are the result's registers or not."""
-    for operation, sources in (("mul", "ab"), ("add", "da"), *(("fma", s) for s in ("abd", "dab"))):
+    """Each choice of `op_sel`. Source 0 is the result's registers too, and 3 is a pair of SGPRs."""
+    shapes = [("mul", "12"), ("add", "01"), *(("fma", s) for s in ("120", "012", "033", "001"))]
+    for operation, sources in shapes:
         for low, high in itertools.product(itertools.product("01", repeat=len(sources)), repeat=2):
-            operands = ", ".join({"d": "%0", "a": "%1", "b": "%2"}[name] for name in sources)
+            operands = ", ".join(f"%{number}" for number in sources)
             modifiers = f"op_sel:[{','.join(low)}] op_sel_hi:[{','.join(high)}]"
             signs = "neg_lo:[1,0,0] neg_hi:[0,1,1]" if operation == "fma" else "neg_lo:[0,1]"
             yield f"v_pk_{operation}_f32 %0, {operands} {modifiers} {signs}"
@@ -215,7 +216,8 @@ def packed_forms():
 def test_gfx950_gets_no_faulty_op_sel_and_the_same_results():
     forms = list(packed_forms())
     body = "".join(
-        f'd = x[0]; asm volatile("{form}" : "+v"(d) : "v"(x[1]), "v"(x[2])); out[{n}] = d;\n'
+        f'd = x[0]; asm volatile("{form}" : "+v"(d) : "v"(x[1]), "v"(x[2]), "s"(x[1]));'
+        f"out[{n}] = d;\n"
         for n, form in enumerate(forms)
     )
     source = (
@@ -233,8 +235,8 @@ def test_gfx950_gets_no_faulty_op_sel_and_the_same_results():
     assert hazards(listing("gfx950", "v_pk_mul_f32 v[0:1], v[2:3], v[4:5] op_sel:[0,1]"))
 
 
-def test_a_faulty_op_sel_that_cannot_be_split_is_refused():
-    fma = "v_pk_fma_f32 v[0:1], v[0:1], v[0:1], v[2:3] op_sel:[0,1,1] op_sel_hi:[1,0,0]"
+def test_a_faulty_op_sel_that_has_no_other_form_is_refused():
+    fma = "v_pk_fma_f32 v[0:1], v[0:1], v[0:1], v[0:1] op_sel:[0,0,1] op_sel_hi:[1,1,0]"
     with pytest.raises(ValueError, match="packed-fp32-ops"):
         padded(listing("gfx950", fma))
 

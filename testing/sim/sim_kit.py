@@ -1,11 +1,13 @@
 """Compiles small HIP kernels and runs them on NumPy arrays."""
 
 import functools
+import re
 
 import numpy as np
 
 from tilelang_mfma import sim, toolchain
 from tilelang_mfma.arch import ARCHS
+from tilelang_mfma.toolchain.wait_states import MARK
 
 CHIPS = tuple(ARCHS)
 PREAMBLE = """
@@ -23,7 +25,9 @@ using f16 = _Float16; using bf16 = __bf16; using f32 = float; using f64 = double
 
 @functools.cache
 def assembly(source, chip, flags=()):
-    return toolchain.find_compiler().assembly(PREAMBLE + source, chip, flags)
+    """Less the wait states that the toolchain adds, so that a seeded hazard stays."""
+    text = toolchain.find_compiler().assembly(PREAMBLE + source, chip, flags)
+    return re.sub(rf"s_nop \d+ {MARK}", "", text)
 
 
 @functools.cache

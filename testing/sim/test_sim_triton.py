@@ -91,5 +91,6 @@ def test_gemm_without_one_barrier_is_reported(chip):
 
 
 @pytest.mark.parametrize("chip", CHIPS)
-def test_the_compilers_own_wait_states_satisfy_the_hazard_check(chip):
-    assert is_exact(chip, edit=lambda text: ";;#ASMSTART\n" + re.sub(";;#ASMEND", "", text))
+def test_without_the_compilers_own_wait_states_there_is_a_hazard(chip):
+    with pytest.raises(sim.SanitizerError, match="hazard"):
+        is_exact(chip, edit=lambda text: re.sub(r"s_nop \d+", "", text))

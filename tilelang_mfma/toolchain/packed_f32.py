@@ -1,25 +1,48 @@
 """Rewrites the packed float32 instructions that gfx950 sometimes computes wrongly.
 
 `op_sel` says, for each source, whether the low result takes that source's high register. An add or
-a multiply is faulty with `op_sel:[0,1]`, and an FMA if its second or third bit is set. Exchanging
-the first two sources mends most at no cost. The other FMAs become two plain ones.
+a multiply is faulty with `op_sel:[0,1]`, and an FMA if its second or third bit is set. Commuting
+the first two sources mends most at no cost. The other FMAs become two plain ones, or else have a
+source's registers swapped around them. No rewrite needs a spare register or changes SCC.
 """
 
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import combinations
 from typing import NamedTuple
 
 MARK = "; avoids a faulty op_sel"
 """The comment on each rewritten instruction."""
 _PACKED = re.compile(
-    r"v_pk_(add|mul|fma)_f32(?:_e64)?(?=[^;\n]*op_sel:)[ \t]+([^;\n]*?)[ \t]+"
-    r"((?:(?:op_sel|neg)\w*:[ \t]*\[[\d, ]*\][ \t]*|clamp[ \t]*)+)(?=$|;|//)",
+    r"^([ \t]*(?:[\w.$]+:[ \t]*)*)v_pk_(add|mul|fma)_f32(?:_e64)?(?=[^;\n]*op_sel:)[ \t]+([^;\n]*?)"
+    r"[ \t]+((?:(?:op_sel|neg)\w*:[ \t]*\[[\d, ]*\][ \t]*|clamp[ \t]*)+)(?=$|;|//)",
     re.MULTILINE,
 )
 _FLAGS = re.compile(r"(\w+):\s*\[([^\]]*)\]")
 _PAIR = re.compile(r"([vs])\[(\d+):\d+\]")
 _DEFAULTS = {"op_sel": 0, "op_sel_hi": 1, "neg_lo": 0, "neg_hi": 0}
+
+
+def _halves(operand: str) -> tuple[str, str]:
+    """A pair's registers, or a constant twice."""
+    if pair := _PAIR.fullmatch(operand):
+        return f"{pair[1]}{pair[2]}", f"{pair[1]}{int(pair[2]) + 1}"
+    return (f"{operand}_lo", f"{operand}_hi") if operand == "vcc" else (operand, operand)
+
+
+def _is_scalar(operand: str) -> bool:
+    return operand.startswith(("s", "vcc"))
+
+
+def _swap(pair: str) -> list[str]:
+    """Exchanges a pair's registers. Reversing bits is the scalar way that leaves SCC alone."""
+    low, high = _halves(pair)
+    if _is_scalar(pair):
+        return [f"s_brev_b64 {pair}, {pair}", *(f"s_brev_b32 {x}, {x}" for x in (low, high))]
+    return [f"v_swap_b32 {low}, {high}"] * (low != high)
 
 
 class Source(NamedTuple):
@@ -31,65 +54,85 @@ class Source(NamedTuple):
 
     def register(self, half: int) -> str:
         """What one half of the result reads."""
-        is_high = (self.op_sel, self.op_sel_hi)[half]
-        if pair := _PAIR.fullmatch(self.operand):
-            return f"{pair[1]}{int(pair[2]) + is_high}"
-        if self.operand in ("vcc", "exec"):
-            return f"{self.operand}_{'hi' if is_high else 'lo'}"
-        return self.operand
+        return _halves(self.operand)[(self.op_sel, self.op_sel_hi)[half]]
 
     def signed(self, half: int) -> str:
         name = self.register(half)
-        if not (self.neg_lo, self.neg_hi)[half]:
-            return name
-        return f"-{name}" if name[0].isalpha() else f"neg({name})"
+        return f"neg({name})" if (self.neg_lo, self.neg_hi)[half] else name
+
+    def swapped(self) -> Source:
+        return self._replace(op_sel=1 - self.op_sel, op_sel_hi=1 - self.op_sel_hi)
+
+
+@dataclass(frozen=True)
+class Packed:
+    operation: str
+    result: str
+    sources: Sequence[Source]
+    clamp: str
+
+    def __str__(self) -> str:
+        names, *columns = zip(*self.sources, strict=True)
+        flags = "".join(
+            f" {name}:[{','.join(map(str, bits))}]"
+            for (name, default), bits in zip(_DEFAULTS.items(), columns, strict=True)
+            if {*bits} != {default}
+        )
+        return f"v_pk_{self.operation}_f32 {', '.join([self.result, *names])}{flags}{self.clamp}"
+
+    @property
+    def is_faulty(self) -> bool:
+        selects = [source.op_sel for source in self.sources]
+        return any(selects[1:]) if self.operation == "fma" else selects == [0, 1]
+
+    def rewrites(self) -> Iterator[list[str]]:
+        """Instructions that do the same with no faulty select, the cheapest first."""
+        yield from ([line] for line in self._commuted())
+        yield from self._unpacked()
+        pairs = dict.fromkeys(source.operand for source in self.sources)
+        for chosen in (*combinations(pairs, 1), *combinations(pairs, 2)):
+            sources = [s.swapped() if s.operand in chosen else s for s in self.sources]
+            before = [line for pair in chosen for line in _swap(pair)]
+            after = [line for pair in chosen if pair != self.result for line in _swap(pair)]
+            yield from ([*before, x, *after] for x in replace(self, sources=sources)._commuted())
+
+    def _commuted(self) -> Iterator[str]:
+        first, second, *addend = self.sources
+        for form in (self, replace(self, sources=[second, first, *addend])):
+            if not form.is_faulty:
+                yield str(form)
+
+    def _unpacked(self) -> Iterator[list[str]]:
+        """The first FMA may not overwrite what the second reads, nor either read two SGPRs."""
+        targets = _halves(self.result)
+        reads = [{source.register(half) for source in self.sources} for half in (0, 1)]
+        if any(sum(map(_is_scalar, registers)) > 1 for registers in reads):
+            return
+        for first, second in ((0, 1), (1, 0)):
+            if targets[first] not in reads[second]:
+                yield [
+                    f"v_fma_f32 {targets[half]}, "
+                    f"{', '.join(source.signed(half) for source in self.sources)}{self.clamp}"
+                    for half in (first, second)
+                ]
 
 
 def without_faulty_selects(assembly: str) -> str:
-    return _PACKED.sub(_mended, assembly)
+    return _PACKED.sub(_mended, assembly) if "op_sel:" in assembly else assembly
 
 
 def _mended(match: re.Match[str]) -> str:
-    operation, operands, modifiers = match.groups()
+    opening, operation, operands, modifiers = match.groups()
     result, *names = (operand.strip() for operand in operands.split(","))
     given = {name: [*map(int, bits.split(","))] for name, bits in _FLAGS.findall(modifiers)}
     columns = [given.get(name, []) + [default] * 3 for name, default in _DEFAULTS.items()]
     sources = [Source(*fields) for fields in zip(names, *columns, strict=False)]
-    clamp = " clamp" * ("clamp" in modifiers)
-    if not _is_faulty(sources):
+    packed = Packed(operation, result, sources, " clamp" * ("clamp" in modifiers))
+    if not packed.is_faulty:
         return match[0]
-    sources[:2] = sources[1::-1]
-    if _is_faulty(sources):
-        return _unpacked(result, sources, clamp, match[0])
-    names, *columns = map(list, zip(*sources, strict=True))
-    flags = "".join(
-        f" {name}:[{','.join(map(str, bits))}]"
-        for (name, default), bits in zip(_DEFAULTS.items(), columns, strict=True)
-        if {*bits} != {default}
-    )
-    return f"v_pk_{operation}_f32 {', '.join([result, *names])}{flags}{clamp} {MARK}"
-
-
-def _is_faulty(sources: list[Source]) -> bool:
-    selects = [source.op_sel for source in sources]
-    return any(selects[1:]) if len(selects) == 3 else selects == [0, 1]
-
-
-def _unpacked(result: str, sources: list[Source], clamp: str, original: str) -> str:
-    """Two FMAs, of which the first overwrites nothing that the second reads."""
-    targets = [Source(result, 0, 1, 0, 0).register(half) for half in (0, 1)]
-    for is_crossed in (0, 1):
-        for order in ((0, 1), (1, 0)):
-            if targets[order[0] ^ is_crossed] not in [s.register(order[1]) for s in sources]:
-                lines = [
-                    f"v_fma_f32 {targets[half ^ is_crossed]}, "
-                    f"{', '.join(source.signed(half) for source in sources)}{clamp}"
-                    for half in order
-                ]
-                lines += [f"v_swap_b32 {', '.join(targets)}"] * is_crossed
-                return "\n\t".join(lines) + f" {MARK}"
+    if lines := next(packed.rewrites(), None):
+        return opening + "\n\t".join(lines) + f" {MARK}"
     raise ValueError(
-        f"gfx950 can compute `{original.strip()}` wrongly, and it cannot be split, as both halves "
-        "read both registers of the result: compile this kernel with the flags "
-        "['-Xclang', '-target-feature', '-Xclang', '-packed-fp32-ops']"
+        f"gfx950 can compute `{packed}` wrongly, and no other form of it fits its registers: "
+        "compile this kernel with the flags -Xclang -target-feature -Xclang -packed-fp32-ops"
     )
