@@ -67,7 +67,7 @@ def assert_lacks(states, assembly):
         (f"v_readfirstlane_b32 s8, v1|v_mov_b32_e32 v1, s4|{LOAD}", (0, 0, 0)),
         ("v_add_co_u32_e64 v1, s[4:5], v1, v2|global_load_dword v0, v3, s[4:5]", (5, 5, 5)),
         ("s_mov_b32 m0, 0|global_load_lds_dword v[0:1], off", (1, 1, 1)),
-        ("v_cmp_eq_u32_e32 vcc, v0, v1|v_cndmask_b32_e32 v0, v1, v2, vcc", (0, 2, 2)),
+        ("v_readfirstlane_b32 s4, v1|v_add_u32_e32 v0, s4, v2", (0, 2, 2)),
         ("v_cmp_eq_u32_e32 vcc, v0, v1|v_div_fmas_f32 v0, v1, v2, v3", (4, 4, 4)),
         ("v_readfirstlane_b32 s4, v1|v_readlane_b32 s5, v2, s4", (4, 4, 4)),
         ("v_mov_b32_e32 v1, 0|v_readlane_b32 s5, v1, 0", (0, 1, 1)),

@@ -32,7 +32,7 @@ _VCC = registers.bit_set(Register("s", VCC, 2))
 _SGPRS = registers.bit_set(Register("s", 0, VCC + 2))
 _VMEM = r"(global|buffer|scratch|flat)_"
 _TRANSCENDENTAL = r"v_(exp|log|rcp|rsq|sqrt|sin|cos)_"
-_CARRIES_IN = r"v_(addc|subb|subbrev)_"
+_CARRIES_IN = r"v_(addc|subb|subbrev|cndmask)_"
 _MOVES_ITS_RESULT = (
     r"v_fma_mixhi|v_.*dst_sel:(BYTE|WORD)|(?!v_pk_|v_fma_mix|v_dot|v_mfma)v_.*op_sel:\[.*1\]"
 )
