@@ -172,9 +172,9 @@ class HazardCheck:
             return
         kind = Fault.MFMA_HAZARD if second.mnemonic.startswith("v_mfma") else Fault.HAZARD
         read = earlier.writes & later.reads
-        for producer, kinds, needed in _rows_for(second.mnemonic, "lds" in second.modifiers):
-            if read & kinds and self._arch.name in needed and producer.match(first.text):
-                yield kind, read & kinds, needed[self._arch.name]
+        for producer, kinds, by_chip in _rows_for(second.mnemonic, "lds" in second.modifiers):
+            if read & kinds and self._arch.name in by_chip and producer.match(first.text):
+                yield kind, read & kinds, by_chip[self._arch.name]
         if first.mnemonic.startswith("v_") and second.mnemonic.endswith("lane_b32"):
             yield kind, read & _registers(*second.operands[2:]), _LANE_SELECT
         if first.mnemonic.startswith("v_dot"):
