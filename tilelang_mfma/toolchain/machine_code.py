@@ -57,7 +57,7 @@ _KINDS = {
     "partial": r"v_(fma|mad)_mix(lo|hi)|v_cvt_scalef32_(sr_)?(pk_)?(fp8|bf8|fp4)_",
     "two results": r"v_(\w+_co_|div_scale|mad_[iu]64_)",
     "swap": r"v_(permlane\d+_)?swap",
-    "accumulates": r"v_((pk_)?f?mac_|dot\dc_|smfmac_|writelane|cvt_(pk|sr)_(fp8|bf8)_)",
+    "accumulates": r"v_((pk_)?f?mac_|dot\dc_|smfmac|writelane|fma_mix[lh]|cvt_(pk|sr)_(fp|bf)8)",
     "loads": rf"{_VMEM}load|ds_(read|\w+_rtn|swizzle|b?permute|append|consume)",
     "atomic": rf"{_VMEM}atomic",
 }
