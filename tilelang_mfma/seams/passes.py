@@ -17,6 +17,7 @@ from tilelang_mfma.device.arithmetic import FAST, asks_for_fast_math, use_our_ar
 from tilelang_mfma.device.assertions import with_traps
 from tilelang_mfma.device.atomics import use_our_atomics
 from tilelang_mfma.device.constants import with_printable_constants, with_rounded_constants
+from tilelang_mfma.device.divisions import with_opaque_divisors
 from tilelang_mfma.device.names import with_legal_names
 from tilelang_mfma.device.workgroup_order import reordered
 from tilelang_mfma.emit.bounds import UNCHECKED, check_bounds
@@ -223,4 +224,4 @@ def _finished(function: tirx.PrimFunc, arch: Arch) -> tirx.PrimFunc:
         fast = ["tirx.exp2"] * any(helper and helper.definition for helper in used)
     check_packed_types(function := with_byte_pointers(function))
     function = use_our_arithmetic(with_hidden_counts(fold_lds_addresses(function)), arch, fast)
-    return helpers.attach(with_traps(use_our_atomics(function)))
+    return helpers.attach(with_traps(use_our_atomics(with_opaque_divisors(function))))

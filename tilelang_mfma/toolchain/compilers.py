@@ -38,6 +38,8 @@ _PRECOMPILING = (
     # The result must outlive its temporary source, and any change to a header's date.
     *("-Xclang", "-fmodules-embed-all-files", "-Xclang", "-fno-pch-timestamp"),
 )
+_NO_DOT4_COMBINE = "-Xclang", "-target-feature", "-Xclang", "-dot7-insts"
+"""LLVM makes a wrong `v_dot4` of some sums of byte products. This costs the `udot` builtins."""
 
 
 class MissingCompilerError(RuntimeError):
@@ -79,7 +81,8 @@ class Compiler(ABC):
 
     def assembly(self, source: str, arch: str, flags: Sequence[str]) -> str:
         """The compiler's own output, which may lack wait states. A `Build` has them."""
-        return self._compile(source, arch, ["--cuda-device-only", "-S", *flags]).decode()
+        guard = () if "udot" in source else _NO_DOT4_COMBINE
+        return self._compile(source, arch, ["--cuda-device-only", "-S", *guard, *flags]).decode()
 
     def code_object(self, source: str, arch: str, flags: Sequence[str], assembly: str) -> bytes:
         """Assembles and links what `hipModuleLoadData` takes. `source` is only for errors."""

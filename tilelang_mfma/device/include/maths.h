@@ -16,6 +16,12 @@ template <class T> TL_DEVICE T product(T a, T b) {
   return a * b;
 }
 
+// A zero that LLVM cannot see, unless the divisor is a constant. It learns the size of LDS only
+// after it has expanded divisions, and may hoist this and fold it.
+template <class T> TL_DEVICE T opaque_zero(T divisor) {
+  return __builtin_constant_p(divisor) ? 0 : __builtin_amdgcn_groupstaticsize();
+}
+
 template <class T> struct Bits { using type = int; };
 template <> struct Bits<double> { using type = long long; };
 
