@@ -39,16 +39,3 @@ def test_a_divisor_that_all_lanes_read_from_lds():
 
     a = 0xDFFF03 + torch.arange(64).int() * 4
     assert_exact(compiled(main)(a), a // 3)
-
-
-def test_sums_of_products_of_bytes():
-    @T.prim_func
-    def main(A: T.Tensor((2, 64), "uint32"), C: T.Tensor((64,), "uint32")):
-        with T.Kernel(1, threads=64):
-            for i in T.Parallel(64):
-                product = (A[0, i] >> 8 & 255) * (A[1, i] >> 16 & 255)
-                C[i] = (product & 255) + product
-
-    a = torch.arange(128).view(2, 64) * 0x01234567 % 2**32
-    product = (a[0] >> 8 & 255) * (a[1] >> 16 & 255)
-    assert_exact(compiled(main, "gfx950")(a.to(torch.uint32)), (product & 255) + product)

@@ -170,6 +170,19 @@ def test_a_threads_own_copy_does_not_part_the_rows():
     assert_exact(compiled(main)(a), a.double() @ a.double())
 
 
+def test_a_tensor_that_is_made_of_a_tiles_address():
+    @T.prim_func
+    def main(X: T.Tensor((16, 64), F16), Y: T.Tensor((8, 32), "int32")):
+        with T.Kernel(1, threads=256):
+            tile = T.alloc_shared((16, 64), F16)
+            words = T.make_tensor(T.address_of(tile[5, 2]), (8, 32), "int32")
+            T.copy(X, tile)
+            T.copy(words, Y)
+
+    x = integers((16, 64))
+    assert torch.equal(compiled(main)(x).flatten(), x.view(torch.int32).flatten()[161:417])
+
+
 def test_a_launch_without_t_kernel():
     @T.prim_func
     def main(Y: T.Tensor((2, 64), "int32")):
@@ -248,10 +261,10 @@ def overlapping_layout(X, n):
     T.copy(X, tile)
 
 
-def tensor_in_lds(X, n):
-    tile = T.alloc_shared((64, 64), F16)
-    T.copy(X, tile)
-    X[0, 0] = T.make_tensor(T.address_of(tile[1, 0]), (64,), F16)[n]
+def tensor_in_registers(X, n):
+    own = T.alloc_local((64,), F16)
+    T.clear(own)
+    X[0, 0] = T.make_tensor(T.address_of(own[1]), (8,), F16)[n]
 
 
 REFUSED = {
@@ -259,7 +272,7 @@ REFUSED = {
     tma: r"T.tma_copy .* use T.copy",
     dynamic_fragment: r"is in registers, but its shape \[n, 64\] .* largest shape",
     overlapping_layout: r"layout of tile gives two elements one place",
-    tensor_in_lds: r"points into a tile .* use T.view",
+    tensor_in_registers: r"is made of an address .* use T.view",
 }
 
 

@@ -195,3 +195,17 @@ def check(chip, seed, count):
 def test_random_expressions_match_numpy(chip):
     result = check(chip, seed=CHIPS.index(chip), count=150)
     assert len(result.counts) > 120
+
+
+@pytest.mark.parametrize(("remark", "is_right"), [("", True), ("// udot", False)])
+def test_llvm_is_kept_from_its_wrong_dot_product(remark, is_right):
+    """A source that names the `udot` builtins leaves LLVM free, which shows the fault."""
+    source = f"""{remark}
+    KERNEL dot(const u32 *__restrict words, u32 *__restrict sums) {{
+      u32 product = (words[LANE] >> 8 & 255u) * (words[LANE + 64] >> 16 & 255u);
+      sums[LANE] = (product & 255u) + product;
+    }}"""
+    words, sums = np.arange(128, dtype=np.uint32) * np.uint32(0x01234567), np.zeros(64, np.uint32)
+    run(kernels(source, "gfx950")["dot"], words=words, sums=sums)
+    product = (words[:64] >> 8 & 255) * (words[64:] >> 16 & 255)
+    assert np.array_equal(sums, (product & 255) + product) == is_right

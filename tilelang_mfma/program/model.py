@@ -21,6 +21,7 @@ from tilelang_mfma.program.kernel import Kernel
 from tilelang_mfma.program.nibbles import as_bytes
 from tilelang_mfma.program.nodes import Gemm, Node, effects_of, expand, redirected, walk
 from tilelang_mfma.program.parse import parse
+from tilelang_mfma.program.pointers import tensors_in_lds
 from tilelang_mfma.program.reducers import without_reducers
 from tilelang_mfma.program.scales import with_usable_scales
 from tilelang_mfma.program.uniformity import Uniformity
@@ -50,7 +51,8 @@ def read_program(kernel: Kernel) -> Program:
     nodes = expand(nodes, partial(with_usable_scales, staging))
     buffers = effects_of(nodes).buffers
     nodes = redirected(nodes, views.onto_bases(staging.bases, kernel, buffers))
-    nodes = expand(redirected(nodes, flat_tensors(kernel, buffers)), views.tidied)
+    nodes = redirected(nodes, flat_tensors(kernel, buffers) | tensors_in_lds(kernel, nodes))
+    nodes = expand(nodes, views.tidied)
     kernel, nodes = reshaping.as_they_are_read(kernel, with_plain_fills(kernel, nodes))
     kernel, nodes = reshaping.lines_as_rows(kernel, nodes)
     given = fragments.given_layouts(kernel, nodes)

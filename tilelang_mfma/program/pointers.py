@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from math import prod
 from typing import Any
 
 from tvm import tirx
@@ -10,7 +12,8 @@ from tilelang_mfma.device import ir
 from tilelang_mfma.layout.distribution import Index
 from tilelang_mfma.program.effects import POINTERS, Effects
 from tilelang_mfma.program.errors import blaming
-from tilelang_mfma.program.kernel import source_of
+from tilelang_mfma.program.kernel import Kernel, source_of
+from tilelang_mfma.program.nodes import Node, Opaque, effects_of, walk
 
 _IN_ELEMENTS, _IN_BYTES = "tl.ptx_cp_async", "tirx.ptx_cp_async"
 _BY_OFFSET = "tirx.tvm_access_ptr"
@@ -30,16 +33,42 @@ def with_visible_lds(body: tirx.Stmt, buffers: list[tirx.Buffer]) -> tirx.Stmt:
         value = ir.substitute(stmt.value, addresses)
         if all(a.indices is not None or a.scope == "global" for a in Effects.of(value).accesses):
             return None
+        binds, address = _with_loads_named(value)
         if any(buffer.data.same_as(stmt.var) for buffer in Effects.of(body).buffers):
-            with blaming(source_of(stmt), Effects.of(value).buffers):
-                raise ValueError(
-                    f"{stmt.var.name} points into a tile or into registers, and a tensor is made "
-                    "of it, whose accesses could get no barriers: use T.view or T.reshape"
-                )
-        binds, addresses[stmt.var] = _with_loads_named(value)
+            return ir.written_like(stmt, ir.sequence([*binds, tirx.Bind(stmt.var, address)]))
+        addresses[stmt.var] = address
         return ir.sequence(binds)
 
     return ir.substitute(ir.rewrite(body, plain, "Evaluate", "Bind"), addresses)
+
+
+def tensors_in_lds(kernel: Kernel, nodes: Sequence[Node]) -> dict[tirx.Buffer, ir.Redirect]:
+    """Sends the accesses to a tensor that is made of a tile's address to that tile."""
+    targets: dict[tirx.Buffer, ir.Redirect] = {}
+    for node in walk(nodes):
+        if not (isinstance(node, Opaque) and isinstance(node.stmt, tirx.Bind)):
+            continue
+        if any(a.indices is None and a.scope != "global" for a in node.effects.accesses):
+            made = (b for b in effects_of(nodes).buffers if b.data.same_as(node.stmt.var))
+            with blaming(node.place.source, node.effects.buffers):
+                targets |= {tensor: _onto_tile(kernel, tensor, node.stmt.value) for tensor in made}
+    return targets
+
+
+def _onto_tile(kernel: Kernel, tensor: tirx.Buffer, address: tirx.PrimExpr) -> ir.Redirect:
+    while ir.op_name(address) == "tirx.reinterpret":
+        address = address.args[0]
+    tile = address.args[0].buffer if ir.op_name(address) in POINTERS else None
+    if tile is None or not ir.is_shared(tile) or tile.data in kernel.layouts:
+        raise ValueError(
+            f"{tensor.name} is made of an address that is worked out, in registers, or in a tile "
+            "with a layout, so we cannot tell what it touches: use T.view, or T.address_of a tile"
+        )
+    old, new, steps = ir.element_size(tile), ir.element_size(tensor), ir.strides_of(tensor)
+    start = ir.ravel(list(address.args[0].indices), ir.shape_of(tile)) * old // new
+    shape = [prod(ir.shape_of(tile)) * old // new]
+    line = tirx.decl_buffer(shape, tensor.dtype, tile.name, tile.data, scope=tile.scope())
+    return lambda at: (line, [start + sum(i * n for i, n in zip(at, steps, strict=True))])
 
 
 def _with_loads_named(address: tirx.PrimExpr) -> tuple[list[tirx.Stmt], tirx.PrimExpr]:
