@@ -37,6 +37,7 @@ def flash_attention(
         v = T.alloc_shared((block_N, dim), dtype)
         s = T.alloc_fragment((block_M, block_N), "float32")
         p = T.alloc_fragment((block_M, block_N), dtype)
+        factor = T.alloc_fragment((block_M,), "float32")
         decay = T.alloc_fragment((block_M,), "float32")
         added = T.alloc_fragment((block_M,), "float32")
         key = step * block_N
@@ -55,9 +56,13 @@ def flash_attention(
         T.copy(top, decay)
         T.reduce_max(s, top, dim=1, clear=False)
         for i in T.Parallel(block_M):
-            decay[i] = T.exp2((decay[i] - top[i]) * scale)
+            # A weight's exponent is a fused multiply-add. It keeps the rounding error of
+            # `top * scale`, which would overflow the weight if the top were huge. Such a top
+            # outweighs every lower score anyway, so its row takes a factor that has no error.
+            factor[i] = T.if_then_else(T.abs(top[i]) < 2**27 / scale, scale, 1)
+            decay[i] = T.exp2((decay[i] - top[i]) * factor[i])
         for i, j in T.Parallel(block_M, block_N):
-            s[i, j] = T.exp2(s[i, j] * scale - top[i] * scale)
+            s[i, j] = T.exp2(s[i, j] * factor[i] - top[i] * factor[i])
         T.reduce_sum(s, added, dim=1)
         for i in T.Parallel(block_M):
             total[i] = total[i] * decay[i] + added[i]

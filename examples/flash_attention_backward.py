@@ -63,7 +63,9 @@ def attention_backward(heads, dim, causal=True, dtype="float16", block_M=32, blo
                 T.gemm_v2(v, dout, dp, transpose_B=True, clear_accum=True, policy=by_keys)
                 for j, i in T.Parallel(block_N, block_M):
                     seen = key + j <= row + i if causal else key + j < length
-                    s[j, i] = T.if_then_else(seen, T.exp(s[j, i] * scale - lse[i]), 0)
+                    power = s[j, i] * scale - lse[i]
+                    # Only rounding makes it positive, but with huge scores that would overflow.
+                    s[j, i] = T.if_then_else(seen, T.exp(T.if_then_else(power > 0, 0, power)), 0)
                     p[j, i] = s[j, i]
                     ds[j, i] = s[j, i] * (dp[j, i] - delta[i]) * scale
                 T.gemm_v2(p, dout, dv, policy=by_keys)

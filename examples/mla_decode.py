@@ -19,6 +19,9 @@ def mla_decode(
 ):
     batch, pages, longest = T.dynamic("batch"), T.dynamic("pages"), T.dynamic("longest")
     scale *= math.log2(math.e)
+    # A factor over 1 could overflow a score, so that part waits until the top is subtracted.
+    late = max(abs(scale), 1.0)
+    scale /= late
 
     @T.prim_func
     def mla_decode(
@@ -56,10 +59,10 @@ def mla_decode(
                 T.copy(top, decay)
                 T.reduce_max(s, top, dim=1, clear=False)
                 for i, j in T.Parallel(block_H, block_N):
-                    s[i, j] = T.exp2(s[i, j] - top[i])
+                    s[i, j] = T.exp2((s[i, j] - top[i]) * late)
                 T.reduce_sum(s, added, dim=1)
                 for i in T.Parallel(block_H):
-                    decay[i] = T.exp2(decay[i] - top[i])
+                    decay[i] = T.exp2((decay[i] - top[i]) * late)
                     total[i] = total[i] * decay[i] + added[i]
                 for i, d in T.Parallel(block_H, dim):
                     out[i, d] *= decay[i]

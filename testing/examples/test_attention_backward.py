@@ -1,4 +1,5 @@
 import pytest
+import torch
 from kernels import plan_of, target
 
 from examples import flash_attention_backward
@@ -14,6 +15,12 @@ from examples import flash_attention_backward
 def test_matches_autograd(chip, length, dim, causal, dtype):
     kernel = flash_attention_backward.main(2, 2, length, dim, causal, dtype, target(chip))
     assert not plan_of(kernel)["conversions"]
+
+    q, k, v = torch.randn(3, 1, 2, 40, dim).to(getattr(torch, dtype))
+    q, k, dq = q * 1e4, k * 1e4, torch.zeros(q.shape)
+    out, lse = flash_attention_backward.forward(q.float(), k.float(), v.float(), causal)
+    gradients = kernel(q, k, v, v, lse, (out * v).sum(-1), dq)
+    assert all(x.isfinite().all() for x in (dq, *gradients))
 
 
 def test_fewer_keys_than_the_waves_can_share():

@@ -17,3 +17,10 @@ def test_matches_torch_and_keeps_sequences_apart(chip, dim, causal, dtype):
         tensor[30:] = torch.nan
     out = kernel(q, k, v, torch.tensor([0, 30, 40], dtype=torch.int32), 30)
     assert out[:30].isfinite().all()
+
+    q, k, v = (
+        (torch.randn_like(x).float() * size).to(x.dtype) for x, size in [(q, 1e4), (k, 1e4), (v, 1)]
+    )
+    for huge in (q, q * 2.0**80)[: 1 + (dtype == "bfloat16")]:
+        out = kernel(huge, k, v, torch.tensor([0, 40], dtype=torch.int32), 40)
+        torch.testing.assert_close(out, flash_attention.reference(huge, k, v, [0, 40], causal))

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from kernels import target
+from kernels import compiled, target
 
 from examples import mla_decode
 
@@ -20,3 +20,13 @@ def test_matches_torch_and_reads_only_its_tokens(chip, heads, page_size, dim, ro
     inputs = torch.randn(1, heads, width).bfloat16(), cache, table, torch.tensor([length]).int()
     expected = mla_decode.reference(*inputs, width**-0.5, dim)
     torch.testing.assert_close(kernel(*inputs), expected, rtol=1e-2, atol=1e-2)
+
+    huge = inputs[0] * 1e30, *inputs[1:]
+    torch.testing.assert_close(kernel(*huge), mla_decode.reference(*huge, width**-0.5, dim))
+
+
+def test_a_score_that_is_only_just_finite():
+    kernel = compiled(mla_decode.mla_decode(3, 1, 1.0, 64, 16), "gfx942")
+    q, cache = torch.full((1, 3, 80), 3e38 / 80).bfloat16(), torch.ones(2, 1, 80).bfloat16()
+    out = kernel(q, cache, torch.tensor([[0, 1]]).int(), torch.tensor([2]).int())
+    assert out.eq(1).all()
