@@ -23,7 +23,7 @@ from tilelang_mfma.ops.kernels.kkt import chunk_kkt
 def kkt(H, HV, K, BT=64, varlen=False, gated=True, dtype="bfloat16", BK=64, num_stages=2):
     if HV % H:
         raise ValueError(f"HV={HV} must be a multiple of H={H}")
-    return chunk_kkt(H, HV, K, BT, varlen, gated, dtype, dtype, BK, num_stages)
+    return chunk_kkt(H, HV, K, BT, varlen, gated, dtype, dtype, depth=BK, num_stages=num_stages)
 
 
 def tuner(target="auto"):

@@ -118,3 +118,34 @@ def test_shapes_as_torch_takes_them(shapes, options):
 def test_refusals(shapes, options, message):
     with pytest.raises(ValueError, match=message):
         ops.attention(*(torch.ones(shape).half() for shape in shapes), **options)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "size", "scale"),
+    [(F16, 1e4, None), (F16, 1.0, 1e9), (BF16, 1e5, None), (BF16, 1e18, 3.0), (BF16, 1e18, 1e-3)],
+)
+def test_huge_scores(dtype, size, scale):
+    """Some queries have only scores far below zero."""
+    q, k, v = ((torch.randn(1, 1, 200, 64) * factor).to(dtype) for factor in (size, size, 1))
+    options = {"is_causal": True, "scale": scale}
+    out, lse, *found = gradients(functools.partial(ours, **options), (q, k, v))
+    expected = reference(q.double(), k.double(), v.double(), **options)
+    assert_near(out, expected[0], 2)
+    assert_near(lse, expected[1], 20)
+    assert all(x.isfinite().all() for x in found[-1 if scale == 1e9 else 0 :])  # Or dQ is huge.
+
+
+@pytest.mark.parametrize("score", [3e38, -3e38])
+def test_the_largest_scores(score):
+    q, v = torch.ones(1, 1, 200, 64, dtype=BF16), torch.randn(1, 1, 200, 64).bfloat16()
+    out, lse, *found = gradients(functools.partial(ours, scale=1.0), (q * (score / 64), q, v))
+    assert_near(out, v.double().mean(2, keepdim=True).expand_as(v), 2)
+    assert_near(lse, torch.full(lse.shape, score, dtype=torch.float64), dtype=BF16)
+    assert found[0].isfinite().all() and found[2].isfinite().all()  # dK is past bfloat16.
+
+
+def test_int64_starts_never_wrap():
+    x = torch.randn(90, 1, 128).bfloat16()
+    attend = functools.partial(ops.attention, x, x, x)
+    expected = attend(cu_seqlens_q=torch.tensor([0, 20, 90, 90]))
+    assert torch.equal(attend(cu_seqlens_q=torch.tensor([0, 20, 2**32 + 30, 2**33])), expected)

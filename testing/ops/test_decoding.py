@@ -1,9 +1,13 @@
+import functools
+import logging
+
 import pytest
 import torch
 from kernels import CHIPS
 from ops_kit import assert_near, on
 
 from tilelang_mfma import ops
+from tilelang_mfma.ops.kernels.decoding import Cache, Form, decode
 
 BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
 
@@ -100,3 +104,54 @@ def test_refusals():
         ops.paged_attention(q, cache[:, :, :2, ::2], cache[:, :, :2], *pages)
     with pytest.raises(ValueError, match="indices number the rows of the whole cache"):
         ops.mla_decode(q, cache[:, :, 0, :16], *pages, scale=1, value_size=8, indices=pages[0])
+
+
+@on(*CHIPS[1:])
+def test_a_missing_page_counts_for_nothing(chip):
+    cache, table, rows = paged((300, 300, 300), 16, (2, 2, 64), BF16)
+    q, wide = torch.randn(3, 6, 64).to(BF16), cache.double().flatten(0, 1)
+    holes = torch.rand(table.shape) < 0.3
+    holes[0, 0] = holes[0, -1] = holes[1, :12] = holes[2] = True
+    absent = torch.tensor([-1, -1, len(cache), 2**32, 1 - 2**32])[torch.randint(5, table.shape)]
+    lengths = torch.full((3,), 300)
+    result = ops.paged_attention(q, *cache.unbind(2), table.where(~holes, absent), lengths)
+    kept = (own[~gone.repeat_interleave(16)[:300]] for own, gone in zip(rows, holes, strict=True))
+    pairs = zip(q, kept, strict=True)
+    expected = [reference(query, wide[own, 0], wide[own, 1], 1 / 8) for query, own in pairs]
+    assert_near(result, torch.stack(expected), 2)
+
+
+def test_int64_numbers_never_wrap():
+    q, cache = torch.randn(2, 4, 16).to(BF16), torch.randn(2, 8, 16).to(BF16)
+    attend = functools.partial(ops.mla_decode, q, cache, scale=0.2, value_size=16)
+    table = torch.tensor([[1, 0], [0, 1]])
+    expected = attend(table, torch.tensor([16, 0]))
+    assert torch.equal(attend(table, torch.tensor([2**32 + 1, 5 - 2**32])), expected)
+    expected = attend(indices=torch.tensor([[9, -1], [-1, 2]]))
+    assert torch.equal(attend(indices=torch.tensor([[9, 2**32 + 1], [3 - 2**32, 2]])), expected)
+
+    long = cache[:, :1].expand(-1, 2**30, -1)
+    with pytest.raises(ValueError, match="a row of block_table spans 2 pages of 1073741824"):
+        ops.mla_decode(q, long, table, table[0], scale=1, value_size=16)
+    with pytest.raises(ValueError, match="cache spans 2 pages of 1073741824"):
+        ops.mla_decode(q, long, indices=table, scale=1, value_size=16)
+
+
+@pytest.mark.parametrize("score", [3e10, 3e38, -3e38])
+def test_huge_scores_that_tie(score):
+    """The parts of the sequence have different lengths, so their totals matter."""
+    cache, table, (rows, _, _) = paged((300, 1, 1), 16, (2, 2, 64), BF16)
+    keys, values = cache.unbind(2)
+    keys[:], q = score / 64, torch.ones(3, 6, 64, dtype=BF16)
+    result = ops.paged_attention(q, keys, values, table, torch.tensor([300, 1, 1]), scale=1.0)
+    assert_near(result[0], values.flatten(0, 1)[rows].double().mean(0).repeat_interleave(3, 0), 2)
+
+
+def test_compiling_logs_no_warning(caplog):
+    cache = Cache("float16", (16, 2, 64), (2048, 128, 64, 1), False)
+    logging.getLogger("tilelang").addHandler(caplog.handler)
+    try:
+        decode(Form("float16", 4, cache, cache, 64, False, 16, 64, True, False))
+    finally:
+        logging.getLogger("tilelang").removeHandler(caplog.handler)
+    assert not caplog.records

@@ -11,7 +11,8 @@ from torch.nn.functional import linear as reference
 import tilelang_mfma
 from tilelang_mfma import ops
 from tilelang_mfma.arch import ARCHS
-from tilelang_mfma.ops import tiles, weights
+from tilelang_mfma.ops import launching, tiles, weights
+from tilelang_mfma.runtime import targets
 
 F16, BF16 = torch.float16, torch.bfloat16
 
@@ -185,3 +186,10 @@ def test_report_explains_the_call_and_leaves_tilelang_disabled():
         tilelang_mfma.report(ops.linear)
     with pytest.raises(ValueError, match="launches nothing"):
         tilelang_mfma.report(ops.linear, inputs=[x[:0], w])
+
+
+def test_beside_a_gpu_that_we_do_not_serve(monkeypatch):
+    monkeypatch.setattr(targets, "local_chips", lambda: ("gfx1100",))
+    monkeypatch.setattr(launching, "compiled", launching.compiled.__wrapped__)
+    (weight, matrix), (x, wide) = fp8((24, 256)), dense((19, 256), F16)
+    assert_near(ops.linear(x, weight), wide @ matrix.T)

@@ -10,6 +10,7 @@ import torch
 HALVES = (torch.float16, torch.bfloat16)
 FLOATS = (*HALVES, torch.float32)
 INDICES = (torch.int32, torch.int64)
+MOST_INT32 = 2**31 - 1
 
 
 def expect(
@@ -43,4 +44,6 @@ def expect_together(**tensors: torch.Tensor | None) -> None:
 
 
 def int32(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.int().contiguous()
+    """Contiguous. A number beyond int32 becomes the nearest one, and never wraps."""
+    within = tensor if tensor.dtype == torch.int32 else tensor.clamp(-MOST_INT32 - 1, MOST_INT32)
+    return within.int().contiguous()

@@ -2,19 +2,33 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from tilelang_mfma.layout.distribution import ceil_div
-from tilelang_mfma.ops.checks import FLOATS, HALVES, INDICES, expect, expect_together, int32
+from tilelang_mfma.ops.checks import (
+    FLOATS,
+    HALVES,
+    INDICES,
+    MOST_INT32,
+    expect,
+    expect_together,
+    int32,
+)
+from tilelang_mfma.ops.kernels import grids
 from tilelang_mfma.ops.kernels.decoding import MOST_PARTS, Cache, Form, decode
 from tilelang_mfma.ops.launching import arch_for, dtype_of, launch
+from tilelang_mfma.ops.registration import operator
 
 Scale = Tensor | float | None
 
 _FP8 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz)
 _LARGEST_ROW = 960
 """Of keys and values together, so that 32 tokens fit LDS."""
+_MOST_TOKENS = MOST_INT32 - 2**16
+"""With room to round a length up to whole blocks for every part."""
 _TILE_BYTES, _LEAST_STEPS = 32 * 1024, 2
 
 
@@ -36,6 +50,7 @@ def paged_attention(
         k_cache: (pages, page_size, kv_heads, size), in q's type or fp8.
         v_cache: Likewise, with any size.
         block_table: (batch, most pages). Token t of sequence b is in page `[b, t // page_size]`.
+            The tokens of a page that the caches lack, such as -1, count for nothing.
         lengths: (batch,), the tokens that each sequence has in the caches.
         scale: Of the scores. The default is 1 / sqrt(size).
         k_scale: What the numbers of `k_cache` are to be multiplied by: one number.
@@ -52,7 +67,7 @@ def paged_attention(
     _check_caches(k_cache=k_cache, v_cache=v_cache)
     expect_together(q=q, k_cache=k_cache, v_cache=v_cache)
     scales = _factor("k_scale", k_scale, q), _factor("v_scale", v_scale, q)
-    pages = _pages(q, block_table, lengths)
+    pages = _pages(q, k_cache, block_table, lengths)
     return _decode(q, k_cache, v_cache, *pages, *scales, scale, v_cache.shape[3])
 
 
@@ -85,9 +100,10 @@ def mla_decode(
     _check_caches(cache=cache)
     pages: tuple[Tensor, Tensor | None]
     if indices is None:
-        pages = _pages(q, block_table, lengths)
+        pages = _pages(q, cache, block_table, lengths)
     elif block_table is None and lengths is None:
         expect("indices", indices, INDICES, (q.shape[0], "top_k"))
+        _check_tokens("cache", cache.shape[0], cache.shape[1], "a slice of its pages")
         pages = int32(indices), None
     else:
         raise ValueError(
@@ -113,11 +129,22 @@ def _check_caches(**caches: Tensor) -> None:
         )
 
 
-def _pages(q: Tensor, table: Tensor | None, lengths: Tensor | None) -> tuple[Tensor, Tensor]:
+def _check_tokens(name: str, pages: int, page_size: int, way_out: str) -> None:
+    if pages * page_size > _MOST_TOKENS:
+        raise ValueError(
+            f"{name} spans {pages} pages of {page_size} tokens, but the kernel numbers at most "
+            f"{_MOST_TOKENS} tokens: pass {way_out}"
+        )
+
+
+def _pages(
+    q: Tensor, cache: Tensor, table: Tensor | None, lengths: Tensor | None
+) -> tuple[Tensor, Tensor]:
     expect("block_table", table, INDICES, (q.shape[0], "pages"))
     expect("lengths", lengths, INDICES, (q.shape[0],))
     expect_together(q=q, block_table=table, lengths=lengths)
     assert table is not None and lengths is not None
+    _check_tokens("a row of block_table", table.shape[1], cache.shape[1], "fewer columns")
     return int32(table), int32(lengths)
 
 
@@ -133,7 +160,11 @@ def _cache(tensor: Tensor, factor: Tensor | None) -> Cache:
     return Cache(dtype_of(tensor), tuple(tensor.shape[1:]), tensor.stride(), factor is not None)
 
 
-@torch.library.custom_op("tilelang_mfma::decode", mutates_args=())
+def _result(q: Tensor, *others: Any) -> Tensor:
+    return q.new_empty(*q.shape[:2], others[-1])
+
+
+@operator("decode", "ops.paged_attention or ops.mla_decode", _result)
 def _decode(
     q: Tensor,
     keys: Tensor,
@@ -146,7 +177,7 @@ def _decode(
     value_size: int,
 ) -> Tensor:
     (batch, heads, key_size), (_, page, kv_heads, _) = q.shape, keys.shape
-    out = q.new_empty(batch, heads, value_size)
+    out = _result(q, value_size)
     if not (q.numel() and keys.numel() and table.numel()):
         return out.zero_()
     row = key_size + value_size * (values is not None)
@@ -158,12 +189,10 @@ def _decode(
     parts = min(arch_for(q).compute_units // unsplit, blocks // _LEAST_STEPS, MOST_PARTS)
 
     caches = _cache(keys, k_scale), None if values is None else _cache(values, v_scale)
-    form = Form(dtype_of(q), heads, *caches, value_size, lengths is None, rows, block, parts > 1)
-    shapes = (batch, heads, parts, value_size), (batch, heads, parts)
+    tiling = rows, block, parts > 1, grids.is_long(batch)
+    form = Form(dtype_of(q), heads, *caches, value_size, lengths is None, *tiling)
+    shapes = (batch, heads, parts, value_size), *[(batch, heads, parts)] * 2
     partial = (q.new_empty(shape, dtype=torch.float32) if parts > 1 else None for shape in shapes)
     scales = k_scale, v_scale, key_size**-0.5 if scale is None else scale
     launch(decode, (form,), q.contiguous(), keys, values, table, lengths, *scales, *partial, out)
     return out
-
-
-_decode.register_fake(lambda q, *others: q.new_empty(*q.shape[:2], others[-1]))

@@ -5,9 +5,11 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from tilelang_mfma.layout.distribution import ceil_div
 from tilelang_mfma.ops.checks import FLOATS, HALVES, INDICES, expect, expect_together, int32
-from tilelang_mfma.ops.kernels import kkt
+from tilelang_mfma.ops.kernels import grids, kkt
 from tilelang_mfma.ops.launching import dtype_of, launch
+from tilelang_mfma.ops.registration import operator
 
 _LARGEST_CHUNK = 256
 
@@ -50,7 +52,7 @@ def _result(k: Tensor, beta: Tensor, g: Tensor | None, starts: Tensor | None, ch
     return k.new_empty(*beta.shape, chunk, dtype=torch.float32)
 
 
-@torch.library.custom_op("tilelang_mfma::chunk_kkt", mutates_args=())
+@operator("chunk_kkt", "ops.chunk_kkt", _result)
 def _chunk_kkt(
     k: Tensor, beta: Tensor, g: Tensor | None, starts: Tensor | None, chunk: int
 ) -> Tensor:
@@ -62,8 +64,6 @@ def _chunk_kkt(
         form = starts is not None, g is not None, dtype_of(k), dtype_of(beta)
         g = None if g is None else g.float().contiguous()
         arguments = k.contiguous(), beta.contiguous(), g, None if starts is None else int32(starts)
-        launch(kkt.chunk_kkt, (*sizes, *form), *arguments, a)
+        chunks = ceil_div(k.shape[1], chunk) + (0 if starts is None else len(starts))
+        launch(kkt.chunk_kkt, (*sizes, *form, grids.is_long(len(k), chunks)), *arguments, a)
     return a
-
-
-_chunk_kkt.register_fake(_result)

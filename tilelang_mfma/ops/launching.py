@@ -10,7 +10,7 @@ from typing import Any
 import tilelang
 import torch
 
-from tilelang_mfma.arch import Arch, get_arch
+from tilelang_mfma.arch import Arch, find_arch, get_arch
 from tilelang_mfma.runtime.devices import chip_of
 from tilelang_mfma.seams.backend import automatic_chip, enabled
 
@@ -21,8 +21,10 @@ _HELD_BACK: ContextVar[list[Call] | None] = ContextVar("calls", default=None)
 
 
 def arch_for(tensor: torch.Tensor) -> Arch:
-    on_ours = tensor.is_cuda and torch.version.hip is not None
-    return get_arch(chip_of(tensor.device.index) if on_ours else automatic_chip())
+    """The chip of the tensor's GPU, if we serve it. Else the machine's, or the one to simulate."""
+    on_amd = tensor.is_cuda and torch.version.hip is not None
+    own = find_arch(chip_of(tensor.device.index)) if on_amd else None
+    return own or get_arch(automatic_chip())
 
 
 def dtype_of(tensor: torch.Tensor) -> str:

@@ -8,10 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilelang_mfma.layout.distribution import ceil_div
 from tilelang_mfma.ops import tiles
 from tilelang_mfma.ops.checks import HALVES, expect, expect_axes, expect_together
-from tilelang_mfma.ops.kernels import matmul
+from tilelang_mfma.ops.kernels import grids, matmul
 from tilelang_mfma.ops.launching import arch_for, dtype_of, launch
+from tilelang_mfma.ops.registration import operator
 from tilelang_mfma.ops.weights import Weight, dequantized, reader_for, taken_apart
 
 
@@ -35,50 +37,14 @@ def linear(x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
     return _linear(rows, numbers, bias, scales, zeros, group, n).view(*batch, n)
 
 
-@torch.library.custom_op("tilelang_mfma::linear", mutates_args=())
-def _linear(
-    x: Tensor,
-    numbers: Tensor,
-    bias: Tensor | None,
-    scales: Tensor | None,
-    zeros: Tensor | None,
-    group: int,
-    n: int,
-) -> Tensor:
-    m, k = x.shape
-    y = x.new_empty(m, n)
-    if not (m and n and k):
-        return y.zero_() if bias is None else y.copy_(bias)
-    reader, parts = reader_for((numbers, scales, zeros, None), group, n, k)
-    tile = tiles.for_linear(arch_for(x), reader, m)
-    parameters = reader, dtype_of(x), bias is not None, tile
-    bias = None if bias is None else bias.contiguous()
-    launch(
-        matmul.linear, parameters, x.contiguous(), *parts[:3], bias, _workspace(y, tile.parts), y
-    )
-    return y
+def _linear_result(x: Tensor, *others: Any) -> Tensor:
+    return x.new_empty(x.shape[0], others[-1])
 
 
-@torch.library.custom_op("tilelang_mfma::weight_gradient", mutates_args=())
-def _weight_gradient(dy: Tensor, x: Tensor) -> Tensor:
-    (m, n), k = dy.shape, x.shape[1]
-    dw = x.new_empty(n, k)
-    if not (m and n and k):
-        return dw.zero_()
-    tile = tiles.for_gradient(arch_for(x), n, k, m)
-    arguments = dy.contiguous(), x.contiguous(), _workspace(dw, tile.parts), dw
-    launch(matmul.weight_gradient, (n, k, dtype_of(x), tile), *arguments)
-    return dw
-
-
-def _workspace(result: Tensor, parts: int) -> Tensor | None:
-    return result.new_empty(parts, *result.shape, dtype=torch.float32) if parts > 1 else None
-
-
-def _keep_linear(ctx: Any, inputs: Any, output: Tensor) -> None:
+def _keep_linear(ctx: Any, inputs: Any, output: Tensor) -> Any:
     x, numbers, _, scales, zeros, ctx.group, _ = inputs
     ctx.k = x.shape[1]
-    ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, numbers, scales, zeros)
+    return x if ctx.needs_input_grad[1] else None, numbers, scales, zeros
 
 
 def _linear_backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
@@ -92,16 +58,54 @@ def _linear_backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     return dx, dw, dy.sum(0) if needed[2] else None, None, None, None, None
 
 
-def _keep_inputs(ctx: Any, inputs: Any, output: Tensor) -> None:
-    ctx.save_for_backward(*inputs)
+@operator("linear", "ops.linear", _linear_result, _linear_backward, _keep_linear)
+def _linear(
+    x: Tensor,
+    numbers: Tensor,
+    bias: Tensor | None,
+    scales: Tensor | None,
+    zeros: Tensor | None,
+    group: int,
+    n: int,
+) -> Tensor:
+    (m, k), y = x.shape, _linear_result(x, n)
+    if not (m and n and k):
+        return y.zero_() if bias is None else y.copy_(bias)
+    reader, parts = reader_for((numbers, scales, zeros, None), group, n, k)
+    tile = tiles.for_linear(arch_for(x), reader, m)
+    is_long = grids.is_long(m if tile.parts > 1 else ceil_div(m, tile.rows))
+    parameters = reader, dtype_of(x), bias is not None, tile, is_long
+    bias = None if bias is None else bias.contiguous()
+    launch(
+        matmul.linear, parameters, x.contiguous(), *parts[:3], bias, _workspace(y, tile.parts), y
+    )
+    return y
 
 
-def _weight_gradient_backward(ctx: Any, outer: Tensor) -> tuple[Tensor, Tensor]:
+def _gradient_result(dy: Tensor, x: Tensor) -> Tensor:
+    return x.new_empty(dy.shape[1], x.shape[1])
+
+
+def _keep_inputs(ctx: Any, inputs: Any, output: Tensor) -> Any:
+    return inputs
+
+
+def _gradient_backward(ctx: Any, outer: Tensor) -> tuple[Tensor, Tensor]:
     dy, x = ctx.saved_tensors
     return linear(x, outer), linear(dy, outer.mT)
 
 
-_linear.register_fake(lambda x, numbers, bias, scales, zeros, group, n: x.new_empty(x.shape[0], n))
-_linear.register_autograd(_linear_backward, setup_context=_keep_linear)
-_weight_gradient.register_fake(lambda dy, x: x.new_empty(dy.shape[1], x.shape[1]))
-_weight_gradient.register_autograd(_weight_gradient_backward, setup_context=_keep_inputs)
+@operator("weight_gradient", "ops.linear", _gradient_result, _gradient_backward, _keep_inputs)
+def _weight_gradient(dy: Tensor, x: Tensor) -> Tensor:
+    (m, n), k = dy.shape, x.shape[1]
+    dw = _gradient_result(dy, x)
+    if not (m and n and k):
+        return dw.zero_()
+    tile = tiles.for_gradient(arch_for(x), n, k, m)
+    arguments = dy.contiguous(), x.contiguous(), _workspace(dw, tile.parts), dw
+    launch(matmul.weight_gradient, (n, k, dtype_of(x), tile), *arguments)
+    return dw
+
+
+def _workspace(result: Tensor, parts: int) -> Tensor | None:
+    return result.new_empty(parts, *result.shape, dtype=torch.float32) if parts > 1 else None

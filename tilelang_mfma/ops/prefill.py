@@ -11,13 +11,18 @@ from torch.nn.functional import pad
 
 from tilelang_mfma.ops.checks import HALVES, INDICES, expect, expect_axes, expect_together, int32
 from tilelang_mfma.ops.kernels import attention as kernels
+from tilelang_mfma.ops.kernels import grids
 from tilelang_mfma.ops.kernels.attention import ALIGNMENT, Blocks, Form
 from tilelang_mfma.ops.launching import dtype_of, launch
+from tilelang_mfma.ops.registration import operator
 
 _LARGEST_HEAD = 256
 _FAR = 1 << 29
 """As a reach, no limit."""
+_LEAST_SCALE = 2.0**-149
+"""The least positive float32."""
 _FEW_QUERIES = 32
+"""Also the fewest rows that a workgroup owns."""
 
 
 def attention(
@@ -76,8 +81,8 @@ def attention(
             f"q's heads have {key_size} numbers and v's {value_size}, but the most is "
             f"{_LARGEST_HEAD}: use torch's attention, or mla_decode"
         )
-    if scale is not None and scale <= 0:  # The kernel finds the top score before it scales.
-        q, scale = (-q, -scale) if scale else (q * 0, 1.0)
+    if scale is not None and scale < _LEAST_SCALE:  # The kernel finds the top before it scales.
+        q, scale = (-q, -scale) if -scale >= _LEAST_SCALE else (q * 0, 1.0)
     behind = _FAR if window is None else min(window - 1, _FAR)
     reach = behind, 0 if is_causal else behind, bool(align_ends)
     out, lse = _attention(*map(_padded, (q, k, v)), *starts, scale, key_size, *reach)
@@ -128,9 +133,11 @@ def _padded(x: Tensor) -> Tensor:
 
 
 def _by_tokens(like: Tensor, size: int) -> Tensor:
-    """It lies token by token, which is how a model goes on with it."""
+    """It lies token by token, as a model goes on with it. It is no view, so it may be written."""
     batch, heads, length, _ = like.shape
-    return like.new_empty(batch, length, heads, size).transpose(1, 2)
+    return like.new_empty_strided(
+        (batch, heads, length, size), (length * heads * size, size, heads * size, 1)
+    )
 
 
 def _results(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
@@ -141,7 +148,7 @@ def _gradients(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor
     return _by_tokens(q, q.shape[3]), _by_tokens(k, k.shape[3]), _by_tokens(v, v.shape[3])
 
 
-def _prepared(q: Tensor, k: Tensor, v: Tensor, is_packed: bool) -> tuple[Form, list[Tensor]]:
+def _prepared(q: Tensor, k: Tensor, v: Tensor, starts: Tensor | None) -> tuple[Form, list[Tensor]]:
     """A tensor stays where it is, if its rows are aligned."""
 
     def usable(x: Tensor) -> Tensor:
@@ -154,7 +161,10 @@ def _prepared(q: Tensor, k: Tensor, v: Tensor, is_packed: bool) -> tuple[Form, l
 
     q, k, v = tensors = [usable(x) for x in (q, k, v)]
     sizes = q.shape[1], k.shape[1], q.shape[3], v.shape[3]
-    return Form(dtype_of(q), *sizes, is_packed, (q.stride(2), k.stride(2), v.stride(2))), tensors
+    pitches = q.stride(2), k.stride(2), v.stride(2)
+    sequences = 1 if starts is None else len(starts)
+    is_long = grids.is_long(len(q), max(q.shape[2], k.shape[2]) // _FEW_QUERIES + sequences)
+    return Form(dtype_of(q), *sizes, starts is not None, pitches, is_long), tensors
 
 
 def _has_small_heads(form: Form) -> bool:
@@ -169,7 +179,17 @@ def _scale(given: float | None, size: int) -> float:
     return max(size, 1) ** -0.5 if given is None else given
 
 
-@torch.library.custom_op("tilelang_mfma::attention", mutates_args=())
+def _keep(ctx: Any, inputs: Any, output: Any) -> Any:
+    ctx.settings = inputs[5:]
+    return *inputs[:5], *output
+
+
+def _backward(ctx: Any, dout: Tensor, dlse: Tensor) -> tuple[Tensor | None, ...]:
+    gradients = _attention_backward(*ctx.saved_tensors, dout, dlse, *ctx.settings)
+    return *gradients, None, None, *[None] * len(ctx.settings)
+
+
+@operator("attention", "ops.attention", _results, _backward, _keep)
 def _attention(
     q: Tensor,
     k: Tensor,
@@ -187,7 +207,7 @@ def _attention(
         out.zero_()
         lse.fill_(-math.inf)
     if not is_empty:
-        form, given = _prepared(q, k, v, q_starts is not None)
+        form, given = _prepared(q, k, v, q_starts)
         blocks = Blocks(128, 64, 256) if _has_small_heads(form) else Blocks(64, 32, 256)
         if q.shape[2] <= _FEW_QUERIES:
             blocks = Blocks(_FEW_QUERIES, 32, 128)
@@ -196,7 +216,7 @@ def _attention(
     return out, lse
 
 
-@torch.library.custom_op("tilelang_mfma::attention_backward", mutates_args=())
+@operator("attention_backward", "the backward pass of ops.attention", _gradients)
 def _attention_backward(
     q: Tensor,
     k: Tensor,
@@ -218,7 +238,7 @@ def _attention_backward(
         for gradient in gradients:
             gradient.zero_()
     if not is_empty:
-        form, given = _prepared(q, k, v, q_starts is not None)
+        form, given = _prepared(q, k, v, q_starts)
         blocks = Blocks(64, 32 if _has_small_heads(form) else 16, 256)
         out, dout = (x.transpose(1, 2).contiguous().transpose(1, 2) for x in (out, dout))
         scalars = _scale(scale, key_size), behind, ahead, int(aligns_ends)
@@ -226,18 +246,3 @@ def _attention_backward(
         arguments = *given, q_starts, k_starts, *scalars, *saved, *gradients
         launch(kernels.backward, (form, blocks), *arguments)
     return gradients
-
-
-def _keep(ctx: Any, inputs: Any, output: Any) -> None:
-    ctx.save_for_backward(*inputs[:5], *output)
-    ctx.settings = inputs[5:]
-
-
-def _backward(ctx: Any, dout: Tensor, dlse: Tensor) -> tuple[Tensor | None, ...]:
-    gradients = _attention_backward(*ctx.saved_tensors, dout, dlse, *ctx.settings)
-    return *gradients, None, None, *[None] * len(ctx.settings)
-
-
-_attention.register_fake(_results)
-_attention.register_autograd(_backward, setup_context=_keep)
-_attention_backward.register_fake(_gradients)

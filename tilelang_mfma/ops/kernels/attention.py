@@ -14,7 +14,9 @@ from typing import Any, NamedTuple
 import tilelang.language as T
 
 from tilelang_mfma.ops.kernels import sequences, softmax
+from tilelang_mfma.ops.kernels.grids import Grid
 from tilelang_mfma.ops.kernels.sequences import settled
+from tilelang_mfma.ops.kernels.strides import contiguous, strided
 
 ALIGNMENT = 8
 """Every stride but the last is a multiple of this."""
@@ -39,6 +41,7 @@ class Form:
     is_packed: bool
     pitches: tuple[int, int, int]
     """From one token to the next in Q, K and V."""
+    is_long: bool
 
     def sizes(self) -> tuple[Any, ...]:
         return tuple(T.dynamic(name) for name in ("batch", "queries", "keys", "bounds"))
@@ -51,7 +54,7 @@ class Form:
             "v": (batch, self.kv_heads, keys, self.value_size),
         }
         return [
-            T.StridedTensor(shape, (*_strides(name), pitch, 1), self.dtype)
+            strided(shape, (*_strides(name), pitch, 1), self.dtype)
             for (name, shape), pitch in zip(shapes.items(), self.pitches, strict=True)
         ]
 
@@ -187,10 +190,12 @@ def forward(form: Form, blocks: Blocks) -> Any:
         ahead: T.int32,
         aligns_ends: T.int32,
         Out: form.made(batch, heads, queries, form.value_size),
-        Lse: T.Tensor((batch, heads, queries), "float32"),
+        Lse: contiguous((batch, heads, queries), "float32"),
     ) -> None:
         count = _count(QStarts, queries, rows, form.is_packed)
-        with T.Kernel(heads, count, batch, threads=blocks.threads) as (h, by, b):
+        grid = Grid(heads, count, batch, threads=blocks.threads, is_long=form.is_long)
+        with grid.pieces() as piece, grid.kernel(piece) as numbers:
+            h, by, b = grid.place(piece, numbers)
             T.assume(_aligned(Q, K, V))
             # Under a causal mask the last blocks take longest, so they start first.
             sides, reach = ((QStarts, queries), (KStarts, keys)), (behind, ahead, aligns_ends)
@@ -199,11 +204,13 @@ def forward(form: Form, blocks: Blocks) -> Any:
                 out = T.alloc_fragment((rows, form.value_size), "float32")
                 top = T.alloc_fragment((rows,), "float32")
                 total = T.alloc_fragment((rows,), "float32")
-                state = (out, top, total, scale * softmax.LOG2_E)
+                state = (out, top, total, scale)
                 q = _own(Q, b, h, view, rows)
-                softmax.start(out, top, total)
+                softmax.start(*state)
                 _walk(partial(visit, q, K, V, (b, h // group, view), state), view, blocks)
-                softmax.finish(*state)
+                softmax.finish(out, total)
+                for i in T.Parallel(rows):
+                    top[i] = softmax.log_sum_exp(top[i], total[i], scale)
                 _store(out, Out, b, h, view)
                 _store_line(top, Lse, b, h, view)
 
@@ -237,8 +244,13 @@ def backward(form: Form, blocks: Blocks) -> Any:
         T.gemm(own[1], valued, dp, transpose_B=True, clear_accum=True, policy=_BY_ROWS)
         for i, j in T.Parallel(*s.shape):
             query = j if by_keys else i
-            s[i, j] = T.exp2(s[i, j] * (scale * softmax.LOG2_E) - lse[query] * softmax.LOG2_E)
-            dp[i, j] = s[i, j] * (dp[i, j] - delta[query])
+            s[i, j] = s[i, j] * (scale * softmax.LOG2_E) - lse[query] * softmax.LOG2_E
+        # With huge scores, rounding alone could overflow a weight. A clamp to [0, 1] costs no
+        # instruction, and in a loop of its own it leaves the others their packed arithmetic.
+        for i, j in T.Parallel(*s.shape):
+            s[i, j] = T.min(T.max(T.exp2(s[i, j]), 0), 1)
+        for i, j in T.Parallel(*s.shape):
+            dp[i, j] = s[i, j] * (dp[i, j] - delta[j if by_keys else i])
             if masked:
                 s[i, j] = T.if_then_else(at[2].sees(i, first + j), s[i, j], 0)
                 dp[i, j] = T.if_then_else(at[2].sees(i, first + j), dp[i, j], 0)
@@ -260,17 +272,19 @@ def backward(form: Form, blocks: Blocks) -> Any:
         ahead: T.int32,
         aligns_ends: T.int32,
         Out: form.made(batch, heads, queries, form.value_size),
-        Lse: T.Tensor((batch, heads, queries), "float32"),
+        Lse: contiguous((batch, heads, queries), "float32"),
         dOut: form.made(batch, heads, queries, form.value_size),
-        dLse: T.Tensor((batch, heads, queries), "float32"),
-        Delta: T.Tensor((batch, heads, queries), "float32"),
+        dLse: contiguous((batch, heads, queries), "float32"),
+        Delta: contiguous((batch, heads, queries), "float32"),
         dQ: form.made(batch, heads, queries, form.key_size),
         dK: form.made(batch, form.kv_heads, keys, form.key_size),
         dV: form.made(batch, form.kv_heads, keys, form.value_size),
     ) -> None:
         sides, reach = ((QStarts, queries), (KStarts, keys)), (behind, ahead, aligns_ends)
         count = _count(QStarts, queries, rows, form.is_packed)
-        with T.Kernel(heads, count, batch, threads=blocks.threads) as (h, by, b):
+        grid = Grid(heads, count, batch, threads=blocks.threads, is_long=form.is_long)
+        with grid.pieces() as piece, grid.kernel(piece) as numbers:
+            h, by, b = grid.place(piece, numbers)
             T.assume(_aligned(Q, K, V))
             view = _view(form, count - 1 - by, rows, *sides, reach, False)
             if view.row < view.length:
@@ -293,7 +307,9 @@ def backward(form: Form, blocks: Blocks) -> Any:
                 _store(dq, dQ, b, h, view)
 
         key_count = _count(KStarts, keys, rows, form.is_packed)
-        with T.Kernel(form.kv_heads, key_count, batch, threads=blocks.threads) as (h, by, b):
+        grid = Grid(form.kv_heads, key_count, batch, threads=blocks.threads, is_long=form.is_long)
+        with grid.pieces() as piece, grid.kernel(piece) as numbers:
+            h, by, b = grid.place(piece, numbers)
             T.assume(_aligned(Q, K, V))
             view = _view(form, by, rows, *sides[::-1], reach, True)
             if view.row < view.length:
@@ -306,6 +322,8 @@ def backward(form: Form, blocks: Blocks) -> Any:
                     at = (b, h * group + member, view)
                     walk = partial(visit, own, (Q, dOut), (Lse, Delta), (dk, dv), at, scale)
                     _walk(walk, view, blocks)
+                for i, d in T.Parallel(*dv.shape):  # The clamp hid a NaN from dV, but not from dK.
+                    dv[i, d] = T.if_then_else(T.isnan(dk[i, 0]), dk[i, 0], dv[i, d])
                 _scale(dk, scale)
                 _store(dk, dK, b, h, view)
                 _store(dv, dV, b, h, view)

@@ -8,6 +8,7 @@ from typing import Any
 
 import tilelang.language as T
 
+from tilelang_mfma.ops.kernels.grids import Grid
 from tilelang_mfma.ops.kernels.readers import Reader, Tile
 
 _SUMMED = 1024
@@ -47,7 +48,9 @@ def _rows(
     return x
 
 
-def moe(gate: Reader, up: Reader, down: Reader, dtype: str, top_k: int, tile: Tile) -> Any:
+def moe(
+    gate: Reader, up: Reader, down: Reader, dtype: str, top_k: int, tile: Tile, is_long: bool
+) -> Any:
     tokens, slots, tiles = map(T.dynamic, ("tokens", "slots", "tiles"))
     experts, inner, outer = gate.experts, gate.n, down.n
     g, u, d = gate.tensors(), up.tensors(), down.tensors()
@@ -85,7 +88,9 @@ def moe(gate: Reader, up: Reader, down: Reader, dtype: str, top_k: int, tile: Ti
     ) -> None:
         _list_tiles(Starts, Tiles, tile.rows)
 
-        with T.Kernel(T.ceildiv(inner, tile.columns), tiles, threads=tile.threads) as (bx, t):
+        grid = Grid(T.ceildiv(inner, tile.columns), tiles, threads=tile.threads, is_long=is_long)
+        with grid.pieces() as piece, grid.kernel(piece) as numbers:
+            bx, t, _ = grid.place(piece, numbers)
             expert, first = T.max(Tiles[t, 0], 0), T.max(Tiles[t, 1], 0)
             end, column = Starts[expert + 1], bx * tile.columns
             if first < end:
@@ -107,7 +112,9 @@ def moe(gate: Reader, up: Reader, down: Reader, dtype: str, top_k: int, tile: Ti
                     if first + i < end:
                         Hidden[first + i, column + j] = raised[i, j]
 
-        with T.Kernel(T.ceildiv(outer, tile.columns), tiles, threads=tile.threads) as (bx, t):
+        grid = Grid(T.ceildiv(outer, tile.columns), tiles, threads=tile.threads, is_long=is_long)
+        with grid.pieces() as piece, grid.kernel(piece) as numbers:
+            bx, t, _ = grid.place(piece, numbers)
             expert, first = T.max(Tiles[t, 0], 0), T.max(Tiles[t, 1], 0)
             end, column = Starts[expert + 1], bx * tile.columns
             if first < end:
@@ -120,7 +127,9 @@ def moe(gate: Reader, up: Reader, down: Reader, dtype: str, top_k: int, tile: Ti
                     if first + i < end:
                         Results[Slots[first + i], column + j] = y[i, j]
 
-        with T.Kernel(tokens, T.ceildiv(outer, _SUMMED), threads=256) as (token, by):
+        grid = Grid(tokens, T.ceildiv(outer, _SUMMED), threads=256, is_long=is_long)
+        with grid.pieces() as piece, grid.kernel(piece) as numbers:
+            token, by, _ = grid.place(piece, numbers)
             total = T.alloc_fragment((_SUMMED,), "float32")
             T.clear(total)
             for choice in T.unroll(top_k):

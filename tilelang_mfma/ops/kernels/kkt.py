@@ -5,7 +5,9 @@ from typing import Any
 import tilelang.language as T
 
 from tilelang_mfma.ops.kernels import sequences
+from tilelang_mfma.ops.kernels.grids import Grid
 from tilelang_mfma.ops.kernels.softmax import LOG2_E
+from tilelang_mfma.ops.kernels.strides import contiguous
 
 
 def chunk_kkt(
@@ -17,6 +19,7 @@ def chunk_kkt(
     is_gated: bool = True,
     dtype: str = "bfloat16",
     beta_dtype: str = "bfloat16",
+    is_long: bool = False,
     depth: int = 64,
     num_stages: int = 2,
 ) -> Any:
@@ -25,16 +28,18 @@ def chunk_kkt(
 
     @T.prim_func
     def chunk_kkt(
-        Keys: T.Tensor((batch, tokens, heads, size), dtype),
-        Beta: T.Tensor((batch, tokens, value_heads), beta_dtype),
-        G: T.Tensor((batch, tokens, value_heads), "float32"),
+        Keys: contiguous((batch, tokens, heads, size), dtype),
+        Beta: contiguous((batch, tokens, value_heads), beta_dtype),
+        G: contiguous((batch, tokens, value_heads), "float32"),
         Starts: T.Tensor((bounds,), "int32"),
-        A: T.Tensor((batch, tokens, value_heads, chunk), "float32"),
+        A: contiguous((batch, tokens, value_heads, chunk), "float32"),
     ) -> None:
         count = (
             sequences.most_blocks(tokens, Starts, chunk) if is_packed else T.ceildiv(tokens, chunk)
         )
-        with T.Kernel(count, value_heads, batch, threads=256) as (number, h, b):
+        grid = Grid(count, value_heads, batch, threads=256, is_long=is_long)
+        with grid.pieces() as piece, grid.kernel(piece) as numbers:
+            number, h, b = grid.place(piece, numbers)
             k = T.alloc_shared((chunk, depth), dtype)
             g = T.alloc_shared((chunk,), "float32")
             beta = T.alloc_fragment((chunk,), "float32")

@@ -5,20 +5,28 @@ from typing import Any
 
 import tilelang.language as T
 
+from tilelang_mfma.ops.kernels.grids import Grid
 from tilelang_mfma.ops.kernels.readers import Reader, Tile
+from tilelang_mfma.ops.kernels.strides import contiguous
 
 _PANEL = 8
 _SUMMED = 1024
 
 
 @T.macro
-def _product(add: Any, Bias: Any, Parts: Any, Y: Any, k: Any, tile: Tile) -> None:
+def _product(add: Any, Bias: Any, Parts: Any, Y: Any, k: Any, tile: Tile, is_long: bool) -> None:
     """`add(y, row, column, step)` makes one trip. `Bias` may be None."""
     m, n = Y.shape
     steps = T.ceildiv(k, tile.depth * tile.parts)
-    with T.Kernel(
-        T.ceildiv(n, tile.columns), T.ceildiv(m, tile.rows), tile.parts, threads=tile.threads
-    ) as (bx, by, part):
+    grid = Grid(
+        T.ceildiv(n, tile.columns),
+        T.ceildiv(m, tile.rows),
+        tile.parts,
+        threads=tile.threads,
+        is_long=is_long,
+    )
+    with grid.pieces() as piece, grid.kernel(piece) as numbers:
+        bx, by, part = grid.place(piece, numbers)
         y = T.alloc_fragment((tile.rows, tile.columns), "float32")
         T.use_swizzle(_PANEL, enable=tile.rows >= 128)
         T.clear(y)
@@ -32,14 +40,16 @@ def _product(add: Any, Bias: Any, Parts: Any, Y: Any, k: Any, tile: Tile) -> Non
                     y[i, j] += T.cast(Bias[bx * tile.columns + j], "float32")
             T.copy(y, Y[by * tile.rows, bx * tile.columns])
     if tile.parts > 1:
-        _sum(Bias, Parts, Y, tile.parts, min(_SUMMED, 1 << (int(n) - 1).bit_length()))
+        _sum(Bias, Parts, Y, tile.parts, min(_SUMMED, 1 << (int(n) - 1).bit_length()), is_long)
 
 
 @T.macro
-def _sum(Bias: Any, Parts: Any, Y: Any, parts: int, columns: int) -> None:
+def _sum(Bias: Any, Parts: Any, Y: Any, parts: int, columns: int, is_long: bool) -> None:
     rows = _SUMMED // columns
     m, n = Y.shape
-    with T.Kernel(T.ceildiv(n, columns), T.ceildiv(m, rows), threads=256) as (bx, by):
+    grid = Grid(T.ceildiv(n, columns), T.ceildiv(m, rows), threads=256, is_long=is_long)
+    with grid.pieces() as piece, grid.kernel(piece) as numbers:
+        bx, by, _ = grid.place(piece, numbers)
         for i, j in T.Parallel(rows, columns):
             Y[by * rows + i, bx * columns + j] = _total(
                 Bias, Parts, parts, by * rows + i, bx * columns + j
@@ -52,7 +62,7 @@ def _total(Bias: Any, Parts: Any, parts: int, row: Any, column: Any) -> Any:
     return sum(terms[1:], terms[0])
 
 
-def linear(weight: Reader, dtype: str, has_bias: bool, tile: Tile) -> Any:
+def linear(weight: Reader, dtype: str, has_bias: bool, tile: Tile, is_long: bool) -> Any:
     m, n, k = T.dynamic("rows"), weight.n, weight.k
     w_type, scales_type, zeros_type, _ = weight.tensors()
 
@@ -69,11 +79,11 @@ def linear(weight: Reader, dtype: str, has_bias: bool, tile: Tile) -> Any:
         Scales: scales_type,
         Zeros: zeros_type,
         Bias: T.Tensor((n,), dtype),
-        Parts: T.Tensor((tile.parts, m, n), "float32"),
+        Parts: contiguous((tile.parts, m, n), "float32"),
         Y: T.Tensor((m, n), dtype),
     ) -> None:
         trip = partial(add, X, (W, Scales, Zeros))
-        _product(trip, Bias if has_bias else None, Parts, Y, k, tile)
+        _product(trip, Bias if has_bias else None, Parts, Y, k, tile, is_long)
 
     return linear
 
@@ -94,9 +104,9 @@ def weight_gradient(n: int, k: int, dtype: str, tile: Tile) -> Any:
     def weight_gradient(
         dY: T.Tensor((m, n), dtype),
         X: T.Tensor((m, k), dtype),
-        Parts: T.Tensor((tile.parts, n, k), "float32"),
+        Parts: contiguous((tile.parts, n, k), "float32"),
         dW: T.Tensor((n, k), dtype),
     ) -> None:
-        _product(partial(add, dY, X), None, Parts, dW, m, tile)
+        _product(partial(add, dY, X), None, Parts, dW, m, tile, False)
 
     return weight_gradient

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 import tilelang.language as T
 
+from tilelang_mfma.ops.kernels.strides import strided
+
 _BY_COLUMNS = T.GemmWarpPolicy.FullCol
 
 
@@ -41,7 +43,7 @@ class Dense:
 
     def tensors(self) -> tuple[Any, ...]:
         shape = (self.k, self.n) if self.is_transposed else (self.n, self.k)
-        numbers = T.StridedTensor((self.experts, *shape), self.strides, self.dtype)
+        numbers = strided((self.experts, *shape), self.strides, self.dtype)
         return numbers, _absent(), _absent(), _absent()
 
     def multiply(self, x: Any, y: Any, tensors: Any, expert: Any, column: Any, step: Any) -> None:

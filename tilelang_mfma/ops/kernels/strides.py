@@ -1,0 +1,23 @@
+"""Types of tensors whose strides may be past int32."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import tilelang.language as T
+
+
+def strided(shape: Sequence[Any], strides: Sequence[Any], dtype: str) -> Any:
+    """As `T.StridedTensor`. A stride past int32 cannot be a constant, so the call gives it."""
+    steps = [
+        T.dynamic(f"stride_{axis}", "int64") if isinstance(step, int) and step >= 2**31 else step
+        for axis, step in enumerate(strides)
+    ]
+    return T.StridedTensor(shape, steps, dtype)
+
+
+def contiguous(shape: Sequence[Any], dtype: str) -> Any:
+    """As `T.Tensor`, whose strides wrap where run-time sizes multiply to more than an int32."""
+    steps: list[Any] = [1]
+    for size in reversed(shape[1:]):
+        steps.insert(0, steps[0] * (size if isinstance(size, int) else T.cast(size, "int64")))
+    return strided(shape, steps, dtype)

@@ -1,0 +1,80 @@
+"""Makes a function a `torch.library` operator whose derivatives are right, or refused.
+
+Such an operator alone drops a forward-mode tangent without a word, and cannot be differentiated
+under `torch.func`. So a call looks for tangents. Under `torch.func`, where an outer transform's are
+hidden, it goes through an `autograd.Function` instead, which torch consults at every level. That
+would double the host's time for any other call, and Dynamo cannot trace its `jvp`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any, NoReturn
+
+import torch
+from torch.autograd import forward_ad
+
+Function = Callable[..., Any]
+
+
+def refuse_tangents(label: str, values: Iterable[Any]) -> None:
+    tensors = (value for value in values if isinstance(value, torch.Tensor))
+    if any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):
+        _refuse_forward_mode(label)
+
+
+def _refuse_forward_mode(label: str) -> NoReturn:
+    raise NotImplementedError(
+        f"{label} has no forward-mode derivative, but an input has a tangent: detach that input, "
+        "or use torch's own operators under jvp, jacfwd and forward_ad"
+    )
+
+
+def operator(
+    name: str,
+    label: str,
+    fake: Function,
+    backward: Function | None = None,
+    keep: Function = lambda ctx, inputs, output: (),
+) -> Callable[[Function], Function]:
+    """Registers `tilelang_mfma::name`.
+
+    Args:
+        label: What a refusal calls it.
+        fake: Makes the outputs, without their values.
+        backward: As for `autograd.Function`.
+        keep: As its `setup_context`, but it returns the tensors to save.
+    """
+
+    def refuse_backward(*_: Any) -> NoReturn:
+        raise NotImplementedError(
+            f"{label} has no derivative, but a gradient through it is needed: detach its inputs, "
+            "or use torch's own operators for this step"
+        )
+
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        ctx.save_for_backward(*(saved := keep(ctx, inputs, output)))
+        ctx.save_for_forward(*saved)  # Or `jvp` of `vmap` fails before it reaches our refusal.
+
+    def register(function: Function) -> Function:
+        op = torch.library.custom_op(f"tilelang_mfma::{name}", function, mutates_args=())
+        op.register_fake(fake)
+        op.register_autograd(backward or refuse_backward, setup_context=setup_context)
+        methods: dict[str, Function] = {
+            "forward": lambda *inputs: op(*inputs),
+            "setup_context": setup_context,
+            "backward": backward or refuse_backward,
+            "jvp": lambda *_: _refuse_forward_mode(label),
+        }
+        members = {key: staticmethod(method) for key, method in methods.items()}
+        rules: Any = type(name, (torch.autograd.Function,), {**members, "generate_vmap_rule": True})
+
+        def call(*inputs: Any) -> Any:
+            if not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active():
+                return rules.apply(*inputs)
+            refuse_tangents(label, inputs)
+            return op(*inputs)
+
+        return call
+
+    return register
