@@ -59,7 +59,7 @@ def gptq(shape, group=128, act_order=False, version="gptq"):
     if act_order:
         g_idx = g_idx.take_along_dim(torch.rand(g_idx.shape).argsort(-1), -1)
     codes, zeros, scales, matrix = int4(shape, g_idx)
-    qzeros = words((zeros - int(version == "gptq")) % 16)
+    qzeros = (words(zeros).long() - 0x11111111 * (version == "gptq")).int()
     stored = words(codes.mT).mT.contiguous(), qzeros, scales, g_idx.int()
     return ops.load_gptq(*stored, checkpoint_format=version), matrix
 

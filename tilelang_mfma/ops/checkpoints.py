@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -13,17 +14,25 @@ from tilelang_mfma.intrinsics.preshuffle import preshuffle
 from tilelang_mfma.layout.distribution import ceil_div
 from tilelang_mfma.ops.checks import FLOATS, INDICES, expect, expect_together, int32
 from tilelang_mfma.ops.launching import arch_for
+from tilelang_mfma.ops.registration import refuse_tangents
 from tilelang_mfma.ops.weights import VERSION, QuantizedWeight, fields
 
 _PER_WORD = 8
 _AWQ_FIELDS = [0, 4, 1, 5, 2, 6, 3, 7]
 """Which field of a word has each of its eight columns."""
+_ONES = 0x11111111
 _BLOCK, _LEAST_GROUP = 128, 32
 _MINUS_ZERO, _MAGNITUDE = 0x80, 0x7F
 
 
-def load_awq(qweight: torch.Tensor, qzeros: torch.Tensor, scales: torch.Tensor) -> QuantizedWeight:
-    """AutoAWQ's "gemm" layout of 4-bit weights."""
+def load_awq(
+    qweight: torch.Tensor,
+    qzeros: torch.Tensor,
+    scales: torch.Tensor,
+    *,
+    group_size: int | None = None,
+) -> QuantizedWeight:
+    """AutoAWQ's "gemm" layout of 4-bit weights. `group_size` is as in `load_gptq`."""
     stack = _stack_of("qweight", qweight, [torch.int32], "in_features", "out_features / 8")
     k, n = qweight.shape[-2], qweight.shape[-1] * _PER_WORD
     groups = _check_groups(qweight, qzeros, scales, n)
@@ -31,7 +40,7 @@ def load_awq(qweight: torch.Tensor, qzeros: torch.Tensor, scales: torch.Tensor) 
         fields(words).unflatten(-1, (-1, _PER_WORD))[..., _AWQ_FIELDS].flatten(-2)
         for words in (qweight, qzeros)
     )
-    return _int4(stack, codes.mT, scales, zeros, _even_group(k, groups), None)
+    return _int4(stack, codes.mT, scales, zeros, _group(k, groups, group_size), None)
 
 
 def load_gptq(
@@ -41,18 +50,23 @@ def load_gptq(
     g_idx: torch.Tensor | None = None,
     *,
     checkpoint_format: str = "gptq",
+    group_size: int | None = None,
 ) -> QuantizedWeight:
-    """GPTQ's 4-bit weights. `checkpoint_format` is the one in the model's quantization_config."""
+    """GPTQ's 4-bit weights, as GPTQModel writes them.
+
+    `checkpoint_format` and `group_size` are those of the model's quantization_config. The size,
+    which is -1 for one group, is needed only where the tensors leave it in doubt.
+    """
     if checkpoint_format not in ("gptq", "gptq_v2"):
         raise ValueError(f"checkpoint_format is {checkpoint_format!r}: use 'gptq' or 'gptq_v2'")
     stack = _stack_of("qweight", qweight, [torch.int32], "in_features / 8", "out_features")
     k, n = qweight.shape[-2] * _PER_WORD, qweight.shape[-1]
     groups = _check_groups(qweight, qzeros, scales, n)
+    if checkpoint_format == "gptq":  # Ones were taken from the whole word, so a 0 borrowed.
+        qzeros = (qzeros.long() + _ONES).int()
     codes, zeros = fields(qweight.mT), fields(qzeros)[..., :n]
-    if checkpoint_format == "gptq":  # It stores each zero point less one.
-        zeros = (zeros + 1) % 16
     if g_idx is None:
-        return _int4(stack, codes, scales, zeros, _even_group(k, groups), None)
+        return _int4(stack, codes, scales, zeros, _group(k, groups, group_size), None)
     expect("g_idx", g_idx, INDICES, (*stack, k))
     expect_together(qweight=qweight, g_idx=g_idx)
     ranked, order = g_idx.sort(stable=True)
@@ -61,6 +75,11 @@ def load_gptq(
         raise ValueError(
             f"g_idx does not deal {k} columns into the {groups} groups of scales evenly, with only "
             "the last one short: load the whole matrix, not a shard of its columns"
+        )
+    if group_size is not None and _group(k, groups, group_size) != group:
+        raise ValueError(
+            f"group_size is {group_size}, but g_idx has groups of {group}: pass the size in this "
+            "model's quantization_config, or none"
         )
     if (order == columns).all():
         return _int4(stack, codes, scales, zeros, group, None)
@@ -117,13 +136,36 @@ def _check_groups(qweight: torch.Tensor, qzeros: Any, scales: Any, n: int) -> in
     return int(scales.shape[-2])
 
 
+def _group(k: int, groups: int, given: int | None) -> int:
+    """The columns in each group but the last, which may be short."""
+    if given is None:
+        return _even_group(k, groups)
+    if isinstance(given, bool) or not isinstance(given, Integral):
+        raise TypeError(f"group_size is {given!r}: pass an int")
+    group = k if given == -1 else min(int(given), k)
+    if group < 1 or ceil_div(k, group) != groups:
+        raise ValueError(
+            f"group_size is {given}, which does not cut {k} in_features into the {groups} groups "
+            "of scales: pass the size in this model's quantization_config, or -1 for one group"
+        )
+    return group
+
+
 def _even_group(k: int, groups: int) -> int:
+    """Quantisers take powers of two, and leave the last group short. None of those may fit too."""
     if not groups or k % groups:
         raise ValueError(
-            f"scales has {groups} groups, which do not divide {k} in_features: check the tensors, "
-            "or for GPTQ pass g_idx"
+            f"scales has {groups} groups, which do not divide {k} in_features: pass the "
+            "group_size in the model's quantization_config"
         )
-    return k // groups
+    even = k // groups
+    power = 1 << (even - 1).bit_length()
+    if groups > 1 and power != even and ceil_div(k, power) == groups:
+        raise ValueError(
+            f"the {groups} groups of scales may have {even} of the {k} in_features each, or "
+            f"{power} and a short last one: pass the group_size in the model's quantization_config"
+        )
+    return even
 
 
 def _int4(
@@ -154,5 +196,6 @@ def _weight(shape: Sequence[int], group: int, *parts: torch.Tensor | None) -> Qu
         part = part.detach().clone(memory_format=torch.contiguous_format)
         return part if len(shape) > 2 else part[None]
 
+    refuse_tangents("a loader of quantised weights", parts)
     kept: Any = tuple(part if part is None else own(part) for part in parts)
     return QuantizedWeight(tuple(shape), group, kept, VERSION)
