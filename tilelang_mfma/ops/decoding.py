@@ -189,8 +189,8 @@ def _decode(
     parts = min(arch_for(q).compute_units // unsplit, blocks // _LEAST_STEPS, MOST_PARTS)
 
     caches = _cache(keys, k_scale), None if values is None else _cache(values, v_scale)
-    tiling = rows, block, parts > 1, grids.is_long(batch)
-    form = Form(dtype_of(q), heads, *caches, value_size, lengths is None, *tiling)
+    modes = lengths is None, rows, block, parts > 1, grids.is_long(batch)
+    form = Form(dtype_of(q), heads, caches[0], caches[1], value_size, *modes)
     shapes = (batch, heads, parts, value_size), *[(batch, heads, parts)] * 2
     partial = (q.new_empty(shape, dtype=torch.float32) if parts > 1 else None for shape in shapes)
     scales = k_scale, v_scale, key_size**-0.5 if scale is None else scale
