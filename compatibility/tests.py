@@ -22,8 +22,17 @@ ASSERTS_STOCK = {
     "test_allreduce_scale_greater_than_one_rejects_non_power_of_two",
     "test_annotated_partial_conflict_raises",
     "test_issue_2393_serial_reduce_gemm_fragment_is_rejected",
+    "test_inferred_layout_on_symbolic_shared_rejected",
+    # We refuse these too, in other words.
+    "test_noninjective_shared_layout_rejected",
+    "test_annotated_layout_on_symbolic_shared_rejected",
+    "test_symbolic_noninjective_shared_layout_rejected",
+    "test_region_atomic_rank_mismatch_has_diagnostic",
+    "test_region_atomic_extent_mismatch_has_diagnostic",
+    "test_reduce_rejects_subbyte_accumulator",
+    "test_finalize_reducer_rejects_subbyte_accumulator",
 }
-"""Tests that expect stock's refusal of a kernel that we compile, or the text of stock's source."""
+"""Tests that expect a refusal of stock's, or the text of stock's source."""
 
 _FILES = {
     "amd/test_": "mfma_dtype_str_bug",

@@ -115,6 +115,15 @@ def test_a_nan_is_not_simplified_away(dtype):
     assert torch.equal(compiled(main)(x), torch.stack([x != x, ~(x < 1), x - x == 0]))
 
 
+def test_minus_zero_is_not_taken_for_the_zero_beyond_a_tensor():
+    @T.prim_func
+    def main(X: T.Tensor((1,), "float32"), n: T.int32, Y: T.Tensor((64,), "float32")):
+        with T.Kernel(1, threads=64):
+            Y[T.get_thread_binding()] = T.if_then_else(T.get_thread_binding() < 32, X[n], -0.0)
+
+    assert compiled(main)(torch.ones(1), 5).signbit().tolist() == [False] * 32 + [True] * 32
+
+
 def test_a_constant_in_host_code():
     n = T.dynamic("n")
 

@@ -62,13 +62,14 @@ def test_tiles_of_a_run_time_shape(rows):
             T.copy(X[:16, :], fixed)
             for i, j in T.Parallel(16, n):
                 second[i, j] = first[j, i]
+            T.cumsum(second, dim=1)
             T.gemm(first[:16, :], fixed, c, clear_accum=True)
             T.copy(second, Y)
             T.copy(c, C)
 
     x = integers((rows, 16))
     y, c = compiled(main, out_idx=[1, 2])(x)
-    assert_exact(y, x.T)
+    assert_exact(y, x.T.cumsum(1))
     assert_exact(c, x[:16].double() @ x[:16].double())
 
 
@@ -267,7 +268,28 @@ def tensor_in_registers(X, n):
     X[0, 0] = T.make_tensor(T.address_of(own[1]), (8,), F16)[n]
 
 
+def layout_of_a_run_time_shape(X, n):
+    tile = T.alloc_shared((n, 64), F16)
+    T.annotate_layout({tile: T.Layout((n, 64), lambda i, j: [i, j])})
+    T.copy(X[:n, :], tile)
+
+
+def narrow_sum(X, n):
+    x, sums = T.alloc_fragment((64, 64), F16), T.alloc_fragment((64,), "float4_e2m1fn")
+    T.copy(X, x)
+    T.reduce_sum(x, sums)
+    T.copy(sums, X[0, :])
+
+
+def atomic_of_two_shapes(X, n):
+    tile = T.alloc_shared((8, 8), F16)
+    T.atomic_add(X[:4, :16], tile)
+
+
 REFUSED = {
+    layout_of_a_run_time_shape: r"layout of tile .* run-time size",
+    narrow_sum: r"too narrow to accumulate in",
+    atomic_of_two_shapes: r"shape \[8, 8\] into one of shape \[4, 16\]",
     sparse: r"T.gemm_sp .* dense tile and call T.gemm",
     tma: r"T.tma_copy .* use T.copy",
     dynamic_fragment: r"is in registers, but its shape \[n, 64\] .* largest shape",

@@ -36,7 +36,8 @@ def constant(value: Any, dtype: Any) -> tirx.PrimExpr | None:
         return None
     with np.errstate(over="ignore"):
         rounded = np.float64(value) if kind is np.float64 else np.float32(value).astype(kind)
-    if str(dtype).endswith("fnuz") and rounded < 0:  # TVM takes these types for unsigned.
+    # TVM takes -0 for +0 when it compares expressions, and the fnuz types for unsigned.
+    if limits.bits >= 8 and np.signbit(rounded) and (rounded == 0 or str(dtype).endswith("fnuz")):
         return _from_bits(rounded, dtype)
     return tirx.FloatImm(dtype, float(rounded))
 
@@ -61,7 +62,7 @@ def with_rounded_constants(function: tirx.PrimFunc) -> tirx.PrimFunc:
 
     def fold(node: Any) -> Any:
         if isinstance(node, tirx.FloatImm):
-            return constant(node.value, node.dtype) if node.dtype.bits < 32 else None
+            return constant(node, node.dtype) if node.dtype.bits < 32 or not node.value else None
         operand = named.get(node.value, node.value)
         if not isinstance(operand, tirx.FloatImm | tirx.IntImm):
             return None
@@ -79,7 +80,7 @@ def with_printable_constants(function: tirx.PrimFunc) -> tirx.PrimFunc:
     def exact(number: tirx.FloatImm) -> tirx.PrimExpr | None:
         dtype, value = str(number.dtype), number.value
         if number.dtype.bits < 32:  # Seven digits tell the narrower types' numbers apart.
-            return constant(value, dtype)
+            return constant(value, dtype) if value else None
         kind = _NUMPY.get(dtype, np.float32)
         wanted, printed = kind(value), kind(f"{value:e}")
         return None if wanted.tobytes() == printed.tobytes() else _from_bits(wanted, dtype)

@@ -28,11 +28,10 @@ def with_flat_tiles(kernel: Kernel, nodes: tuple[Node, ...]) -> tuple[Kernel, tu
     for tile in (tile for tile in allocated if tile in lines):
         sizes[tile.data] = ir.as_expr(prod(tile.shape) * ir.element_size(tile)).astype("int32")
         known = not ir.mentions(sizes[tile.data], [*kernel.positions, *ir.defined(kernel.launch)])
-        if not known or ir.nodes(sizes[tile.data], tirx.BufferLoad) or tile.data in kernel.layouts:
+        if not known or ir.nodes(sizes[tile.data], tirx.BufferLoad):
             raise ValueError(
                 f"{tile.name} has the shape {list(tile.shape)}, but a tile's shape must follow "
-                "from the arguments' sizes and scalars, and be constant if it has a layout: give "
-                "it the largest shape that it needs"
+                "from the arguments' sizes and scalars: give it the largest that it needs"
             )
 
     def staged(node: Node) -> list[Node]:

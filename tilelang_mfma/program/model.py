@@ -61,10 +61,11 @@ def read_program(kernel: Kernel) -> Program:
 
 def _check_tile_layouts(kernel: Kernel) -> None:
     for tile in filter(ir.is_shared, kernel.root.alloc_buffers):
-        if (layout := kernel.layouts.get(tile.data)) is not None and not is_injective(layout):
+        layout = kernel.layouts.get(tile.data)
+        if layout is not None and not (ir.is_static(tile) and is_injective(layout)):
             raise ValueError(
                 f"the layout of {tile.name} gives two elements one place, or depends on a run-time "
-                "value: give each element a constant place of its own, or leave the layout to us"
+                "size or value: give each a constant place of its own, or leave the layout to us"
             )
 
 

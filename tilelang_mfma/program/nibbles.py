@@ -22,7 +22,16 @@ from tilelang_mfma.program.effects import POINTERS
 from tilelang_mfma.program.errors import blaming
 from tilelang_mfma.program.gemms import temporary
 from tilelang_mfma.program.kernel import Kernel, source_of
-from tilelang_mfma.program.nodes import Gemm, Map, Node, effects_of, expand, redirected, walk
+from tilelang_mfma.program.nodes import (
+    Gemm,
+    Map,
+    Node,
+    Reduce,
+    effects_of,
+    expand,
+    redirected,
+    walk,
+)
 
 _TYPES = (FLOAT4, "int4", "uint4")
 _ARITHMETIC = (tirx.Add, tirx.Sub, tirx.Mul, tirx.Div, tirx.Min, tirx.Max)
@@ -123,6 +132,11 @@ class _Packer:
 
     def adopt(self, buffer: tirx.Buffer, writers: Sequence[Node], is_seen: bool = False) -> None:
         """Gives it bytes. `is_seen` says that the kernel could tell how they are filled."""
+        if buffer.scope() == "local.reducer" or any(isinstance(n, Reduce) for n in writers):
+            raise ValueError(
+                f"a reduction goes into {buffer.name}, but {buffer.dtype} is too narrow to "
+                "accumulate in: reduce into a wider type, and cast the result"
+            )
         *outer, last = buffer.shape
         *pitches, step = ir.strides_of(buffer)
         # A tensor's sizes that only the run tells are even, as it is made of whole bytes.
