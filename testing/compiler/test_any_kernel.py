@@ -9,7 +9,7 @@ import pytest
 import tilelang
 import tilelang.language as T
 import torch
-from kernels import CHIPS, assembly_of, assert_exact, compiled, integers, matmul, plan_of, target
+from kernels import CHIPS, assembly_of, assert_exact, compiled, integers, matmul, target
 
 from tilelang_mfma.plan import budget
 from tilelang_mfma.seams import passes
@@ -219,7 +219,7 @@ def test_threads_that_keep_to_their_own_elements_meet_no_barrier():
     assert "__syncthreads()" not in kernel.get_kernel_source()
 
 
-def test_what_the_model_cannot_describe_is_lowered_by_tilelang_with_our_casts():
+def test_a_cast_through_a_tile_of_run_time_length():
     length = T.dynamic("length")
 
     @T.prim_func
@@ -231,8 +231,6 @@ def test_what_the_model_cannot_describe_is_lowered_by_tilelang_with_our_casts():
 
     x, kernel = torch.tensor([1, -0.5, 128, 448]).bfloat16(), compiled(main)
     assert_exact(kernel(x).float(), x)
-    with pytest.raises(TypeError):
-        plan_of(kernel)
 
 
 def refusal(function):

@@ -293,7 +293,7 @@ REFUSED = {
     sparse: r"T.gemm_sp .* dense tile and call T.gemm",
     tma: r"T.tma_copy .* use T.copy",
     dynamic_fragment: r"is in registers, but its shape \[n, 64\] .* largest shape",
-    overlapping_layout: r"layout of tile gives two elements one place",
+    overlapping_layout: r"layout of tile is not injective",
     tensor_in_registers: r"is made of an address .* use T.view",
 }
 

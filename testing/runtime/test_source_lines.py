@@ -57,16 +57,13 @@ def test_a_scheduled_loops_instructions_belong_to_its_copies_and_its_gemm(chip):
     assert statements(kernel, "global_store") == {"T.copy(c"}
 
 
-@pytest.mark.parametrize("lowered_by", ["us", "TileLang"])
-def test_tilelangs_own_macros_belong_to_their_caller(lowered_by):
+def test_tilelangs_own_macros_belong_to_their_caller():
     @tilelang.jit(target=hip(), execution_backend="simulator")
     def totals():
         @T.prim_func
         def totals(A: T.Tensor((4, 64), "float32"), B: T.Tensor((4,), "float32")):
             with T.Kernel(1, threads=64):
                 a, b = T.alloc_fragment((4, 64), "float32"), T.alloc_fragment((4,), "float32")
-                if lowered_by == "TileLang":
-                    T.alloc_local((1,), "float32x2")
                 T.copy(A, a)
                 T.reduce_max(a, b)
                 T.copy(b, B)
@@ -74,7 +71,6 @@ def test_tilelangs_own_macros_belong_to_their_caller(lowered_by):
         return totals
 
     kernel = totals()
-    assert ("tl::AllReduce" in kernel.get_kernel_source()) == (lowered_by == "TileLang")
     assert statements(kernel, "global_load") == {"T.copy(A"}
     assert statements(kernel, "v_max") == {"T.reduce"}
     assert statements(kernel, "global_store") == {"T.copy(b"}

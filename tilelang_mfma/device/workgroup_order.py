@@ -27,12 +27,12 @@ _LARGEST_PANEL = 2**32 - 1
 
 
 def reordered(
-    launch: tirx.AttrStmt, arch: Arch, uneven: tuple[tirx.Var, bool] | None, others_code: str
+    launch: tirx.AttrStmt, arch: Arch, uneven: tuple[tirx.Var, bool] | None, imported: str
 ) -> tirx.Stmt:
     """`uneven` is an axis along which the work changes, and whether it rises.
 
-    `others_code` is the C++ that the kernel imports or names. Our `blockIdx` does not reach into
-    it, so the order stays if it may ask for the workgroup's number.
+    Our `blockIdx` does not reach into `imported` C++ or a library's, so the order stays if either
+    may ask for the workgroup's number. A builtin that the kernel itself calls asks the hardware.
     """
     axes, body = [], launch
     while ir.is_launch(body):
@@ -60,8 +60,10 @@ def reordered(
     else:
         order = _TILE[(arch.xcds, *_walk(requests[0]), *static)]
     declare = f"const dim3 blockIdx = {order}"
-    # First of all, wherever the request stood: nothing may have read the real `blockIdx`.
-    if not _MAY_ASK.search(others_code):
+    called = (name.value for name in ir.nodes(body, tirx.StringImm) if name.value.isidentifier())
+    texts = [imported, *(name for name in called if not name.startswith("__builtin_"))]
+    if not any(map(_MAY_ASK.search, texts)):
+        # First of all, wherever the request stood: nothing may have read the real `blockIdx`.
         body = tirx.SeqStmt([tirx.Evaluate(tirx.call_extern("void", declare)), body])
     for axis in reversed(axes):
         body = tirx.AttrStmt(axis.node, axis.attr_key, axis.value, body)

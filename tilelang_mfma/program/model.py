@@ -64,8 +64,8 @@ def _check_tile_layouts(kernel: Kernel) -> None:
         layout = kernel.layouts.get(tile.data)
         if layout is not None and not (ir.is_static(tile) and is_injective(layout)):
             raise ValueError(
-                f"the layout of {tile.name} gives two elements one place, or depends on a run-time "
-                "size or value: give each a constant place of its own, or leave the layout to us"
+                f"the layout of {tile.name} is not injective, or depends on a run-time size or "
+                "value: give each element a constant place of its own, or leave the layout to us"
             )
 
 
