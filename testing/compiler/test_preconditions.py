@@ -93,7 +93,7 @@ def test_named_slices_in_the_other_operators():
             row += 5  # The slice was placed before this.
             T.copy(source, tile)
             left, first, line = tile[:, :32], sums[8:], tile[7, :]
-            T.reduce_sum(left, first, dim=-1)
+            T.reduce_max(left, first, dim=-1)
             T.cumsum(line, dim=1)
             top, low, out = Y[:8, :], Y[8:, :], Y[15, :8]
             T.fill(top, 1)
@@ -103,7 +103,7 @@ def test_named_slices_in_the_other_operators():
 
     x = integers((16, 64), F32)
     expected = torch.cat([x[3:10] + 1, x[10:11].cumsum(1) + 1, torch.zeros(8, 64)])
-    expected[15, :8] = x[3:11, :32].sum(1)
+    expected[15, :8] = x[3:11, :32].amax(1)
     assert_exact(compiled(main)(x), expected)
 
 

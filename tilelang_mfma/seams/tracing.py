@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from contextvars import ContextVar
 from functools import partial
@@ -19,10 +20,8 @@ from tilelang_mfma.program.effects import Effects
 from tilelang_mfma.program.errors import blaming
 from tilelang_mfma.program.kernel import source_of
 
-_TILE_OPERATORS = {
-    f"tilelang.language.{name}"
-    for name in ("atomic", "copy_op", "fill_op", "gemm_op", "reduce_op", "scan_op")
-}
+_TILE_OPERATORS = re.compile(r"tilelang\..*\.(atomic|logical|(copy|fill|gemm|reduce|scan)_op)")
+"""The modules that they are in, in any of TileLang's dialects."""
 _AS_STOCK = ContextVar("as_stock", default=False)
 
 
@@ -49,7 +48,7 @@ def bind(stock: Callable[..., Any], self: Any, name: str, value: Any) -> Any:
 def resolve_call(stock: Callable[..., Any], self: Any, func: Any) -> Any:
     """Hands a tile operator the slice itself, where it is given the name of one."""
     resolved = stock(self, func)
-    if _AS_STOCK.get() or getattr(func, "__module__", None) not in _TILE_OPERATORS:
+    if _AS_STOCK.get() or not _TILE_OPERATORS.fullmatch(getattr(func, "__module__", None) or ""):
         return resolved
     return partial(_with_slices, resolved)
 
