@@ -155,6 +155,23 @@ def test_each_row_of_threads_has_its_own_copy_of_a_fragment_in_lds():
     assert_exact(compiled(main)(x, at), x[:, at])
 
 
+def test_each_row_of_threads_passes_its_own_fragments_between_waves():
+    @T.prim_func
+    def main(X: T.Tensor((3, 64, 64), F32), Y: T.Tensor((3, 65, 64), F32)):
+        with T.Kernel(1, threads=(128, 3)):
+            ty, sums = T.get_thread_binding(1), T.alloc_fragment((64,), F32)
+            x, y = T.alloc_fragment((64, 64), F32), T.alloc_fragment((64, 64), F32)
+            T.copy(X[ty, :, :], x)
+            for i, j in T.Parallel(64, 64):
+                y[i, j] = x[i, j] + 2 * x[j, i]
+            T.reduce_sum(x, sums, dim=0)
+            T.copy(y, Y[ty, :64, :])
+            T.copy(sums, Y[ty, 64, :])
+
+    x = integers((3, 64, 64), F32)
+    assert_exact(compiled(main)(x), torch.cat([x + 2 * x.mT, x.sum(1, keepdim=True)], 1))
+
+
 def test_a_threads_own_copy_does_not_part_the_rows():
     @T.prim_func
     def main(A: T.Tensor((32, 32), F16), C: T.Tensor((32, 32), F32)):

@@ -15,7 +15,6 @@ from tilelang_mfma.layout.distribution import ceil_div
 from tilelang_mfma.layout.exchange import Rounds, rounds, shuffle
 from tilelang_mfma.layout.moves import WIDEST
 from tilelang_mfma.plan.prefetch import Pipeline
-from tilelang_mfma.program.errors import blaming
 from tilelang_mfma.program.kernel import Kernel
 from tilelang_mfma.program.nodes import (
     Block,
@@ -99,12 +98,20 @@ def _gaps(spaces: Mapping[tirx.Var, Space], life: range, end: int) -> Iterator[r
     yield range(start, end)
 
 
+def _share(kernel: Kernel, size: int) -> int:
+    """The part of so many bytes that each row of threads gets."""
+    return size // kernel.row_count // WIDEST * WIDEST if kernel.rows else size
+
+
 def spare(kernel: Kernel, spaces: Mapping[tirx.Var, Space], life: range, registers: int) -> int:
-    """The bytes that can be had for these positions without costing a workgroup its place."""
+    """The bytes that can be had for these positions without costing a workgroup its place.
+
+    Where threads are in rows, that is for each row.
+    """
     arch, used = kernel.arch, total(spaces)
     share = arch.lds_bytes // max(1, arch.workgroups_per_cu(kernel.threads, used, registers))
     end = used if kernel.dynamic_tiles else max(used, share // arch.lds_granule * arch.lds_granule)
-    return max(map(len, _gaps(spaces, life, end)))
+    return _share(kernel, max(map(len, _gaps(spaces, life, end))))
 
 
 @dataclass(frozen=True)
@@ -173,23 +180,17 @@ def route_exchanges(
         if source != target and (route := shuffle(source, target)):
             return [replace(node, exchange=replace(exchange, route=route))]
         gap = max(_gaps(spaces, life, kernel.arch.lds_bytes), key=len)
-        with blaming(node.place.source, node.effects.buffers):
-            if kernel.rows:
-                raise ValueError(
-                    "this kernel picks tiles by threadIdx.y or .z and also needs to pass a "
-                    "fragment through LDS: use one-dimensional `threads`, and pick waves with "
-                    "`if tx < ...`"
-                )
-        if not gap:
-            check(kernel, kernel.arch.lds_bytes + WIDEST)
-        room = min(len(gap), max(used - gap.start, _USUAL_SCRATCH))
+        if not (room := _share(kernel, min(len(gap), max(used - gap.start, _USUAL_SCRATCH)))):
+            check(kernel, kernel.arch.lds_bytes + WIDEST * kernel.row_count)
         size = DataType(exchange.dtype).itemsize
         return [through(node, exchange, rounds(source, target, size, room, kernel.arch), life)]
 
     def through(node: Convert | Reduce, exchange: Exchange, route: Rounds, life: range) -> Node:
         shape = route.layout.shape
         scratch = tirx.decl_buffer(shape, exchange.dtype, "exchange", scope="shared.dyn")
-        spaces[scratch.data] = _lowest(spaces, life, prod(shape) * route.layout.size)
+        size = prod(shape) * route.layout.size
+        size = ceil_div(size, WIDEST) * WIDEST * kernel.row_count if kernel.rows else size
+        spaces[scratch.data] = _lowest(spaces, life, size)
         return replace(node, exchange=replace(exchange, route=route, scratch=scratch))
 
     return expand(nodes, routed)

@@ -92,7 +92,11 @@ class Kernel:
     def copies_of(self, tile: tirx.Var) -> int:
         """LDS that we add stands in for registers, so each row of threads has its own."""
         is_users = any(buffer.data.same_as(tile) for buffer in self.root.alloc_buffers)
-        return 1 if is_users else prod(self._row_counts)
+        return 1 if is_users else self.row_count
+
+    @property
+    def row_count(self) -> int:
+        return prod(self._row_counts)
 
     @property
     def row(self) -> Index:

@@ -104,7 +104,7 @@ def build_with(compiler: Compiler, source: str, arch: str, flags: Sequence[str])
 
     def make(source: str, arch: str, flags: Sequence[str]) -> bytes:
         given = for_hipcc(source, arch, flags) if isinstance(compiler, Hipcc) else source
-        text = compiler.assembly(given, arch, flags)
+        text = _assembly(compiler, given, arch, flags)
         if ".amdgcn_target" not in text:
             raise CompileError(
                 f"{compiler.name} wrote no machine code with compile_flags {list(flags)}, so its "
@@ -122,6 +122,16 @@ def build_with(compiler: Compiler, source: str, arch: str, flags: Sequence[str])
 
     text = _cached(compiler, "s", make, source, arch, flags)
     return Build(arch, text.decode(), source, tuple(flags), compiler)
+
+
+def _assembly(compiler: Compiler, source: str, arch: str, flags: Sequence[str]) -> str:
+    """Only LLVM knows which values it finds uniform, and it cannot compile our fence of one."""
+    try:
+        return compiler.assembly(source, arch, flags)
+    except CompileError as error:
+        if "illegal VGPR to SGPR copy" not in error.log:
+            raise
+    return compiler.assembly(source, arch, [*flags, "-DTL_MFMA_NO_FENCES"])
 
 
 def for_hipcc(source: str, arch: str, flags: Sequence[str]) -> str:

@@ -247,11 +247,16 @@ TL_DEVICE int concealed(int value) {
   return value;
 }
 
-// Computed by instructions of its own, not packed with its neighbour's. LLVM's arithmetic fence would
-// do that too, but cannot be compiled for a value that is the same in every lane.
+// Computed by instructions of its own, not packed with its neighbour's. LLVM cannot compile a fence
+// of a value that all lanes share, and the toolchain then asks for the slightly slower form.
+#ifdef TL_MFMA_NO_FENCES
 TL_DEVICE float alone(float value) {
   return __builtin_bit_cast(float, __builtin_annotation(__builtin_bit_cast(int, value), ""));
 }
+#else
+__device__ float fenced(float) __asm("llvm.arithmetic.fence.f32");
+TL_DEVICE float alone(float value) { return fenced(value); }
+#endif
 
 TL_DEVICE int uniform(int value) { return __builtin_amdgcn_readfirstlane(value); }
 
