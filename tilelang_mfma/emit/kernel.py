@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from tvm import tirx
@@ -25,7 +25,7 @@ from tilelang_mfma.plan.planner import Plan
 from tilelang_mfma.plan.prefetch import Pipeline
 from tilelang_mfma.plan.record import PLAN, record
 from tilelang_mfma.program.copies import Copy
-from tilelang_mfma.program.effects import BARRIER
+from tilelang_mfma.program.effects import BARRIER, Access
 from tilelang_mfma.program.errors import blaming
 from tilelang_mfma.program.kernel import LAYOUTS, REDUCERS
 from tilelang_mfma.program.launch import ROOT
@@ -128,7 +128,20 @@ class _Emitter:
             return emit_reduction(storage, node)
         assert isinstance(node, Map)
         code = emit_copy(storage, node) if isinstance(node, Copy) else emit_map(storage, node)
-        return [Work(code, touches)]
+        return [Work(code, (*touches, *self._in_place_reads(node)))]
+
+    def _in_place_reads(self, node: Map) -> Iterator[Access]:
+        """Keeps the loads of a fragment's replicas ahead of the stores of an in-place call.
+
+        A store waits only for the loads of its own thread. No kernel with a GEMM is called so.
+        """
+        is_replicated = node.effects.fragments and node.layout and node.layout.replicas > 1
+        if is_replicated and not any(isinstance(n, Gemm) for n in walk(self._plan.nodes)):
+            read = [b for b in node.effects.buffers if b.data in node.effects.reads]
+            forms = {(len(b.shape), ir.element_size(b)) for b in filter(ir.is_global, read)}
+            for tensor in filter(ir.is_global, self._kernel.buffers):
+                if (len(tensor.shape), ir.element_size(tensor)) in forms:
+                    yield Access.to(tensor, True, False)
 
     def _multiply(self, node: Gemm, arrange: Arrangement = Nest.in_order) -> tirx.Stmt:
         assert node.tiling is not None

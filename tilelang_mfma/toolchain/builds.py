@@ -27,6 +27,11 @@ _GRID_SYNC = "cooperative_groups::this_grid"
 _OWN_HEADERS = re.compile(r'^\s*#\s*include\s*(?:"|</)', re.MULTILINE)
 _KERNEL = re.compile(r"(?P<opening>__global__ void __launch_bounds__\(\d+)\) (?P<name>\w+)\(")
 _VGPRS = 256
+_FENCE_FAULT = "illegal VGPR to SGPR copy"
+"""What LLVM says of an arithmetic fence of a value that all lanes share."""
+_AN_AGPR = re.compile(r"^\s+(?:v|ds)_\w+ [^;\n]*\ba(?:\d|\[)", re.MULTILINE)
+_NO_PAIRING = "-Xclang", "-target-feature", "-Xclang", "-load-store-opt"
+"""A failed try at pairing an LDS write of an AGPR leaves its neighbour with a wrong offset."""
 
 
 class SpillWarning(UserWarning):
@@ -125,13 +130,16 @@ def build_with(compiler: Compiler, source: str, arch: str, flags: Sequence[str])
 
 
 def _assembly(compiler: Compiler, source: str, arch: str, flags: Sequence[str]) -> str:
-    """Only LLVM knows which values it finds uniform, and it cannot compile our fence of one."""
+    """Compiles again with a guard, for the two faults of LLVM that only its output shows."""
     try:
-        return compiler.assembly(source, arch, flags)
+        text = compiler.assembly(source, arch, flags)
     except CompileError as error:
-        if "illegal VGPR to SGPR copy" not in error.log:
+        if _FENCE_FAULT not in error.log:
             raise
-    return compiler.assembly(source, arch, [*flags, "-DTL_MFMA_NO_FENCES"])
+        text = compiler.assembly(source, arch, flags := [*flags, "-DTL_MFMA_NO_FENCES"])
+    if "ds_write2" in text and _AN_AGPR.search(text):
+        return compiler.assembly(source, arch, [*flags, *_NO_PAIRING])
+    return text
 
 
 def for_hipcc(source: str, arch: str, flags: Sequence[str]) -> str:

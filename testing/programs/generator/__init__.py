@@ -12,13 +12,14 @@ from . import overlaps
 from .control import whole_kernel
 from .draft import Draft, Setting
 
-_ATTEMPTS = 100
+_SETTINGS, _ATTEMPTS = 5, 100
 
 
 def draw(seed):
     rng = random.Random(seed)
-    setting = Setting.drawn(rng)
-    for _ in range(_ATTEMPTS):
+    for attempt in range(_ATTEMPTS * _SETTINGS):
+        if attempt % _ATTEMPTS == 0:
+            setting = Setting.drawn(rng)
         draft = Draft(rng, setting)
         body = whole_kernel(draft)
         if draft.fits and overlaps.settle(draft):
@@ -26,4 +27,4 @@ def draw(seed):
                 return Program(draft.source(body))
             except Undefined:
                 continue
-    raise Undefined(f"seed {seed} gave no defined program in {_ATTEMPTS} attempts")
+    raise Undefined(f"seed {seed} gave no defined program in {_SETTINGS} settings")
