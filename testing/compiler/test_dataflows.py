@@ -44,9 +44,10 @@ def test_each_type_gets_its_full_rate_instruction(chip, dtype, instruction):
     assert plan_of(kernel)["gemms"][0]["instruction"] == instruction
 
 
-def test_a_tail_of_k_takes_the_short_instruction():
-    gemm = plan_of(check_matmul("gfx950", (32, 32, 80), tb=True))["gemms"][0]
-    assert gemm["instructions"] == ["f32_16x16x32_f16", "f32_16x16x16_f16"]
+@pytest.mark.parametrize(("side", "depths"), [(32, [32]), (64, [32, 16])])
+def test_a_tail_of_k_takes_the_short_instruction_among_several_accumulators(side, depths):
+    gemm = plan_of(check_matmul("gfx950", (side, 32, 80), tb=True))["gemms"][0]
+    assert gemm["instructions"] == [f"f32_16x16x{depth}_f16" for depth in depths]
 
 
 @pytest.mark.parametrize(("n", "instruction"), [(256, "4x4x4"), (64, "16x16x16")])
