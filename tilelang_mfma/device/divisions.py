@@ -36,7 +36,7 @@ def _guarded(parameters: Sequence[tirx.Var], division: Any) -> tirx.PrimExpr | N
         return None
     if any(common.same_as(parameter) for parameter in parameters):
         return None
-    one = common if common.dtype.lanes == 1 else tirx.Shuffle([common], [0])
+    one = ir.lane_of(common, 0)
     zero = _OPAQUE_ZERO.value(one.dtype, one) & _LARGE
     lanes = divisor.dtype.lanes
     return type(division)(

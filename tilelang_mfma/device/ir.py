@@ -62,6 +62,11 @@ def strides_of(buffer: tirx.Buffer) -> list[Index]:
     return list(map(plain, buffer.strides or (prod(shape[i + 1 :]) for i in range(len(shape)))))
 
 
+def offset_of(buffer: tirx.Buffer, indices: Sequence[Index]) -> Index:
+    """Of an element from the buffer's first, in elements."""
+    return sum(index * step for index, step in zip(indices, strides_of(buffer), strict=True))
+
+
 def ravel(indices: Sequence[Index], shape: Sequence[Index]) -> Index:
     return sum(index * prod(shape[dim + 1 :]) for dim, index in enumerate(indices))
 

@@ -90,8 +90,13 @@ def _once(program: Program, nodes: Sequence[Node]) -> Iterator[Map]:
         if isinstance(node, Block):
             if not (isinstance(node, Loop) or program.uniformity.diverges(node)):
                 yield from (found for body in node.bodies for found in _once(program, body))
-        elif type(node) is Map and len(node.variables) == 2 and node.place.team.everyone:
-            yield from [node] * all(map(ir.is_movable, node.effects.buffers))
+        elif (
+            type(node) is Map
+            and len(node.variables) == 2
+            and node.place.team.everyone
+            and all(map(ir.is_movable, node.effects.buffers))
+        ):
+            yield node
 
 
 def _lives(nodes: Sequence[Node]) -> dict[tirx.Buffer, range]:

@@ -18,13 +18,13 @@ from tilelang_mfma.intrinsics.tiling import Problem, roles
 from tilelang_mfma.layout.distribution import Index, ceil_div
 from tilelang_mfma.layout.moves import WIDEST
 from tilelang_mfma.layout.tir import as_expr
+from tilelang_mfma.program.effects import READ, WRITE
 
 GEMMS = GEMM, SCALED_GEMM = "tl.tileop.gemm", "tl.tileop.gemm_blockscaled"
 OPTIONS = "mfma.options"
 """The annotation with what only this backend understands, as JSON."""
 
 _GRANULARITIES = ("sf_a_granularity_k", "sf_b_granularity_k")
-_READ, _WRITE = 1, 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -148,9 +148,9 @@ class GemmCall:
         }
         if given := {key: value for key, value in options.items() if value}:
             annotations[OPTIONS] = tirx.StringImm(json.dumps(given))
-        a, b, *scales = (region.argument(_READ) for region in self.operands)
+        a, b, *scales = (region.argument(READ) for region in self.operands)
         clear = self.clear if isinstance(self.clear, tirx.PrimExpr) else bool(self.clear)
-        c = self.c.argument(_WRITE if clear is True else _READ | _WRITE)
+        c = self.c.argument(WRITE if clear is True else READ | WRITE)
         slots = [a, b, c, *self.transposed, m, n, k, self.policy, clear, 0, *self.c.origin[-2:]]
         if scales:
             slots += [scales[0], scales[-1], self.k_start]  # It has to be given two.

@@ -50,8 +50,7 @@ def with_flat_tiles(kernel: Kernel, nodes: tuple[Node, ...]) -> tuple[Kernel, tu
         return [*before, replace(node, call=call.replacing(operands, c)), *after]
 
     def flat(tile: tirx.Buffer) -> ir.Redirect:
-        steps = ir.strides_of(tile)
-        return lambda at: (lines[tile], [sum(i * n for i, n in zip(at, steps, strict=True))])
+        return lambda at: (lines[tile], [ir.offset_of(tile, at)])
 
     nodes = redirected(expand(nodes, staged), {tile: flat(tile) for tile in lines})
     root = ir.with_block(kernel.root, alloc_buffers=[lines.get(b, b) for b in allocated])

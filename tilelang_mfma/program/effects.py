@@ -21,7 +21,8 @@ ATOMICS = {
 }
 """Those that touch just the element that their first argument points to."""
 POINTERS = ("tl.access_ptr", "tirx.address_of")
-_READ, _WRITE = 1, 2
+READ, WRITE = 1, 2
+"""The bits of a pointer's or a region's mask."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,7 +121,7 @@ def _accesses(found: list[Any], calls: list[tirx.Call]) -> Iterator[Access]:
     for call in calls:
         name, arguments = ir.op_name(call), list(call.args)
         if name in POINTERS:
-            mask = int(arguments[2]) if len(arguments) > 1 else _READ | _WRITE
+            mask = int(arguments[2]) if len(arguments) > 1 else READ | WRITE
             pointed[ir.id_of(arguments[0])] = mask, ""
         elif name in ATOMICS and ir.op_name(arguments[0]) in POINTERS:
             target = ir.id_of(arguments[0].args[0])
@@ -128,19 +129,19 @@ def _accesses(found: list[Any], calls: list[tirx.Call]) -> Iterator[Access]:
         elif helper := helpers.called(call):
             for position, handle in enumerate(arguments[1:]):
                 if isinstance(handle, tirx.Var):
-                    mask = _READ * (position in helper.reads) | _WRITE * (position in helper.writes)
+                    mask = READ * (position in helper.reads) | WRITE * (position in helper.writes)
                     passed[handle] = passed.get(handle, 0) | mask
     for node in found:
         if isinstance(node, tirx.BufferStore):
             yield Access.to(node.buffer, False, True, tuple(node.indices))
         elif isinstance(node, tirx.BufferLoad):
-            mask, atomic = pointed.get(ir.id_of(node), (_READ, None))
+            mask, atomic = pointed.get(ir.id_of(node), (READ, None))
             indices = None if atomic == "" else tuple(node.indices)
-            yield Access.to(node.buffer, True, bool(mask & _WRITE), indices, atomic or "")
+            yield Access.to(node.buffer, True, bool(mask & WRITE), indices, atomic or "")
         elif isinstance(node, tirx.Var) and str(node.dtype) == "handle":
-            mask = passed.get(node, _READ | _WRITE)
+            mask = passed.get(node, READ | WRITE)
             scope = getattr(node.type_annotation, "storage_scope", "") or "global"
-            yield Access(node, scope, bool(mask & _READ), bool(mask & _WRITE))
+            yield Access(node, scope, bool(mask & READ), bool(mask & WRITE))
 
 
 def gives_a_value(call: tirx.Call) -> bool:

@@ -26,8 +26,10 @@ def launches_of(function: tirx.PrimFunc) -> list[tirx.AttrStmt]:
     found: list[tirx.AttrStmt] = []
 
     def note(stmt: tirx.AttrStmt) -> tirx.Stmt | None:
-        found.extend([stmt] * ir.is_launch(stmt))
-        return stmt if ir.is_launch(stmt) else None
+        if not ir.is_launch(stmt):
+            return None
+        found.append(stmt)
+        return stmt
 
     ir.rewrite(function.body, note, "AttrStmt", outermost=True)
     return found

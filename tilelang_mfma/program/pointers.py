@@ -64,11 +64,11 @@ def _onto_tile(kernel: Kernel, tensor: tirx.Buffer, address: tirx.PrimExpr) -> i
             f"{tensor.name} is made of an address that is worked out, in registers, or in a tile "
             "with a layout, so we cannot tell what it touches: use T.view, or T.address_of a tile"
         )
-    old, new, steps = ir.element_size(tile), ir.element_size(tensor), ir.strides_of(tensor)
+    old, new = ir.element_size(tile), ir.element_size(tensor)
     start = ir.ravel(list(address.args[0].indices), ir.shape_of(tile)) * old // new
     shape = [prod(ir.shape_of(tile)) * old // new]
     line = tirx.decl_buffer(shape, tensor.dtype, tile.name, tile.data, scope=tile.scope())
-    return lambda at: (line, [start + sum(i * n for i, n in zip(at, steps, strict=True))])
+    return lambda at: (line, [start + ir.offset_of(tensor, at)])
 
 
 def _with_loads_named(address: tirx.PrimExpr) -> tuple[list[tirx.Stmt], tirx.PrimExpr]:

@@ -1,6 +1,6 @@
 """A traced function as a flat list of statements, each with the loops and branches around it.
 
-It takes any function, whichever way that is lowered. What it cannot follow may touch any element.
+It takes any function. What it cannot follow may touch any element.
 """
 
 from __future__ import annotations
@@ -16,10 +16,9 @@ from tilelang_mfma.device import ir
 from tilelang_mfma.layout.distribution import Index
 from tilelang_mfma.layout.tir import as_expr
 from tilelang_mfma.program.call import Region
-from tilelang_mfma.program.effects import CONTINUE, Access, Effects
+from tilelang_mfma.program.effects import CONTINUE, READ, WRITE, Access, Effects
 
 _ELEMENTWISE = ("tl.tileop.copy", "tl.tileop.async_copy", "tl.tileop.fill")
-_READ, _WRITE = 1, 2
 
 
 class Kind(Enum):
@@ -209,7 +208,7 @@ class Statements:
             effects |= Effects(calls=frozenset([ir.op_name(call)]))
         masks = [int(region.args[1]) for region in given]
         accesses = (
-            Access.to(region.buffer, bool(mask & _READ), bool(mask & _WRITE), at)
+            Access.to(region.buffer, bool(mask & READ), bool(mask & WRITE), at)
             for region, mask, at in zip(regions, masks, places, strict=True)
         )
         self._add(nest, effects | Effects(tuple(accesses)))

@@ -19,8 +19,6 @@ from tilelang_mfma.forks import NO_FORK
 from .devices import has_gpu, local_chips
 from .expressions import tvm
 
-_stderr_lock = NO_FORK
-
 
 def default_chip(fallback: str) -> str:
     """What a HIP target with no `mcpu` means."""
@@ -75,7 +73,7 @@ def _without_message(text: bytes) -> Iterator[None]:
     if sys.stderr is None:
         yield
         return
-    with _stderr_lock, tempfile.TemporaryFile() as captured, open(os.dup(2), "wb") as stderr:
+    with NO_FORK, tempfile.TemporaryFile() as captured, open(os.dup(2), "wb") as stderr:
         os.dup2(captured.fileno(), 2)
         try:
             yield
