@@ -1,0 +1,1 @@
+"""Compiles the same kernels at two commits, and lists those whose machine code differs."""

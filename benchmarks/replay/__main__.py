@@ -1,0 +1,5 @@
+import sys
+
+from benchmarks.replay.command import main
+
+sys.exit(main())

@@ -1,0 +1,83 @@
+"""Compiles kernels with the tree in the current folder, as requests arrive on a connection.
+
+This script runs against other commits' code, so it may use only names that they have too:
+`tilelang_mfma.enable`, `runtime.executable_of`, `benchmarks.hazards.kernels`, and the drawn
+programs' `draw` and `Program`. For the same reason it imports its neighbour by a bare name.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import gc
+import sys
+import traceback
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import tilelang
+from machine_code import MachineCode
+from tilelang.engine.callback import register_hip_postproc
+
+import tilelang_mfma
+from benchmarks.hazards import kernels
+from testing.programs.generator import draw
+from testing.programs.program import Program
+from tilelang_mfma.runtime import executable_of
+
+_PACKAGES = ("tilelang_mfma", "benchmarks", "examples", "testing")
+
+
+def names() -> list[str]:
+    return [name for name, _ in kernels()]
+
+
+def drawn(seed: int) -> tuple[str, str]:
+    """Returns the program's chip and source."""
+    program = draw(seed)
+    return program.chip, program.source
+
+
+def compiled(name: str, source: str | None) -> dict[str, Any]:
+    """Compiles a drawn program's source, or else the tree's own kernel of that name."""
+    tilelang_mfma.enable()
+    if source is None:
+        kernel = dict(kernels())[name]()
+    else:
+        program = Program(source)
+        target = {"kind": "hip", "mcpu": program.chip}
+        kernel = tilelang.compile(
+            program.function, target=target, pass_configs=program.pass_configs
+        )
+    return dataclasses.asdict(MachineCode.of(executable_of(kernel)))
+
+
+def _require_own_modules() -> None:
+    """Stops if an installed copy has supplied a module, as both sides would then agree."""
+    for name, module in list(sys.modules.items()):
+        file = getattr(module, "__file__", None) if name.split(".")[0] in _PACKAGES else None
+        if file and not Path(file).resolve().is_relative_to(Path.cwd()):
+            sys.exit(f"{name} was imported from {file}, which is outside the tree")
+
+
+def main() -> None:
+    connection = Connection(int(sys.argv[1]))
+    _require_own_modules()
+    # A post-processor turns off the cache of lowered kernels, whose key is part of what is under
+    # test. The toolchain's cache stays on: it is keyed on the HIP source and the headers.
+    register_hip_postproc(lambda code, _: code)
+    tilelang_mfma.enable()
+    gc.freeze()  # Else each full collection walks all of torch.
+    requests = {function.__name__: function for function in (names, drawn, compiled)}
+    connection.send("ready")
+    while True:
+        request, arguments = connection.recv()
+        try:
+            connection.send((requests[request](*arguments), None))
+        except Exception as error:
+            kind = type(error).__name__
+            connection.send((None, (kind, str(error), traceback.format_exc())))
+
+
+if __name__ == "__main__":
+    main()
