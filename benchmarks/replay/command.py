@@ -94,7 +94,7 @@ def _select(
         name
         for name in kernels
         if _kind(name) in options.kinds
-        and name.split("/")[0] in (options.chips or chips)
+        and (not options.chips or name.split("/")[0] in options.chips)
         and options.match.search(name)
     ]
     if not chosen:
@@ -146,7 +146,7 @@ def _replay(options: argparse.Namespace) -> int:
     if output.exists() and (output.is_file() or any(output.iterdir())):
         raise ReplayError(f"{output} is in use: give --output a new or empty folder")
     with ExitStack() as stack:
-        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="replay-")))
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="replay-"))).resolve()
         pool = ThreadPoolExecutor(options.jobs)
         stack.callback(pool.shutdown, cancel_futures=True)
         trees = export(options.before, scratch / "before"), export(options.after, scratch / "after")

@@ -5,15 +5,23 @@ This script runs against other commits' code, so it may use only names that they
 programs' `draw` and `Program`. For the same reason it imports its neighbour by a bare name.
 """
 
+# ruff: noqa: E402
 from __future__ import annotations
 
 import dataclasses
 import gc
 import sys
 import traceback
+from importlib.util import find_spec
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
+
+# If an installed copy supplied the code, both sides would always agree.
+for package in ("tilelang_mfma", "benchmarks", "examples", "testing.programs"):
+    folders = getattr(find_spec(package), "submodule_search_locations", None) or [None]
+    if (folder := folders[0]) != str(Path.cwd().joinpath(*package.split("."))):
+        sys.exit(f"{package} would be imported from {folder}, which is outside the tree")
 
 import tilelang
 from machine_code import MachineCode
@@ -24,8 +32,6 @@ from benchmarks.hazards import kernels
 from testing.programs.generator import draw
 from testing.programs.program import Program
 from tilelang_mfma.runtime import executable_of
-
-_PACKAGES = ("tilelang_mfma", "benchmarks", "examples", "testing")
 
 
 def names() -> list[str]:
@@ -52,17 +58,8 @@ def compiled(name: str, source: str | None) -> dict[str, Any]:
     return dataclasses.asdict(MachineCode.of(executable_of(kernel)))
 
 
-def _require_own_modules() -> None:
-    """Stops if an installed copy has supplied a module, as both sides would then agree."""
-    for name, module in list(sys.modules.items()):
-        file = getattr(module, "__file__", None) if name.split(".")[0] in _PACKAGES else None
-        if file and not Path(file).resolve().is_relative_to(Path.cwd()):
-            sys.exit(f"{name} was imported from {file}, which is outside the tree")
-
-
 def main() -> None:
     connection = Connection(int(sys.argv[1]))
-    _require_own_modules()
     # A post-processor turns off the cache of lowered kernels, whose key is part of what is under
     # test. The toolchain's cache stays on: it is keyed on the HIP source and the headers.
     register_hip_postproc(lambda code, _: code)
