@@ -23,6 +23,7 @@ from benchmarks.measure import COMPILERS, has_gpu, judge_again, measure
 from benchmarks.model_rows import model_rows
 from benchmarks.results import Result
 from benchmarks.rows import Row
+from benchmarks.simulations import Simulations
 from benchmarks.targets import verdicts
 
 ARCHS = ("gfx942", "gfx950")
@@ -49,14 +50,15 @@ def _parser() -> argparse.ArgumentParser:
     add("--markdown", type=Path, metavar="FILE", help="write the tables here, not to the terminal")
     add("--no-check", action="store_true", help="do not run our kernels at a small size")
     add("--exhaustive", action="store_true", help="try every combination of Triton's knobs")
-    add("--fresh", action="store_true", help="redo the other compilers' stored results")
+    add("--fresh", action="store_true", help="ignore stored results, and replace them")
     add("--strict", action="store_true", help="exit with status 1 if a target is missed")
     return parser
 
 
 def _result(row: Row, compiler: str, options: argparse.Namespace) -> Result:
     if compiler in ("ours", "aiter"):
-        return measure(row, compiler, check=not options.no_check)
+        simulations = Simulations.in_cache(options.fresh)
+        return measure(row, compiler, check=not options.no_check, simulations=simulations)
     exhaustive = options.exhaustive and compiler == "triton"
     work = partial(measure, row, compiler, exhaustive=exhaustive)
     if has_gpu(row.arch):  # Times compare only within one run.

@@ -25,6 +25,8 @@ class Launch:
     """Copies the tensors to the GPU, and returns the call to time."""
     walk: np.ndarray | None = None
     """Where one axis of the grid walks a matrix of tiles: the workgroup of each, as `[x, y]`."""
+    fingerprint: Callable[[], str] | None = None
+    """Hashes the machine code and the launch. Only TileLang's kernels have it."""
 
     def sample(self, workgroups: Iterable[int | Sequence[int]], **options: bool) -> Run:
         return self.simulate(workgroups=workgroups, progress=False, **options)

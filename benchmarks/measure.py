@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
@@ -18,12 +18,14 @@ from benchmarks.launches import Launch, on_gpu
 from benchmarks.results import Result, judge
 from benchmarks.rows import Row
 from benchmarks.search import best_knobs
+from benchmarks.simulations import ALWAYS_SIMULATE, Simulations
 from benchmarks.tilelang_compiler import compile_tilelang
 from compatibility.download import DownloadError
 from tilelang_mfma.arch import find_arch, get_arch
 
 COMPILERS = ("ours", "stock", "triton", "aiter", "triton-plain")
 """`triton` is its best knobs for the tile, and `triton-plain` two stages of 16×16 MFMAs."""
+_JUDGES = [Path(__file__).with_name(f"{name}.py") for name in ("measure", "results", "launches")]
 
 
 def has_gpu(arch: str) -> bool:
@@ -32,11 +34,18 @@ def has_gpu(arch: str) -> bool:
     return find_arch(torch.cuda.get_device_properties(0).gcnArchName) == get_arch(arch)
 
 
-def measure(row: Row, compiler: str, *, check: bool = True, exhaustive: bool = False) -> Result:
-    """AITER's kernels are not checked here: `python -m benchmarks.aiter` does that."""
+def measure(
+    row: Row,
+    compiler: str,
+    *,
+    check: bool = True,
+    exhaustive: bool = False,
+    simulations: Simulations = ALWAYS_SIMULATE,
+) -> Result:
+    """Returns the row's figures. `python -m benchmarks.aiter` checks AITER's kernels, not this."""
     if compiler == "aiter":
         return _aiter(row)
-    attempt = partial(_attempt, row, compiler)
+    attempt = partial(_attempt, row, compiler, simulations=simulations)
     if compiler == "triton":
         best = best_knobs(
             row.triton_knobs(), lambda knobs: _cost(attempt(knobs, whole_call=False)), exhaustive
@@ -50,7 +59,7 @@ def measure(row: Row, compiler: str, *, check: bool = True, exhaustive: bool = F
         if compiler == "stock" and "LDS" in result.problem:
             result = attempt({"num_stages": 1})
     if check and result.counted:
-        problem = _check(row, compiler, result.config)
+        problem = _check(row, compiler, result.config, simulations)
         result = replace(result, correct=not problem, problem=problem)
     return result
 
@@ -88,16 +97,34 @@ def _compile(
     return launch
 
 
-def _attempt(row: Row, compiler: str, config: dict[str, Any], whole_call: bool = True) -> Result:
+def _attempt(
+    row: Row,
+    compiler: str,
+    config: dict[str, Any],
+    whole_call: bool = True,
+    simulations: Simulations = ALWAYS_SIMULATE,
+) -> Result:
+    def simulate() -> dict[str, Any]:
+        run = max(map(launch.trace, row.judged_workgroups), key=lambda run: run.instructions)
+        counted, estimated = judge(run, row.workgroup_macs, row.whole)
+        work = launch.work() if whole_call else None
+        return asdict(Result(row.name, compiler, config, counted, estimated, work))
+
+    def depends_on() -> list[object]:
+        *inputs, output = arguments
+        method = row.judged_workgroups, row.workgroup_macs, row.whole, whole_call
+        # The figures cite lines of the assembly, so the lines without code count too.
+        blank = [not line.partition(";")[0].strip() for line in launch.assembly.splitlines()]
+        code = launch.fingerprint(), blank
+        return [row.name, compiler, config, *code, *inputs, output.shape, method, *_JUDGES]
+
     result = Result(row.name, compiler, config)
     try:
         arguments = _arguments(row, small=False)
         launch = _compile(row, compiler, config, False, arguments)
         result = replace(result, source=launch.source, assembly=launch.assembly)
-        run = max(map(launch.trace, row.judged_workgroups), key=lambda run: run.instructions)
-        counted, estimated = judge(run, row.workgroup_macs, row.whole)
-        work = launch.work() if whole_call else None
-        result = replace(result, counted=counted, estimated=estimated, work=work)
+        figures = Result.from_json(simulations.result(simulate, depends_on))
+        result = replace(figures, source=launch.source, assembly=launch.assembly)
         if has_gpu(row.arch):
             result = replace(result, microseconds=_time(launch.on_gpu()))
             if matmul := row.torch_call(*on_gpu(arguments)):
@@ -123,18 +150,28 @@ def _time(call: Callable[[], object]) -> float:
     return 1000 * do_bench(call, return_mode="median")
 
 
-def _check(row: Row, compiler: str, config: dict[str, Any]) -> str:
-    """What is wrong at the small size, if anything. Only the simulator can see a race."""
+def _check(
+    row: Row, compiler: str, config: dict[str, Any], simulations: Simulations = ALWAYS_SIMULATE
+) -> str:
+    """Says what is wrong at the small size, if anything. Only the simulator can see a race."""
     *inputs, output = _arguments(row, small=True)
     output = torch.full_like(output, 77)
+    expected = row.reference(*inputs).to(output.dtype).double()
+
+    def simulate() -> str:
+        launch.simulate(progress=False)
+        allowed = row.tolerance * expected.abs().max()
+        wrong = int((~((output.double() - expected).abs() <= allowed)).sum())
+        return f"{wrong} of {output.numel()} results differ from torch's" if wrong else ""
+
+    def depends_on() -> list[object]:
+        return [launch.fingerprint(), *inputs, output, expected, row.tolerance, *_JUDGES]
+
     try:
-        _compile(row, compiler, config, True, [*inputs, output]).simulate(progress=False)
+        launch = _compile(row, compiler, config, True, [*inputs, output])
+        return simulations.result(simulate, depends_on, passed=lambda problem: not problem)
     except Exception as error:
         return _summary(error)
-    expected = row.reference(*inputs).to(output.dtype).double()
-    allowed = row.tolerance * expected.abs().max()
-    wrong = int((~((output.double() - expected).abs() <= allowed)).sum())
-    return f"{wrong} of {output.numel()} results differ from torch's" if wrong else ""
 
 
 def _summary(error: Exception) -> str:

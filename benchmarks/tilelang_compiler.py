@@ -10,6 +10,7 @@ from typing import Any
 import tilelang
 
 from benchmarks.launches import Launch, on_gpu
+from benchmarks.replay.machine_code import MachineCode
 from tilelang_mfma.runtime import executable_of
 from tilelang_mfma.seams.backend import compile_stock
 from tilelang_mfma.toolchain import SpillWarning
@@ -21,7 +22,8 @@ def compile_tilelang(function: Any, arch: str, arguments: Sequence[Any], ours: b
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", SpillWarning)  # The table shows it.
         kernel = compiler(function, target={"kind": "hip", "mcpu": arch})
-        (launch,) = executable_of(kernel).launches(arguments)
+        executable = executable_of(kernel)
+        (launch,) = executable.launches(arguments)
     return Launch(
         source=kernel.get_kernel_source(),
         assembly=launch.assembly,
@@ -29,4 +31,5 @@ def compile_tilelang(function: Any, arch: str, arguments: Sequence[Any], ours: b
         lds_bytes=launch.kernel.resources.lds_bytes + launch.dynamic_lds,
         simulate=launch.run,
         on_gpu=lambda: partial(kernel, *on_gpu(arguments)),
+        fingerprint=lambda: MachineCode.of(executable).fingerprint(),
     )

@@ -11,14 +11,16 @@ import pytest
 pytest.importorskip("triton", minversion="3.9")
 
 from benchmarks import __main__ as command
-from benchmarks import measure, report, store
+from benchmarks import measure, report, simulations, store
 from benchmarks.fused_rows import fused_rows
 from benchmarks.gemm_rows import Gemm
 from benchmarks.model_rows import Attention, MlaDecode
 from benchmarks.results import Counted, Estimated, Result
 from benchmarks.search import best_knobs
+from benchmarks.simulations import Simulations
 from benchmarks.targets import verdicts
 from compatibility import download
+from tilelang_mfma import sim
 from tilelang_mfma.sim import timing
 
 ROOT = Path(__file__).parents[1]
@@ -143,6 +145,33 @@ def test_a_changed_model_judges_the_stored_choice_again_with_no_new_search(monke
     assert "v_mfma_f32_32x32" in again.assembly
     assert again.work.flops == 2 * 4096**3
     assert kept(row, result("triton")) == again
+
+
+def test_our_row_is_simulated_again_only_if_its_code_or_reference_changes(monkeypatch, tmp_path):
+    row, calls, launch = Gemm("gfx950", "f16", "nt", 128, ragged=False), [], sim.launch
+    monkeypatch.setattr(sim, "launch", lambda *a, **k: calls.append(a) or launch(*a, **k))
+
+    def simulated(work):
+        calls.clear()
+        return work(simulations=Simulations(tmp_path)), len(calls)
+
+    first, count = simulated(partial(measure.measure, row, "ours"))
+    assert first.correct and count > 1
+    assert simulated(partial(measure.measure, row, "ours")) == (first, 0)
+    assert simulated(partial(measure._check, row, "ours", {"num_stages": 3})) == ("", 1)
+    monkeypatch.setattr(Gemm, "reference", lambda self, a, b: a.double() @ b.double().T + 1)
+    for _ in range(2):
+        problem, count = simulated(partial(measure._check, row, "ours", {}))
+        assert "differ from torch's" in problem and count == 1
+
+
+def test_a_fresh_failure_or_another_simulator_ends_a_remembered_pass(monkeypatch, tmp_path):
+    def result(outcome, fresh=False):
+        return Simulations(tmp_path, fresh).result(lambda: outcome, lambda: ["code"])
+
+    assert [result(1), result(2), result(0, fresh=True), result(3)] == [1, 1, 0, 3]
+    monkeypatch.setattr(simulations, "_SIMULATOR", "another")
+    assert result(4) == 4
 
 
 def test_whole_calls_are_compared_wherever_a_rival_has_a_kernel(monkeypatch):

@@ -11,6 +11,8 @@ import numpy as np
 import tilelang
 import torch
 
+from benchmarks.replay.machine_code import MachineCode
+from benchmarks.simulations import ALWAYS_SIMULATE
 from tilelang_mfma.runtime import executable_of
 from tilelang_mfma.sim import SanitizerError
 from tilelang_mfma.toolchain import CompileError
@@ -32,6 +34,7 @@ class Outcome:
     reached: set = field(default_factory=set)
     """Schedules and prefetch routes."""
     seconds: dict = field(default_factory=dict)
+    simulated: bool = False
 
     def __str__(self):
         return f"{self.verdict}: {self.detail}" if self.detail else self.verdict
@@ -47,9 +50,17 @@ class Outcome:
         return self.verdict, *words[: {WRONG: 0, SANITIZER: 1}.get(self.verdict, 5)]
 
 
-def check(case):
+def check(case, simulations=ALWAYS_SIMULATE):
     """Takes a seed, or the source of a program."""
     outcome, program = Outcome(), None
+
+    def simulate():
+        outcome.simulated, arguments = True, program.arguments()
+        kernel(*map(_for_torch, arguments.values()))
+        return program.difference(arguments)
+
+    def depends_on():
+        return [MachineCode.of(executable_of(kernel)).fingerprint(), *program.contents()]
 
     @contextmanager
     def timed(phase):
@@ -71,9 +82,9 @@ def check(case):
             )
         with timed("run"):
             outcome.reached = set(_reached(kernel))
-            arguments = program.arguments()
-            kernel(*map(_for_torch, arguments.values()))
-            if difference := program.difference(arguments):
+            if program.overlap:  # The call consults the compiler's alias analysis.
+                simulations = ALWAYS_SIMULATE
+            if difference := simulations.result(simulate, depends_on, lambda wrong: not wrong):
                 outcome.verdict, outcome.detail = WRONG, difference
     except Exception as error:
         outcome.verdict, outcome.detail = _blame(error, program, phase=list(outcome.seconds)[-1])
@@ -119,5 +130,5 @@ def _reached(kernel):
                     yield f"schedule {loop['schedule']}, for several GEMMs"
             for fill in loop.get("fills", ()):
                 if fill.get("route"):
-                    depth = re.search(r"one trip|\d+ (trips|tiles)", fill.get("reason", ""))
+                    depth = re.search(r"\b(one|\d+) (?!registers)[a-z]+", fill.get("reason", ""))
                     yield f"prefetch {fill['route']}" + (f", {depth[0]}" if depth else "")

@@ -5,11 +5,13 @@ import os
 import time
 from collections import Counter
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import tilelang_mfma
+from benchmarks.simulations import Simulations
 
-from .check import CRASHED, DECLINED, INVALID, REFUSED, RIGHT, SANITIZER, WRONG
+from .check import CRASHED, DECLINED, INVALID, REFUSED, RIGHT, SANITIZER, WRONG, check
 from .generator import draw
 from .shrink import shrink
 from .workers import Worker, check_all
@@ -29,6 +31,7 @@ def _options(arguments):
     parser.add_argument("--timeout", type=float, default=120, help="seconds for one program")
     parser.add_argument("--show", action="store_true", help="print the programs, and run none")
     parser.add_argument("--shrink", action="store_true", help="print a small form of each failure")
+    parser.add_argument("--fresh", action="store_true", help="simulate code that passed before too")
     options = parser.parse_args(arguments)
     if options.jobs < 1:
         parser.error("--jobs must be at least 1")
@@ -54,7 +57,8 @@ def main(arguments=None):
 
     start, outcomes = time.monotonic(), {}
     with ExitStack() as stack:
-        workers = [stack.enter_context(Worker(options.timeout)) for _ in range(options.jobs)]
+        run = partial(check, simulations=Simulations.in_cache(options.fresh))
+        workers = [stack.enter_context(Worker(run, options.timeout)) for _ in range(options.jobs)]
         for case, outcome in check_all(names, workers):
             outcomes[case] = outcome
             if outcome.verdict != RIGHT:
@@ -78,6 +82,8 @@ def _print_totals(outcomes, elapsed):
     totals = (f"{verdicts[verdict]} {verdict}" for verdict in order)
     phases = (f"{phase} {spent / count:.2f}" for phase, spent in seconds.items())
     print(f"\n{len(outcomes)} programs in {elapsed:.0f} s: {', '.join(totals)}")
+    if known := sum(outcome.verdict == RIGHT and not outcome.simulated for outcome in outcomes):
+        print(f"{known} were not simulated, as the same machine code has passed before")
     print(f"{seconds.total() / count:.2f} s of processor time a program: {', '.join(phases)}")
     for what, programs in sorted(reached.items()):
         print(f"{programs:6} with {what}", flush=True)

@@ -21,6 +21,7 @@ import linecache
 import mmap
 import zlib
 from math import prod
+from pathlib import Path
 
 import numpy as np
 
@@ -71,6 +72,12 @@ class Program:
             first, second, distance = self.overlap
             found[first], found[second] = _overlapped(found[first], found[second], distance)
         return found
+
+    def contents(self):
+        """Yields all that decides whether a run's result is right."""
+        yield from (self.source, Path(__file__))
+        for value in (*self.arguments().values(), *self.expected.values()):
+            yield _compared(value) if isinstance(value, np.ndarray) else value
 
     def difference(self, arguments):
         """What is wrong with the arguments after a run, in words, or None."""

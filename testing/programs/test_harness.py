@@ -2,9 +2,14 @@
 
 import os
 import time
+from functools import partial
 
 import pytest
 import tilelang
+import tvm_ffi
+from tilelang.engine.callback import register_hip_postproc
+
+from benchmarks.simulations import Simulations
 
 from . import workers
 from .check import CRASHED, DECLINED, INVALID, REFUSED, RIGHT, WRONG, Outcome, check
@@ -85,10 +90,9 @@ def test_shrinking_keeps_the_fault_and_what_makes_it_defined():
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-def test_a_worker_outlives_a_death_and_a_hang(monkeypatch):
+def test_a_worker_outlives_a_death_and_a_hang():
     acts = {"die": lambda: os._exit(3), "hang": lambda: time.sleep(600), "pass": Outcome}
-    monkeypatch.setattr(workers, "check", lambda case: acts[case]())
-    with workers.Worker(timeout=3) as worker:
+    with workers.Worker(lambda case: acts[case](), timeout=3) as worker:
         outcomes = dict(workers.check_all(acts, [worker]))
     assert [outcome.verdict for outcome in outcomes.values()] == [CRASHED, CRASHED, RIGHT]
     assert "died" in outcomes["die"].detail
@@ -96,9 +100,32 @@ def test_a_worker_outlives_a_death_and_a_hang(monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-def test_the_command_checks_a_file(tmp_path, capsys, device):
+def test_the_command_checks_a_file(tmp_path, capsys, device, monkeypatch):
     if device != "cpu":
         pytest.skip("a forked process cannot use the GPU")
     (path := tmp_path / "program.py").write_text(SOURCE)
-    assert main([str(path), "--jobs", "1"]) == 0
-    assert "1 right, 0 wrong" in capsys.readouterr().out
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    for flags, skips in (([], False), ([], True), (["--fresh"], False)):
+        assert main([str(path), "--jobs", "1", *flags]) == 0
+        printed = capsys.readouterr().out
+        assert "1 right, 0 wrong" in printed
+        assert ("1 were not simulated" in printed) == skips
+
+
+def test_a_pass_serves_only_the_same_machine_code_and_inputs(tmp_path):
+    run = partial(check, simulations=Simulations(tmp_path))
+    assert [run(SOURCE).simulated for _ in range(2)] == [True, False]
+    assert run(SOURCE.replace('"n": 3', '"n": 2')).simulated
+    try:
+        register_hip_postproc(lambda code, _: f"// Another source, the same code.\n{code}")
+        assert not run(SOURCE).simulated
+        register_hip_postproc(lambda code, _: code.replace("1.000000e+00f", "2.0f"))
+        assert [run(SOURCE).verdict for _ in range(2)] == [WRONG, WRONG]
+    finally:
+        tvm_ffi.remove_global_func("tilelang_callback_hip_postproc")
+
+
+def test_arguments_that_overlap_are_always_simulated(tmp_path):
+    source = f"{SOURCE}OVERLAP = ('A', 'B', 1024)"
+    outcomes = [check(source, Simulations(tmp_path)) for _ in range(2)]
+    assert [(each.verdict, each.simulated) for each in outcomes] == [(RIGHT, True)] * 2

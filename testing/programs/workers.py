@@ -7,12 +7,12 @@ import signal
 import time
 from multiprocessing.connection import wait
 
-from .check import CRASHED, Outcome, check
+from .check import CRASHED, Outcome
 
 _CONTEXT = multiprocessing.get_context("fork")  # A new worker then has nothing to import.
 
 
-def _serve(connection, other_end):
+def _serve(check, connection, other_end):
     other_end.close()
     os.setpgid(0, 0)
     silence = os.open(os.devnull, os.O_WRONLY)
@@ -26,8 +26,8 @@ def _serve(connection, other_end):
 class Worker:
     """A process that starts when it is first needed, and again if it dies."""
 
-    def __init__(self, timeout):
-        self._timeout, self._process = timeout, None
+    def __init__(self, check, timeout):
+        self._check, self._timeout, self._process = check, timeout, None
 
     def __enter__(self):
         return self
@@ -38,7 +38,8 @@ class Worker:
     def begin(self, case):
         if self._process is None:
             self.connection, theirs = _CONTEXT.Pipe()
-            self._process = _CONTEXT.Process(target=_serve, args=(theirs, self.connection))
+            arguments = self._check, theirs, self.connection
+            self._process = _CONTEXT.Process(target=_serve, args=arguments)
             self._process.start()
             os.setpgid(self._process.pid, self._process.pid)
             theirs.close()
