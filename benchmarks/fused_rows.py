@@ -1,4 +1,4 @@
-"""Rows that test the scheduler. They are held to other rows of ours, and have no Triton side."""
+"""Rows that test the scheduler. They are compared with our other rows, not with Triton."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ ORDERS = {
     "sum-last": ("v", "k", "scores", "exp", "rescale", "values", "sum"),
     "v-between": ("k", "scores", "rescale", "v", "exp", "values", "sum"),
 }
-"""Of the statements in a trip of attention."""
+"""Orders of the statements in attention's loop."""
 
 
 @dataclass(frozen=True)

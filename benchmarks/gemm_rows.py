@@ -25,7 +25,7 @@ PRESHUFFLED = "B and the scales are preshuffled"
 
 _WAVES = {128: 4, 256: 8}
 _TILE_ROW_BITS = 1024
-_SMALL_TRIPS = 7
+_SMALL_ITERATIONS = 7
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class Gemm(Row):
     def shape(self, small: bool) -> tuple[int, int, int]:
         if not small:
             return RAGGED if self.ragged else SQUARE
-        k = _SMALL_TRIPS * self.block_k
+        k = _SMALL_ITERATIONS * self.block_k
         return (self.tile + 16, self.tile - 16, k - 32) if self.ragged else (*[self.tile] * 2, k)
 
     def arguments(self, small: bool) -> list[torch.Tensor]:

@@ -39,7 +39,10 @@ def _operator(chip: str, call: Callable[[], tuple[Any, Sequence[Any]]]) -> Any:
 
 
 def kernels() -> Iterator[tuple[str, Callable[[], Any]]]:
-    """Each kernel's name, and what compiles it."""
+    """Yields each kernel's name, and a function that compiles it.
+
+    Replay calls this in other commits too, so it must keep its name and module.
+    """
     for row in all_rows():
         yield row.name, partial(_compiled, row.arch, partial(row.prim_func, False, row.num_stages))
     for chip in ARCHS:

@@ -38,8 +38,8 @@ Cells = Mapping[str, str]
 
 _IN_THE_WHEEL = {"fp4": "a4w4_blockscale_tuned_gemm.csv", "fp8": "a8w8_blockscale_tuned_gemm.csv"}
 _BY_UNITS = {str(arch.compute_units): name for name, arch in ARCHS.items()}
-_BANDS = (16, 256, 2048)
-_BAND_NAMES = ("M to 16", "M to 256", "M to 2048", "M above")
+_M_LIMITS = (16, 256, 2048)
+_M_RANGES = ("M to 16", "M to 256", "M to 2048", "M above")
 _SHAPE = ("batch", "heads", "kv_heads", "queries", "keys", "head_size", "causal")
 
 
@@ -47,7 +47,7 @@ _SHAPE = ("batch", "heads", "kv_heads", "queries", "keys", "head_size", "causal"
 class Row:
     arch: str
     problem: tuple[int, ...]
-    band: str
+    group: str
     measured_us: float
     call: Callable[[], Call]
 
@@ -82,8 +82,8 @@ def _linear(kind: str, m: int, n: int, k: int) -> Call:
 def _gemm_rows(kind: str, cells: Cells) -> Iterator[Row]:
     m, n, k = (int(cells[name]) for name in "MNK")
     if (arch := _BY_UNITS.get(cells.get("cu_num", "256"))) and float(cells["us"]) > 0:
-        band = _BAND_NAMES[bisect_left(_BANDS, m)]
-        yield Row(arch, (m, n, k), band, float(cells["us"]), partial(_linear, kind, m, n, k))
+        group = _M_RANGES[bisect_left(_M_LIMITS, m)]
+        yield Row(arch, (m, n, k), group, float(cells["us"]), partial(_linear, kind, m, n, k))
 
 
 def backward_inputs(
@@ -106,9 +106,9 @@ def _backward_rows(_: str, cells: Cells) -> Iterator[Row]:
     flops = 10 * batch * heads * queries * keys * size / (1 + causal)
     for name, arch in ARCHS.items():
         if tflops := cells.get(f"backward_a32_{arch.product.lower()}"):
-            band = f"{name}{' causal' * causal}"
+            group = f"{name}{' causal' * causal}"
             yield Row(
-                name, problem, band, flops / float(tflops) / 1e6, partial(_backward, *problem)
+                name, problem, group, flops / float(tflops) / 1e6, partial(_backward, *problem)
             )
 
 
@@ -150,11 +150,11 @@ def main() -> None:
     ratios = defaultdict[str, list[float]](list)
     for row in random.Random(options.seed).sample(rows, min(options.rows, len(rows))):
         print(json.dumps(result := _estimate(row)), flush=True)
-        for band in ("all", row.band):
-            ratios[band].append(result["estimated_us"] / row.measured_us)
+        for group in ("all", row.group):
+            ratios[group].append(result["estimated_us"] / row.measured_us)
     print("Our estimate over AITER's measurement, as a geometric mean:")
-    for band, found in sorted(ratios.items()):
-        print(f"  {band:16} {geometric_mean(found):.3f}  ({len(found)} rows)")
+    for group, found in sorted(ratios.items()):
+        print(f"  {group:16} {geometric_mean(found):.3f}  ({len(found)} rows)")
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from tilelang_mfma import ops
 OperatorCall = tuple[Callable[..., Any], Sequence[Any]]
 """An operator and its inputs."""
 
-_HEAD_SIZES = (64, 72, 80, 96, 112, 128, 256)
+_HEAD_DIMS = (64, 72, 80, 96, 112, 128, 256)
 _WEIGHTS = ("bf16", "awq", "gptq", "fp8", "mxfp4")
 _zeros = partial(torch.zeros, dtype=torch.bfloat16)
 _integers = partial(torch.zeros, dtype=torch.int32)
@@ -28,7 +28,7 @@ def _example(module: str, factory: str, *arguments: Any) -> Any:
 
 
 def examples(chip: str) -> dict[str, Callable[[], Any]]:
-    """What makes each example's function. `language_model.py` has only the operators' kernels."""
+    """Returns each example's factory. `language_model.py` has only the operators' kernels."""
     size = 1024, 1024, 2048
     calls: dict[str, tuple[Any, ...]] = {
         **{f"dataflows-{flow}": ("matmul", *size, flow) for flow in ("SS", "SR", "RS", "RR")},
@@ -103,9 +103,9 @@ def operators() -> dict[str, Callable[[], OperatorCall]]:
     return {
         **{f"linear-{kind}-{m}": partial(_linear, kind, m) for kind, m in rows},
         **{f"moe-{kind}": partial(_moe, kind) for kind in _WEIGHTS},
-        **{f"attention-{size}": partial(_attention, size) for size in _HEAD_SIZES},
-        **{f"attention-backward-{size}": partial(_backward, size) for size in _HEAD_SIZES},
-        **{f"paged_attention-{size}": partial(_paged, size) for size in _HEAD_SIZES},
+        **{f"attention-{size}": partial(_attention, size) for size in _HEAD_DIMS},
+        **{f"attention-backward-{size}": partial(_backward, size) for size in _HEAD_DIMS},
+        **{f"paged_attention-{size}": partial(_paged, size) for size in _HEAD_DIMS},
         "paged_attention-fp8": partial(_paged, 128, torch.float8_e4m3fn),
         "mla_decode": _mla,
         "chunk_kkt": _kkt,

@@ -1,4 +1,4 @@
-"""Keeps the other compilers' results, so that a run after a change to ours redoes only ours.
+"""Keeps the other compilers' results. `simulations.py` keeps ours.
 
 Searching a compiler's knobs and checking its results take longest, and are kept until the kernel or
 the cycle model's parameters change. Any other change to the model has the chosen kernel judged

@@ -35,15 +35,15 @@ def gated_mlp(M, N, K, block_M, block_N, block_K, threads, num_stages, dtype):
 
 
 def block_scales(M, N, K, block_M, block_N, block_K, threads, num_stages, dtype, scaled):
-    """Each trip's product has a scale for each row of A, and one for its block of B."""
-    trips = T.ceildiv(K, block_K)
+    """Each iteration's GEMM has a scale for each row of A, and one for its block of B."""
+    iterations = T.ceildiv(K, block_K)
 
     @T.prim_func
     def block_scales(
         A: T.Tensor((M, K), dtype),
         B: T.Tensor((N, K), dtype),
-        ScaleA: T.Tensor((trips, M), "float32"),
-        ScaleB: T.Tensor((trips, T.ceildiv(N, block_N)), "float32"),
+        ScaleA: T.Tensor((iterations, M), "float32"),
+        ScaleB: T.Tensor((iterations, T.ceildiv(N, block_N)), "float32"),
         C: T.Tensor((M, N), dtype),
     ):
         with T.Kernel(T.ceildiv(N, block_N), T.ceildiv(M, block_M), threads=threads) as (bx, by):
@@ -52,7 +52,7 @@ def block_scales(M, N, K, block_M, block_N, block_K, threads, num_stages, dtype,
             scale = T.alloc_fragment((block_M,), "float32")
             part, c = (T.alloc_fragment((block_M, block_N), "float32") for _ in range(2))
             T.clear(c)
-            for k in T.Pipelined(trips, num_stages=num_stages):
+            for k in T.Pipelined(iterations, num_stages=num_stages):
                 T.copy(A[by * block_M, k * block_K], a)
                 T.copy(B[bx * block_N, k * block_K], b)
                 if scaled:
@@ -68,7 +68,7 @@ def block_scales(M, N, K, block_M, block_N, block_K, threads, num_stages, dtype,
 
 
 def attention(tokens, heads, dim, block_M, block_N, threads, num_stages, dtype, order):
-    """`order` names a trip's statements. Any order that keeps their dependences gives the same."""
+    """`order` lists the loop's statements. Every order that keeps the dependences is equivalent."""
     shape, scale = (tokens, heads, dim), math.log2(math.e) / math.sqrt(dim)
 
     @T.macro
@@ -97,7 +97,7 @@ def attention(tokens, heads, dim, block_M, block_N, threads, num_stages, dtype, 
             T.copy(s, p)
             T.gemm(p, v, out, policy=T.GemmWarpPolicy.FullRow)
 
-    def trip(*state):
+    def iteration(*state):
         for name in order:
             statement(name, *state)
 
@@ -122,7 +122,7 @@ def attention(tokens, heads, dim, block_M, block_N, threads, num_stages, dtype, 
             T.clear(total)
             T.fill(top, -T.infinity("float32"))
             for step in T.Pipelined(tokens // block_N, num_stages=num_stages):
-                trip(step * block_N, h, *tiles)
+                iteration(step * block_N, h, *tiles)
             for i, d in T.Parallel(block_M, dim):
                 out[i, d] /= total[i]
             T.copy(out, Out[bx * block_M : (bx + 1) * block_M, h, :])

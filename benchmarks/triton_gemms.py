@@ -1,27 +1,27 @@
 """The Triton side of the GEMM rows, written as a Triton user who knows AMD's chips would.
 
-A loop can step its pointers, or add each trip's offset to the first ones (`REBASE`). It can mask a
-ragged K in every trip, or leave the last part to a step of its own (`PEEL`). No form always
-compiles best, so the search tries them all.
+A loop can step its pointers, or add each iteration's offset to the first ones (`REBASE`). It can
+mask a ragged K in every iteration, or peel the last iteration (`PEEL`). No form always compiles
+best, so the search tries them all.
 """
 
 import numpy as np
 import triton
 import triton.language as tl
 
-BAND = tl.constexpr(4)
+GROUP_M = tl.constexpr(4)
 """Rows of tiles."""
 
 
 @triton.jit
 def _tile_of_program(M, N, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr):
-    """Walks C in bands, so that neighbouring programs share operands in L2."""
+    """Walks C in groups of rows, so that neighbouring programs share operands in L2."""
     pid = tl.program_id(0)
-    per_band = BAND * tl.cdiv(N, BLOCK_N)
-    top = pid // per_band * BAND
-    height = tl.minimum(tl.cdiv(M, BLOCK_M) - top, BAND)
-    tile_m = top + pid % per_band % height
-    tile_n = pid % per_band // height
+    per_group = GROUP_M * tl.cdiv(N, BLOCK_N)
+    top = pid // per_group * GROUP_M
+    height = tl.minimum(tl.cdiv(M, BLOCK_M) - top, GROUP_M)
+    tile_m = top + pid % per_group % height
+    tile_n = pid % per_group // height
     tl.assume(tile_m >= 0)
     tl.assume(tile_n >= 0)
     return tile_m * BLOCK_M + tl.arange(0, BLOCK_M), tile_n * BLOCK_N + tl.arange(0, BLOCK_N)
@@ -30,7 +30,7 @@ def _tile_of_program(M, N, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr):
 def walk(rows: int, columns: int) -> np.ndarray:
     """The program that gets each tile, by its column and row."""
     x, y = np.indices((columns, rows))
-    return np.lexsort((y.ravel(), x.ravel(), y.ravel() // BAND.value)).argsort().reshape(x.shape)
+    return np.lexsort((y.ravel(), x.ravel(), y.ravel() // GROUP_M.value)).argsort().reshape(x.shape)
 
 
 @triton.jit

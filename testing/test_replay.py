@@ -141,7 +141,8 @@ def repository(tmp_path, monkeypatch):
 
 
 def edit(path, old, new):
-    assert old in (text := path.read_text())
+    text = path.read_text()
+    assert old in text
     path.write_text(text.replace(old, new))
 
 

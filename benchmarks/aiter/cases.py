@@ -62,7 +62,7 @@ def _view(tensors: Tensors, name: str, dtype: torch.dtype, *shape: int) -> torch
 
 
 def _fp4(name: str, log2_split: int) -> Case:
-    """Sums are exact, so only a split, which rounds each part to bf16, has an error."""
+    """Accumulation is exact, so only a split, which rounds each part to bf16, has an error."""
     kernel = fp4.describe(name)
     ragged = 9 if kernel.preshuffled else 0  # The other kernel would store past the end of D.
     m, n, k = kernel.tile[0] + ragged, 2 * kernel.tile[1], 2560
@@ -97,8 +97,8 @@ def _scales_in_lane_order(scales: torch.Tensor) -> torch.Tensor:
 
 def _attention(arch: str, rounding: str, causal: bool) -> Case:
     batch, heads, kv_heads, queries, keys = 1, 8, 2, 300, 341
-    q = torch.randn(batch, queries, heads, forward.HEAD_SIZE).bfloat16()
-    k, v = torch.randn(2, batch, keys, kv_heads, forward.HEAD_SIZE).bfloat16()
+    q = torch.randn(batch, queries, heads, forward.HEAD_DIM).bfloat16()
+    k, v = torch.randn(2, batch, keys, kv_heads, forward.HEAD_DIM).bfloat16()
     seen = torch.ones(queries, keys, dtype=torch.bool).tril(keys - queries) if causal else None
     by_head = (x.transpose(1, 2).float() for x in (q, k, v))
     sdpa = torch.nn.functional.scaled_dot_product_attention

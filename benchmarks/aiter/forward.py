@@ -5,7 +5,7 @@ from __future__ import annotations
 from benchmarks.aiter import wheel
 from benchmarks.aiter.calls import Buffer, Call, blocks, require_positive
 
-HEAD_SIZE = 128
+HEAD_DIM = 128
 ROUNDINGS = {"gfx942": ("rtne", "rtna", "rtz"), "gfx950": ("rtne",)}
 """How floats become bf16: to nearest with ties to even or away, or toward zero."""
 _BLOCK_QUERIES = 256
@@ -33,23 +33,23 @@ def attention(
         raise ValueError(f"keys is {keys}, but under a causal mask {queries} queries need as many")
     name = "fwd_hd128_bf16" + ("_causal" if causal else "")
     name = f"MI300/{name}_{rounding}" if arch == "gfx942" else name
-    head = 2 * HEAD_SIZE
+    head = 2 * HEAD_DIM
     q_token, q_batch = heads * head, queries * heads * head
     kv_strides = kv_heads * head, head, keys * kv_heads * head
     order = 3 if causal and (heads % 8 or queries > 16384) else 5
     fields = (
         *(Buffer(tensor, batch * q_batch) for tensor in "OQ"),
         *(Buffer(tensor, batch * kv_strides[-1]) for tensor in "KV"),
-        *(0, HEAD_SIZE**-0.5, queries),  # No log-sum-exp tensor
+        *(0, HEAD_DIM**-0.5, queries),  # No log-sum-exp tensor
         *(q_token, _BLOCK_QUERIES * q_token, head, q_batch),
         *(heads // kv_heads, *kv_strides),
         *(order, 0),  # How workgroups are renumbered, and that no log-sum-exp is stored
-        *(keys, HEAD_SIZE, HEAD_SIZE, heads),
+        *(keys, HEAD_DIM, HEAD_DIM, heads),
         *kv_strides,
         *(q_token, head, q_batch),
         *(0, 0, 0, 0, 0),  # For sequences of unequal length, and the log-sum-exp's stride
     )
     grid = blocks(queries, _BLOCK_QUERIES * (2 if causal else 1)), heads, batch
     hidden = max(0, queries - _BLOCK_QUERIES) // 2 if causal else 0  # Keys, in whole blocks
-    macs = batch * heads * queries * (keys - hidden) * 2 * HEAD_SIZE
+    macs = batch * heads * queries * (keys - hidden) * 2 * HEAD_DIM
     return Call(f"{arch}/fmha_v3_fwd/{name}.co", grid, 512, fields, macs)

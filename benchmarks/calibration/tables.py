@@ -64,8 +64,8 @@ def _fp4(cells: Cells) -> Iterator[Row]:
 
 def _attention(cells: Cells) -> Iterator[Row]:
     problem = {name: _integer(cells, name) for name in _ATTENTION}
-    batch, heads, kv_heads, queries, keys, head_size, causal = problem.values()
-    flops = 4 * batch * heads * queries * keys * head_size / (2 if causal else 1)
+    batch, heads, kv_heads, queries, keys, head_dim, causal = problem.values()
+    flops = 4 * batch * heads * queries * keys * head_dim / (2 if causal else 1)
     for column, arch in _FORWARD.items():
         if cells.get(column):
             call = aiter.attention(arch, batch, heads, kv_heads, queries, keys, bool(causal))
@@ -74,7 +74,7 @@ def _attention(cells: Cells) -> Iterator[Row]:
                 arch,
                 problem,
                 flops / _positive(cells, column) / 1e6,
-                call if head_size == aiter.forward.HEAD_SIZE else None,
+                call if head_dim == aiter.forward.HEAD_DIM else None,
             )
 
 

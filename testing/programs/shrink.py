@@ -92,7 +92,7 @@ def _without(body, name):
 
 
 def _unwrappings(kernel):
-    """A branch becomes one of its sides, and a loop becomes its first trip."""
+    """A branch becomes one of its sides, and a loop becomes its first iteration."""
     for body, place, statement in _statements(kernel):
         if isinstance(statement, ast.If | ast.While | ast.With):
             sides = (getattr(statement, side) for side in _sides(statement))

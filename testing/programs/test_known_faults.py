@@ -54,7 +54,7 @@ BODIES = {
             y[k, j] = T.if_then_else(k >= n, X[128 + j, k], 0)
         T.gemm(x, y, c)
     """,
-    "a loop that ends before it starts makes no trip": """
+    "a loop that ends before it starts runs no iteration": """
         for k in T.Pipelined(n, 21, num_stages=3):
             T.copy(X[k, 0], y)
             T.gemm(x, y, c)
@@ -74,13 +74,13 @@ BODIES = {
             c[i, j] = pair[0][63 - i, j] - pair[1][63 - i, j]
     """,
     "a prefetched copy keeps the value that its index had": """
-        ring = T.alloc_shared((3, 64, 64), "float16")
+        buffers = T.alloc_shared((3, 64, 64), "float16")
         turn = T.alloc_var("int32", init=1)
         for k in T.Pipelined(4, num_stages=2):
-            slot = turn % 3
+            buffer = turn % 3
             turn = turn + 2
-            T.copy(X[k * 64 : k * 64 + 64, 0:64], ring[slot, :, :])
-            T.gemm(x, ring[slot, :, :], c)
+            T.copy(X[k * 64 : k * 64 + 64, 0:64], buffers[buffer, :, :])
+            T.gemm(x, buffers[buffer, :, :], c)
     """,
     "an element takes one ticket, however many hold it": """
         for i in T.Parallel(64):
@@ -153,7 +153,7 @@ BODIES = {
             if j < n:
                 Out[70 + i, j] = x[32 - i, j] + (32 - i) % 4
     """,
-    "a loop of at most one trip may make none": """
+    "a loop of at most one iteration may run none": """
         rest = n + 41
         for k in T.serial(rest // 64, T.ceildiv(rest, 64)):
             Out[70, tx % 128] = k

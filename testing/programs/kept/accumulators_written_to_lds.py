@@ -1,4 +1,4 @@
-"""LLVM pairs the writes of a mirror wrongly, where some of them are of AGPRs."""
+"""LLVM pairs the writes of an LDS copy wrongly, where some of them are of AGPRs."""
 
 import tilelang.language as T
 

@@ -42,7 +42,7 @@ class Launch:
         """Whether an atomic has returned a value, which may depend on the order of lanes."""
 
 
-class Slots:
+class LaneValues:
     """A variable's value in each lane."""
 
     def __init__(self, name, dtype, count):
@@ -70,7 +70,7 @@ class Frame:
         self.deferred = {}
         """Bindings ahead of a variable that they use, which is how `T.Persistent` is written."""
         self.continued = []
-        """The lanes that have met `continue` in this trip of the innermost loop."""
+        """The lanes that have met `continue` in this iteration of the innermost loop."""
         self.accesses = None
 
     def bind(self, var, lanes, value):
@@ -125,9 +125,9 @@ class Frame:
             self.locals[buffer.data] = Storage.of_tile(buffer.name, shape, dtype, "local")
         return Array(self.locals[buffer.data], shape, dtype)
 
-    def slots(self, buffer):
+    def lane_values(self, buffer):
         if buffer not in self.variables:
-            self.variables[buffer] = Slots(buffer.name, str(buffer.dtype), self.count)
+            self.variables[buffer] = LaneValues(buffer.name, str(buffer.dtype), self.count)
         return self.variables[buffer]
 
 
@@ -146,22 +146,22 @@ class Threads(Frame):
         self.first = first
         """The number of the first in its workgroup."""
         self.partial = {}
-        """Variables of which only the sum over a team of threads is known, and those teams."""
+        """Variables of which only the sum over a thread group is known, and those groups."""
 
     def get(self, buffer, lanes):
         if buffer in self.partial:
             raise Undefined(f"one thread's share of the sum {buffer.name} is read")
-        return self.slots(buffer).get(lanes)
+        return self.lane_values(buffer).get(lanes)
 
     def set(self, buffer, lanes, values):
         if buffer in self.partial and np.isin(self.partial[buffer], lanes).all():
             del self.partial[buffer]
-        self.slots(buffer).set(lanes, values)
+        self.lane_values(buffer).set(lanes, values)
 
     def shares(self, buffer, lanes):
         if not np.isin(self.partial[buffer], lanes).all():
             raise Undefined(f"only some shares of the sum {buffer.name} are gathered")
-        return self.slots(buffer).get(lanes)
+        return self.lane_values(buffer).get(lanes)
 
     def require_whole_waves(self, lanes):
         if np.isin(np.arange(self.count) // WAVE, lanes // WAVE).sum() != len(lanes):
@@ -181,42 +181,44 @@ class Threads(Frame):
 
 
 class Iterations(Frame):
-    """The iterations of a `T.Parallel`, which the `team` of threads shares out in any way."""
+    """The iterations of a `T.Parallel`, which `thread_group` shares out in any way."""
 
-    def __init__(self, threads, team, count):
+    def __init__(self, threads, thread_group, count):
         super().__init__(threads.launch, threads.group, count)
         self.deferred = threads.deferred
         self.accesses = Accesses("iterations")
-        self._threads, self._team, self._roles = threads, team, {}
+        self._threads, self._thread_group, self._roles = threads, thread_group, {}
 
     def get(self, buffer, lanes):
         if buffer in self.variables:
-            return self.slots(buffer).get(lanes)
+            return self.lane_values(buffer).get(lanes)
         self._use(buffer, "constant")
-        return agreed(self._threads.get(buffer, self._team), buffer.name)
+        return agreed(self._threads.get(buffer, self._thread_group), buffer.name)
 
     def set(self, buffer, lanes, values):
         self._use(buffer, "temporary")
-        self.slots(buffer).set(lanes, values)
-        self._threads.slots(buffer).forget(self._team)
+        self.lane_values(buffer).set(lanes, values)
+        self._threads.lane_values(buffer).forget(self._thread_group)
 
     def local(self, buffer):
         self._threads.locals.pop(buffer.data, None)
         return super().local(buffer)
 
     def add_to_sum(self, buffer, lanes, values):
-        """The team's first thread takes every term."""
+        """The thread group's first thread takes every term."""
         self._use(buffer, "sum")
-        slots = self._threads.slots(buffer)
-        terms = np.append(np.broadcast_to(values, lanes.shape), slots.get(self._team[:1]))
+        lane_values = self._threads.lane_values(buffer)
+        terms = np.append(
+            np.broadcast_to(values, lanes.shape), lane_values.get(self._thread_group[:1])
+        )
         require_exact_sum(abs(terms).sum(), quantum(terms), str(buffer.dtype))
-        slots.set(self._team[:1], terms.sum())
-        teams = self._threads.partial
-        teams[buffer] = np.union1d(teams.get(buffer, self._team), self._team)
+        lane_values.set(self._thread_group[:1], terms.sum())
+        groups = self._threads.partial
+        groups[buffer] = np.union1d(groups.get(buffer, self._thread_group), self._thread_group)
 
     def _use(self, buffer, role):
         if (first := self._roles.setdefault(buffer, role)) != role:
             raise Undefined(f"{buffer.name} is both a {first} and a {role} in a T.Parallel")
 
     def _outer_value(self, var):
-        return agreed(self._threads.value(var, self._team), var.name)
+        return agreed(self._threads.value(var, self._thread_group), var.name)

@@ -14,7 +14,7 @@ from .numbers import Undefined, exactly
 from .tiles import run_tile_operation
 
 _PARALLEL, _THREAD_BINDING = 1, 4
-_MOST_TRIPS = 2000
+_MOST_ITERATIONS = 2000
 _WAITS = ("tvm_storage_sync", "ptx_commit_group", "ptx_wait_group")
 
 
@@ -184,20 +184,20 @@ def _for(loop, frame, lanes):
     extent[lanes] = evaluate(loop.extent, frame, lanes)
     step = 1 if loop.step is None else int(loop.step)
 
-    def begin(trip, left):
-        frame.bind(loop.loop_var, left, start[left] + trip * step)
-        return trip * step < extent[left]
+    def begin(iteration, left):
+        frame.bind(loop.loop_var, left, start[left] + iteration * step)
+        return iteration * step < extent[left]
 
     _repeat(loop.body, frame, lanes, begin)
     del frame.values[loop.loop_var]
 
 
 def _repeat(body, frame, lanes, begin):
-    """`begin(trip, lanes)` says which of the lanes that are still in the loop make that trip."""
+    """`begin(iteration, lanes)` says which of the lanes still in the loop run that iteration."""
     outer = frame.continued
-    for trip in range(_MOST_TRIPS):
+    for iteration in range(_MOST_ITERATIONS):
         frame.continued = []
-        finished = _execute(body, frame, lanes[begin(trip, lanes)])
+        finished = _execute(body, frame, lanes[begin(iteration, lanes)])
         lanes = np.sort(np.concatenate([finished, *frame.continued]))
         if not len(lanes):
             frame.continued = outer
@@ -205,15 +205,17 @@ def _repeat(body, frame, lanes, begin):
     raise Undefined("a loop does not end")
 
 
-def _parallel(body, threads, team):
+def _parallel(body, threads, thread_group):
     _require_threads(threads)
-    threads.require_whole_waves(team)
+    threads.require_whole_waves(thread_group)
     loops = []
     while kind_of(body) == "For" and int(body.kind) == _PARALLEL:
         loops.append(body)
         body = body.body
-    shape = [max(agreed(evaluate(loop.extent, threads, team), "an extent"), 0) for loop in loops]
-    frame, lanes = Iterations(threads, team, prod(shape)), np.arange(prod(shape))
+    shape = [
+        max(agreed(evaluate(loop.extent, threads, thread_group), "an extent"), 0) for loop in loops
+    ]
+    frame, lanes = Iterations(threads, thread_group, prod(shape)), np.arange(prod(shape))
     for loop, index in zip(loops, np.indices(shape), strict=True):
         frame.bind(loop.loop_var, lanes, index.ravel())
     finished = _execute(body, frame, lanes)
