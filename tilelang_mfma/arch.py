@@ -18,6 +18,7 @@ MAX_WAVES_PER_SIMD = 8
 REGISTERS_PER_LANE = 512
 """VGPRs and AGPRs together, shared by the waves on one SIMD."""
 
+_REGISTER_GRANULE = 8
 MAX_VGPRS = 256
 BANK_BYTES = 4
 ALIGNMENT = 4
@@ -110,8 +111,17 @@ class Arch:
 
     def waves_per_simd(self, vgprs: int, agprs: int = 0) -> int:
         """How many waves with this many registers fit on one SIMD."""
-        total = _round_up(_round_up(vgprs, 4) + agprs, 8)
+        total = _round_up(_round_up(vgprs, 4) + agprs, _REGISTER_GRANULE)
         return min(MAX_WAVES_PER_SIMD, REGISTERS_PER_LANE // max(total, 1))
+
+    def registers_per_lane(self, threads: int, workgroups: int = 1) -> int:
+        """The most that a lane may use, if so many workgroups are to fit on a compute unit."""
+        waves = -(-workgroups * -(-threads // WAVE) // SIMDS_PER_CU)
+        return REGISTERS_PER_LANE // waves // _REGISTER_GRANULE * _REGISTER_GRANULE
+
+    def lds_per_workgroup(self, workgroups: int) -> int:
+        """The most bytes that each may use, if so many are to fit on a compute unit."""
+        return self.lds_bytes // workgroups // self.lds_granule * self.lds_granule
 
     def workgroups_per_cu(self, threads: int, lds_bytes: int, vgprs: int, agprs: int = 0) -> int:
         """How many workgroups of this size one compute unit holds at a time."""

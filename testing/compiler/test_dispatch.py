@@ -101,8 +101,9 @@ def test_every_gemm_goes_through_the_enum_the_class_and_the_emitter(stages, monk
         for name in names:
             watch(owner, name)
     text = source(matmul((64, 64, 64), (64, 64, 512), stages=stages), target("gfx942:xnack-"))
-    assert calls == [*path[GemmInst], "infer_layout", "make_mfma_store_layout", "lower", "multiply"]
-    assert ("keep_order();" in text) == bool(stages)
+    planning, lowering = ["infer_layout", "make_mfma_store_layout"], ["lower", "multiply"]
+    assert calls == [*path[GemmInst], *planning, *path[GemmInst], *lowering]
+    assert ("sched_barrier();" in text) == bool(stages)
 
 
 @pytest.mark.parametrize("member", OTHER_TARGETS, ids=lambda member: member.name)

@@ -6,10 +6,10 @@ from collections import defaultdict
 from dataclasses import replace
 
 import pytest
+from tilelang_mfma.schedule.rounds import write_out
 
 from tilelang_mfma.arch import get_arch
 from tilelang_mfma.schedule.orders import schedule
-from tilelang_mfma.schedule.rounds import write_out
 from tilelang_mfma.schedule.steps import Cell, Do, Machine, Step, Unit, peak_registers
 
 PLENTY = 10_000
@@ -128,7 +128,7 @@ def check_lds(steps, events, staggered):
         known += staggered and in_loop
         if event.do in (Do.BARRIER, Do.TURN):
             barriers += 1
-        elif event.do is Do.LAND:
+        elif event.do is Do.WAIT_VMCNT:
             while len(flying) > event.number:
                 arrived[flying.pop(0)] = known
         elif step and step.unit is Unit.MEMORY and step.cycles:
@@ -195,7 +195,7 @@ def test_loads_are_aimed_before_their_tile_is_free():
         assert Do.BARRIER in between
 
 
-@pytest.mark.parametrize("missing", [Do.BARRIER, Do.LAND])
+@pytest.mark.parametrize("missing", [Do.BARRIER, Do.WAIT_VMCNT])
 def test_the_model_notices_a_missing_wait(missing):
     steps = plain(Trip(slots=2), 4, 4, 2)
     rounds = write_out(steps, schedule(steps, machine(4)).events)

@@ -12,9 +12,9 @@ from tilelang.profiler import Profiler
 from examples.decode_gemm import decode_gemm
 from tilelang_mfma import gemm_configs
 from tilelang_mfma.arch import ARCHS
-from tilelang_mfma.plan.survey import Survey
 from tilelang_mfma.runtime import adapter, executable_of, targets, tuning
 from tilelang_mfma.runtime.tuning import Trial, Tuning, search
+from tilelang_mfma.runtime.tuning.survey import Survey
 from tilelang_mfma.seams import passes
 from tilelang_mfma.sim.timing import time_launch
 from tilelang_mfma.toolchain.store import CacheWarning

@@ -79,7 +79,7 @@ def unravel(flat: Index, shape: Sequence[int]) -> list[Index]:
 def plain(index: Index) -> Index:
     """An int, if the expression is a constant."""
     if isinstance(index, tirx.PrimExpr) and not isinstance(index, tirx.IntImm | tirx.Var):
-        index = arith.Analyzer().simplify(shielded(index))
+        index = arith.Analyzer().simplify(hidden_from_simplifier(index))
     return index.value if isinstance(index, tirx.IntImm) else index
 
 
@@ -300,7 +300,7 @@ def loop(
     return tirx.For(variable, tirx.IntImm(count.dtype, 0), count, kind, body(variable))
 
 
-def shielded(root: Any) -> Any:
+def hidden_from_simplifier(root: Any) -> Any:
     """With `^ 0` around each dividend whose sign could mislead TVM's simplifier.
 
     It takes `(16 - x // 16) % 4` for `-(x % -64 // 16)`, and `-(x // 4) // 2` for `x // -8`.

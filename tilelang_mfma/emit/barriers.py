@@ -1,4 +1,4 @@
-"""Put a barrier wherever some way through the kernel leads from work to work that clashes with it.
+"""Puts a barrier wherever some way through the kernel leads from work to work that clashes with it.
 
 `s_barrier` counts every wave, so one in a branch that only some threads enter would pair with
 whichever the others reach next. All threads therefore go through such a branch, masked:
@@ -17,10 +17,10 @@ from tvm import tirx
 from tvm.ir import Op
 
 from tilelang_mfma.device import ir
-from tilelang_mfma.emit.steps import (
+from tilelang_mfma.emit.items import (
     Barrier,
+    Item,
     Nested,
-    Step,
     Work,
     as_written,
     barriers,
@@ -37,58 +37,58 @@ Pending = frozenset[Work]
 class Placer:
     clashes: Callable[[Work, Work], bool]
     _carried: dict[Nested, Pending] = field(default_factory=dict)
-    """For each loop that has its own barriers already: what one trip leaves to the next."""
+    """For each loop that has its own barriers already: what one iteration leaves to the next."""
 
     def block(
-        self, steps: Sequence[Step], pending: Pending, at_breaks: set[Work]
-    ) -> tuple[tuple[Step, ...], Pending]:
-        placed: list[Step] = []
-        for step in steps:
-            if isinstance(step, Nested):
-                place = self._loop if step.is_loop else self._branch
-                parts, pending = place(step, pending, at_breaks)
+        self, items: Sequence[Item], pending: Pending, at_breaks: set[Work]
+    ) -> tuple[tuple[Item, ...], Pending]:
+        placed: list[Item] = []
+        for item in items:
+            if isinstance(item, Nested):
+                place = self._loop if item.is_loop else self._branch
+                parts, pending = place(item, pending, at_breaks)
                 placed += parts
                 continue
-            if isinstance(step, Work) and any(self.clashes(work, step) for work in pending):
+            if isinstance(item, Work) and any(self.clashes(work, item) for work in pending):
                 placed.append(Barrier())
                 pending = frozenset()
-            placed.append(step)
-            if isinstance(step, Barrier):
+            placed.append(item)
+            if isinstance(item, Barrier):
                 pending = frozenset()
-            elif step.breaks:
+            elif item.breaks:
                 at_breaks |= pending
-            elif any(access.in_memory for access in step.touches):
-                pending |= {step}
+            elif any(access.in_memory for access in item.touches):
+                pending |= {item}
         return tuple(placed), pending
 
     def _branch(
-        self, step: Nested, pending: Pending, at_breaks: set[Work]
-    ) -> tuple[list[Step], Pending]:
+        self, item: Nested, pending: Pending, at_breaks: set[Work]
+    ) -> tuple[list[Item], Pending]:
         bodies, after = [], Pending()
-        for body in step.bodies:
+        for body in item.bodies:
             placed, left = self.block(body, pending, at_breaks)
             bodies.append(placed)
             # Where threads part, both sides run, one after the other.
-            pending, after = (left, left) if step.diverges else (pending, after | left)
-        return [replace(step, bodies=tuple(bodies))], after
+            pending, after = (left, left) if item.diverges else (pending, after | left)
+        return [replace(item, bodies=tuple(bodies))], after
 
-    def _loop(self, step: Nested, pending: Pending, _: set[Work]) -> tuple[list[Step], Pending]:
-        """First for one trip, then for the next. What precedes the loop is settled before it."""
-        body, carried = step.bodies[0], self._carried.get(step)
+    def _loop(self, item: Nested, pending: Pending, _: set[Work]) -> tuple[list[Item], Pending]:
+        """Places barriers for one iteration, then the next. Earlier work is settled before it."""
+        body, carried = item.bodies[0], self._carried.get(item)
         if carried is None:
             body, carried = self.block(body, frozenset(), set())
             body, carried = self.block(body, carried, set())
         entered, after = self.block(body, pending | carried, at_breaks := set[Work]())
-        ahead: list[Step] = []
+        ahead: list[Item] = []
         if barriers(entered) > barriers(body):
             ahead, pending = [Barrier()], frozenset()
             body, after = self.block(body, carried, at_breaks := set())
-        skipped = frozenset() if step.makes_a_trip else pending
-        self._carried[placed := replace(step, bodies=(body,))] = carried
+        skipped = frozenset() if item.is_entered else pending
+        self._carried[placed := replace(item, bodies=(body,))] = carried
         return [*ahead, placed], after | at_breaks | skipped
 
     def users_own(self, branch: Nested) -> Work:
-        """Two sides that meet at barriers of the user's run side by side, as they were written."""
+        """Leaves two sides that meet at the user's barriers to run side by side, as written."""
         if any(barriers(self.block(s, frozenset(), set())[0]) > barriers(s) for s in branch.bodies):
             raise ValueError(
                 "both sides of a branch on the thread index call T.sync_threads, so they run side "
@@ -98,40 +98,40 @@ class Placer:
         return as_one(branch)
 
 
-def as_one(step: Nested) -> Work:
-    touches = [a for work in leaves([step]) if isinstance(work, Work) for a in work.touches]
-    return Work(as_written([step]), touches)
+def as_one(item: Nested) -> Work:
+    touches = [a for work in leaves([item]) if isinstance(work, Work) for a in work.touches]
+    return Work(as_written([item]), touches)
 
 
 @dataclass(frozen=True)
 class Masker:
-    """Writes steps so that every thread meets every barrier."""
+    """Writes items so that every thread meets every barrier."""
 
     uniformity: Uniformity
     mask: tuple[tirx.PrimExpr, ...] = ()
     alive: tirx.Buffer | None = None
     """What a `break` clears, in a loop that is ended by a vote."""
 
-    def block(self, steps: Sequence[Step]) -> tirx.Stmt:
-        return ir.sequence(part for step in steps for part in self._step(step))
+    def block(self, items: Sequence[Item]) -> tirx.Stmt:
+        return ir.sequence(part for item in items for part in self._step(item))
 
-    def _step(self, step: Step) -> Iterator[tirx.Stmt]:
-        if isinstance(step, Barrier):
-            yield as_written([step])
-        elif isinstance(step, Work):
-            yield self._work(step)
-        elif not barriers([step]) and not (self.alive is not None and _breaks([step])):
-            yield ir.when(self.mask, as_written([step]))
-        elif step.is_loop and (step.diverges or (self.mask and _breaks(step.bodies[0]))):
-            yield from self._voted(step)
-        elif not step.diverges:
-            inner = replace(self, alive=None) if step.is_loop else self
-            yield step.around(*map(inner.block, step.bodies))
+    def _step(self, item: Item) -> Iterator[tirx.Stmt]:
+        if isinstance(item, Barrier):
+            yield as_written([item])
+        elif isinstance(item, Work):
+            yield self._work(item)
+        elif not barriers([item]) and not (self.alive is not None and _breaks([item])):
+            yield ir.when(self.mask, as_written([item]))
+        elif item.is_loop and (item.diverges or (self.mask and _breaks(item.bodies[0]))):
+            yield from self._voted(item)
+        elif not item.diverges:
+            inner = replace(self, alive=None) if item.is_loop else self
+            yield item.around(*map(inner.block, item.bodies))
         else:
             taken = ir.array("taken", 1, "bool")
             yield tirx.AllocBuffer(taken)
-            yield ir.store(taken, [0], ir.provided(self.mask, step.header.condition))
-            for body, test in zip(step.bodies, (taken[0], tirx.Not(taken[0])), strict=True):
+            yield ir.store(taken, [0], ir.provided(self.mask, item.header.condition))
+            for body, test in zip(item.bodies, (taken[0], tirx.Not(taken[0])), strict=True):
                 yield replace(self, mask=(*self.mask, test)).block(body)
 
     def _work(self, work: Work) -> tirx.Stmt:
@@ -150,11 +150,11 @@ class Masker:
         yield ir.store(alive, [0], tirx.all(tirx.const(True), *self.mask))
         body = [Masker(self.uniformity, (alive[0],), alive).block(loop.bodies[0])]
         if isinstance(header, tirx.For):
-            trips = ir.array("trips", 1, header.loop_var.dtype)
-            yield from (tirx.AllocBuffer(trips), ir.store(trips, [0], 0))
-            condition = trips[0] < header.extent
-            start = tirx.Bind(header.loop_var, header.min + trips[0])
-            body = [start, *body, ir.store(trips, [0], trips[0] + 1)]
+            count = ir.array("count", 1, header.loop_var.dtype)
+            yield from (tirx.AllocBuffer(count), ir.store(count, [0], 0))
+            condition = count[0] < header.extent
+            start = tirx.Bind(header.loop_var, header.min + count[0])
+            body = [start, *body, ir.store(count, [0], count[0] + 1)]
         else:
             condition = header.condition
         anyone = tirx.call_intrin("int32", Op.get("tl.syncthreads_or"), alive[0].astype("int32"))
@@ -165,6 +165,6 @@ class Masker:
         yield tirx.While(tirx.const(True), ir.sequence([*vote, *body]))
 
 
-def _breaks(steps: Sequence[Step]) -> bool:
+def _breaks(items: Sequence[Item]) -> bool:
     """Whether they may leave the loop around them."""
-    return any(isinstance(step, Work) and step.breaks for step in leaves(steps, into_loops=False))
+    return any(isinstance(item, Work) and item.breaks for item in leaves(items, into_loops=False))

@@ -23,7 +23,7 @@ UNCHECKED = "tl.disable_safe_memory_legalize"
 
 
 def speculative(kernel: Kernel, code: tirx.Stmt) -> tirx.Stmt:
-    """Reads that the user might not have made are checked even where the others are not."""
+    """Guards reads that the user might not have made, even where bounds checks are off."""
     return _Guard(kernel.safe_values).visit(code) if kernel.settings.get(UNCHECKED) else code
 
 
@@ -96,7 +96,7 @@ class _Guard:
 
 
 def _lane_by_lane(access: Any) -> Any:
-    """An access through a vector of indices, as one access for each."""
+    """Splits an access through a vector of indices into one access for each."""
     buffer, is_store = access.buffer, isinstance(access, tirx.BufferStore)
     values = [*access.indices, access.value] if is_store else [*access.indices]
     count = max(index.dtype.lanes for index in access.indices)
@@ -120,7 +120,7 @@ def _lane_by_lane(access: Any) -> Any:
 
 
 def _ends(index: tirx.PrimExpr) -> list[tirx.PrimExpr]:
-    """The numbers among which an index has its least and its greatest."""
+    """Lists the numbers among which an index has its least and its greatest."""
     if isinstance(index, tirx.Ramp):
         return [index.base, index.base + index.stride * (index.dtype.lanes - 1)]
     return [index]

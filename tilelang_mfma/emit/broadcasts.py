@@ -36,7 +36,7 @@ _FEWEST_QUOTIENTS = 4
 
 
 def register_without(loop: Distribution, dims: list[int], register: Index) -> Index:
-    """The register of `loop.without(dims)` that goes with one of the loop's."""
+    """Finds the register of `loop.without(dims)` that goes with one of the loop's."""
     every = enumerate(zip(loop.strides, loop.counts, strict=True))
     positions = [0 if dim in dims else register // stride % count for dim, (stride, count) in every]
     return loop.without(dims).register(positions)
@@ -98,17 +98,17 @@ class Lines:
         return product.astype(division.dtype)
 
     def _across(self, value: tirx.PrimExpr) -> list[int]:
-        """The axes along which it is the same."""
+        """Lists the axes along which it is the same."""
         return [dim for dim, v in enumerate(self._node.variables) if not ir.mentions(value, [v])]
 
     def _count(self, value: tirx.PrimExpr) -> int:
-        """How many of it a thread has."""
+        """Counts the values of it that a thread has."""
         return self._loop.without(self._across(value)).registers
 
     def _ahead(
         self, name: str, value: tirx.PrimExpr, conditions: Conditions
     ) -> tirx.BufferLoad | None:
-        """A condition on just its own variables goes with a load. Others only thin out its uses."""
+        """Computes a row or a column beforehand, under the conditions on just its own variables."""
         node, loop, across = self._node, self._loop, self._across(value)
         guards = [c for c in conditions if not ir.mentions(c, [node.variables[d] for d in across])]
         if not any(access.in_memory for access in Effects.of(value).accesses):

@@ -1,9 +1,9 @@
 """The code of a copy: range-checked buffer loads, into registers or straight into LDS.
 
-A buffer load's descriptor is aimed at the tile's corner on every trip, with scalar arithmetic in 64
-bits. So a lane's offset never changes, and tensors may be of any size. Rows beyond the tensor's end
-are cut off by the descriptor's length; a lane that is outside it otherwise gets an offset that no
-length reaches. Either way it reads zero.
+A buffer load's descriptor points at the tile's corner on every iteration, by scalar arithmetic in
+64 bits. So a lane's offset never changes, and tensors may be of any size. Rows beyond the tensor's
+end are cut off by the descriptor's length; a lane that is outside it otherwise gets an offset that
+no length reaches. Either way it reads zero.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from tilelang_mfma.device import helpers, ir
 from tilelang_mfma.device.ir import element_size
 from tilelang_mfma.emit.bounds import speculative
 from tilelang_mfma.emit.elements import unshared
-from tilelang_mfma.emit.gathers import RowLoads, Trip
+from tilelang_mfma.emit.gathers import Retime, RowLoads
 from tilelang_mfma.emit.maps import emit_map
 from tilelang_mfma.emit.storage import Storage
 from tilelang_mfma.emit.vectors import vector_loop
@@ -112,11 +112,11 @@ class BufferLoads:
             return arrays
         most = self._read.extents[self._rows]
         if self._copy.prefetched:  # Between two constants, the compiler clamps in the vector unit.
-            most = helpers.UNIFORM.value("int32", helpers.CONCEALED.value("int32", most))
+            most = helpers.UNIFORM.value("int32", helpers.OPAQUE_VGPR.value("int32", most))
         return [*arrays, ir.store(self._length, [1], most)]
 
-    def aim(self, trip: Trip, active: Sequence[tirx.PrimExpr]) -> tirx.Stmt:
-        """Describe a trip's tile. Unless `active` holds, its loads read nothing and give zero."""
+    def compute_addresses(self, retime: Retime, active: Sequence[tirx.PrimExpr]) -> tirx.Stmt:
+        """Describes an iteration's tile. Unless `active` holds, its loads only give zero."""
         read = self._read
         corner = sum(
             as_expr(o).astype("int64") * as_expr(s).astype("int64")
@@ -124,15 +124,15 @@ class BufferLoads:
         )
         # Each statement is short enough for the shadow of one MFMA. Direct loads keep them there.
         body, length, live = [], as_expr(LARGEST_OFFSET), tirx.Var("live", "bool")
-        here = partial(helpers.HERE.value, "int32") if self._copy.direct else as_expr
+        scalar = partial(helpers.OPAQUE_SGPR.value, "int32") if self._copy.direct else as_expr
         if (dim := self._rows) is not None:
             left = as_expr(read.buffer.shape[dim] - read.origin[dim])
             rows = tirx.max(tirx.min(left, self._length[1].astype(left.dtype)), 0)
-            body.append(ir.store(self._length, [2], here(_int32(rows))))
+            body.append(ir.store(self._length, [2], scalar(_int32(rows))))
             length = self._length[2] * _int32(read.strides[dim]) * self._size
         describe = helpers.DESCRIBE[self._copy.direct]
         body += [
-            ir.store(self._length, [0], here(_if_all([live, *self._whole_tile], length, 0))),
+            ir.store(self._length, [0], scalar(_if_all([live, *self._whole_tile], length, 0))),
             describe(self._descriptor, read.buffer, corner * self._size, self._length[0]),
         ]
         for dim, upper in self._lane_limits:
@@ -140,7 +140,7 @@ class BufferLoads:
             if limit.dtype.bits > 32:
                 limit = tirx.max(tirx.min(limit, read.extents[dim]), 0)
             body.append(ir.store(self._limits, [2 * dim + upper], limit))
-        code = trip(ir.sequence(body))
+        code = retime(ir.sequence(body))
         if ir.CHOICE in map(ir.op_name, ir.nodes(self._copy.body)):
             code = speculative(self._kernel, code)
         return ir.substitute(code, {live: tirx.all(*active) if active else tirx.const(True)})
@@ -162,17 +162,17 @@ class BufferLoads:
         offset = as_expr(offset * self._size)
         return _if_all(inside, offset, _NOWHERE)
 
-    def load(self, move: Move, registers: tirx.Buffer, trip: Trip) -> tirx.Stmt:
+    def load(self, move: Move, registers: tirx.Buffer, retime: Retime) -> tirx.Stmt:
         helper = helpers.BUFFER_LOAD[helpers.register_slice(self._size, move.count, move.stride)]
-        return trip(helper(registers, move.register, self._descriptor, self._offset(move)))
+        return retime(helper(registers, move.register, self._descriptor, self._offset(move)))
 
-    def load_to_lds(self, move: Move, address: Index, distance: int, trip: Trip) -> tirx.Stmt:
+    def load_to_lds(self, move: Move, address: Index, distance: int, retime: Retime) -> tirx.Stmt:
         helper = helpers.BUFFER_LOAD_TO_LDS[
             move.count * self._size, distance, move is self.moves[0]
         ]
         place = tirx.Var("place", "int32")
         return ir.substitute(
-            trip(helper(place, self._descriptor, self._offset(move))), {place: address}
+            retime(helper(place, self._descriptor, self._offset(move))), {place: address}
         )
 
 
@@ -224,23 +224,27 @@ class Staging:
         arrays += [self._transfer.declare()] if self._transfer else []
         return arrays + [d for loads in self._loads for d in loads.declarations()]
 
-    def aim_once(self) -> list[tirx.Stmt]:
-        """For a rolled loop that always copies to the same place. Its other code comes later."""
+    def hoist_addresses(self) -> list[tirx.Stmt]:
+        """Computes the LDS addresses ahead of a rolled loop. It must precede all other code."""
         self._rolled = True
-        return [self._transfer.aim(), self._transfer.conceal()] if self._transfer else []
+        return (
+            [self._transfer.compute_addresses(), self._transfer.make_opaque()]
+            if self._transfer
+            else []
+        )
 
-    def look_up(self, trip: Trip, *, first: bool = False) -> list[tirx.Stmt]:
-        """Read the table entries that a later `load` needs, so that it does not wait for them."""
+    def look_up(self, retime: Retime, *, first: bool = False) -> list[tirx.Stmt]:
+        """Reads the table entries that a later `load` needs, so that it does not wait for them."""
 
         def entries(entry: tirx.BufferLoad, array: tirx.Buffer) -> tirx.Stmt:
             lanes = None if ir.mentions(entry, self._copy.variables[1:]) else 1
             return self._each(lambda register, _: ir.store(array, [register], entry), lanes)
 
         reads = (entries(*table) for table in self._tables)
-        return [moved for read in reads if not (moved := trip(read)).same_as(read) or first]
+        return [moved for read in reads if not (moved := retime(read)).same_as(read) or first]
 
     def shift(self) -> list[tirx.Stmt]:
-        """Move the queue up. In a loop unrolled far enough, that only renames registers."""
+        """Moves the queue up. In a loop unrolled far enough, that only renames registers."""
         counts = [min(move.count for move in loads.moves) for loads in self._loads] or [1]
 
         def copy(array: tirx.Buffer, count: int) -> helpers.Helper:
@@ -255,35 +259,35 @@ class Staging:
         ]
 
     def load(
-        self, trip: Trip, following: Trip, active: Sequence[tirx.PrimExpr] = ()
+        self, retime: Retime, following: Retime, active: Sequence[tirx.PrimExpr] = ()
     ) -> list[tirx.Stmt]:
-        """What aims the loads, and then each of them. It looks up the `following` trip's rows."""
+        """Lists the address arithmetic, then each load. It looks up the `following` tile's rows."""
         if not self._loads:
-            return [trip(self._each(self._gather)), *self.look_up(following)]
-        aims = [loads.aim(trip, active) for loads in self._loads]
+            return [retime(self._each(self._gather)), *self.look_up(following)]
+        addresses = [loads.compute_addresses(retime, active) for loads in self._loads]
         if entries := self.look_up(following):
-            aims += [helpers.KEEP_ORDER(), *entries]
-        body = [ir.sequence(aims)]
+            addresses += [helpers.SCHED_BARRIER(), *entries]
+        body = [ir.sequence(addresses)]
         for loads, registers in zip(self._loads, self._queue[-1], strict=True):
-            body += [loads.load(move, registers, trip) for move in loads.moves]
+            body += [loads.load(move, registers, retime) for move in loads.moves]
         return body
 
-    def store(self, trip: Trip) -> list[tirx.Stmt]:
+    def store(self, retime: Retime) -> list[tirx.Stmt]:
         copy, transfer = self._copy, self._transfer
         if transfer is None:
             into = copy.body.buffer, copy.body.indices
-            return [trip(self._each(lambda r, first: ir.store(*into, self._value(r, first))))]
-        body = [] if self._rolled else [trip(transfer.aim())]
+            return [retime(self._each(lambda r, first: ir.store(*into, self._value(r, first))))]
+        body = [] if self._rolled else [retime(transfer.compute_addresses())]
         if self._ready is not self._staged[0]:
             values = self._each(lambda r, first: ir.store(self._ready, [r], self._value(r, first)))
-            body.append(trip(values))
+            body.append(retime(values))
         body += [transfer.write(move, self._ready) for move in transfer.moves]
         return ir.written_at(copy.place.source, *body)
 
-    def refills(
-        self, stored: Trip, loaded: Trip, following: Trip, active: Sequence[tirx.PrimExpr]
+    def prefetches(
+        self, stored: Retime, loaded: Retime, following: Retime, active: Sequence[tirx.PrimExpr]
     ) -> list[tirx.Stmt]:
-        """`store` and then `load`, in as many pieces as there are registers that can go alone."""
+        """Interleaves `store` and `load`, in as many pieces as have registers of their own."""
         stores, loads = self.store(stored), self.load(loaded, following, active)
         if not self._copy.is_verbatim or self._transfer is None:
             return [ir.sequence(stores + loads)]
@@ -300,7 +304,7 @@ class Staging:
         return pieces
 
     def _place(self, load: tirx.BufferLoad, register: Index, first: Index) -> Index:
-        """Of a gather's load in its registers. A vector's elements share one that picks a row."""
+        """Finds a gathered load's register. A vector's elements share one that picks a row."""
         return register if ir.mentions(load, self._copy.variables[1:]) else first
 
     def _looked_up(self, value: tirx.PrimExpr, register: Index, first: Index) -> tirx.PrimExpr:
@@ -331,7 +335,7 @@ class Staging:
     def _each(
         self, body: Callable[[Index, Index], tirx.Stmt], lanes: int | None = None
     ) -> tirx.Stmt:
-        """`body(register, first)` for each element, or the first `lanes` of each vector.
+        """Runs `body(register, first)` for each element, or the first `lanes` of each vector.
 
         It is a statement about the copy's variables; `first` is the vector's first register.
         """
@@ -361,7 +365,7 @@ def now(statement: tirx.Stmt) -> tirx.Stmt:
 
 
 def in_halves(storage: Storage, copy: Copy) -> tuple[tirx.Stmt, tirx.Stmt]:
-    """A copy's loads and its stores, for this trip."""
+    """Gives a copy's loads and its stores, for this iteration."""
     kernel = storage.kernel
     if any(read.reachable(kernel.facts) or read.edge_is_clean(kernel.facts) for read in copy.reads):
         copy = copy.gathering()  # Buffer loads cannot serve it on every run.
@@ -377,8 +381,8 @@ def emit_copy(storage: Storage, copy: Copy) -> tirx.Stmt:
 
 
 def _on_its_own(kernel: Kernel, code: tirx.Stmt) -> tirx.Stmt:
-    """Addresses that a rare trip shared with the code around it would be held in registers
-    throughout the main loop, and can even make the compiler copy the accumulators."""
+    """Gives a rare iteration addresses of its own. Shared ones would hold registers throughout
+    the main loop, and can even make LLVM copy the accumulators."""
     binds, own = [], {}
     for position in (i for i in kernel.positions if ir.mentions(code, [i])):
         named, own[position] = unshared(position, 1 << 31)

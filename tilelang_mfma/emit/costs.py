@@ -34,7 +34,7 @@ class Cost:
 
 
 def cost_of(code: tirx.Stmt, grid: Mapping[tirx.Var, np.ndarray], pace: Pace) -> Cost:
-    """`grid` has the values of its loops' variables.
+    """Estimates the cost of code, whose loops' variables have the values in `grid`.
 
     An operation is done once for each element of the largest array that goes into it. What reads
     none is taken to be worked out before the loop.

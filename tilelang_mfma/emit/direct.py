@@ -1,4 +1,4 @@
-"""A copy that goes from global memory into a ring in LDS, a wave at a time."""
+"""A copy that goes from global memory straight into a multi-buffered tile, a wave at a time."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from tvm import tirx
 from tilelang_mfma.arch import WAVE
 from tilelang_mfma.device import helpers, ir
 from tilelang_mfma.emit.copies import BufferLoads
-from tilelang_mfma.emit.gathers import Trip
+from tilelang_mfma.emit.gathers import Retime
 from tilelang_mfma.emit.storage import Storage
 from tilelang_mfma.layout.distribution import Index
 from tilelang_mfma.layout.tir import as_expr
@@ -22,15 +22,15 @@ from tilelang_mfma.program.copies import Copy
 
 class Direct:
     def __init__(self, storage: Storage, pipeline: Pipeline, copy: Copy) -> None:
-        kernel, header, ring = storage.kernel, pipeline.header, copy.target.buffer
-        self._copy, self._slots, self._thread = copy, pipeline.slots, kernel.thread
-        self._pattern = copy_pattern(copy, storage.tile_layout(ring), storage.plan.program)
+        kernel, header, stack = storage.kernel, pipeline.header, copy.target.buffer
+        self._copy, self._buffers, self._thread = copy, pipeline.buffers, kernel.thread
+        self._pattern = copy_pattern(copy, storage.tile_layout(stack), storage.plan.program)
         self._wave, self._turn = ir.array("wave", 1, "int32"), tirx.Var("turn", header.extent.dtype)
-        kernel.facts.declare(self._turn, 0, header.extent + copy.trips - 1)
-        read = narrow.share(copy, header, self._turn) if copy.trips > 1 else copy.reads[0]
+        kernel.facts.declare(self._turn, 0, header.extent + copy.iterations - 1)
+        read = narrow.share(copy, header, self._turn) if copy.iterations > 1 else copy.reads[0]
         self._loads = BufferLoads(kernel, copy, read, self._pattern, kernel.thread)
-        self.pitch = int(storage.offset(ring)(1, 0, 0)) * ir.element_size(ring)
-        """Bytes from one of the ring's tiles to the next."""
+        self.pitch = int(storage.offset(stack)(1, 0, 0)) * ir.element_size(stack)
+        """Bytes from one of the tile's buffers to the next."""
 
     @property
     def count(self) -> int:
@@ -42,27 +42,34 @@ class Direct:
         once = [tirx.AllocBuffer(self._wave), ir.store(self._wave, [0], wave)]
         return self._loads.declarations() + once
 
-    def refills(
-        self, number: Index, trip: Trip, active: Sequence[tirx.PrimExpr]
+    def prefetches(
+        self, number: Index, retime: Retime, active: Sequence[tirx.PrimExpr]
     ) -> list[tirx.Stmt]:
-        """What completes that trip's tile. Several trips to a load also take numbers below zero."""
-        found, ring, trips = self._pattern.distribution, self._copy.target.buffer, self._copy.trips
+        """Lists the loads that complete that iteration's tile. Shared loads start below zero."""
+        found, stack, span = (
+            self._pattern.distribution,
+            self._copy.target.buffer,
+            self._copy.iterations,
+        )
         vectors, width = found.shape[0], prod(found.shape[1:])
-        turn = as_expr(number + (trips - 1))
-        start = turn.astype("int32") // trips % self._slots * (trips * self.pitch)
-        stride = WAVE * width * ir.element_size(ring)
-        if trips > 1:
-            stride = int(ring.shape[0]) * self.pitch
-            start += turn.astype("int32") % trips * (vectors // WAVE * stride)
+        turn = as_expr(number + (span - 1))
+        start = turn.astype("int32") // span % self._buffers * (span * self.pitch)
+        stride = WAVE * width * ir.element_size(stack)
+        if span > 1:
+            stride = int(stack.shape[0]) * self.pitch
+            start += turn.astype("int32") % span * (vectors // WAVE * stride)
 
-        def aimed(code: tirx.Stmt) -> tirx.Stmt:
-            return ir.substitute(trip(code), {self._turn: turn.astype(self._turn.dtype)})
+        def retimed(code: tirx.Stmt) -> tirx.Stmt:
+            return ir.substitute(retime(code), {self._turn: turn.astype(self._turn.dtype)})
 
         pieces = []
         for move in self._loads.moves:
             wave, distance = self._wave[0], move.register // width * found.threads // WAVE
             if distance * WAVE + found.threads > vectors:  # The last waves repeat the first loads.
                 wave, distance = tirx.truncmod(wave + distance, vectors // WAVE), 0
-            address = helpers.LDS_ADDRESS.value("int32", ring) + start + wave * stride
-            pieces.append(self._loads.load_to_lds(move, address, distance * stride, aimed))
-        return [ir.sequence([self._loads.aim(aimed, active), pieces[0]]), *pieces[1:]]
+            address = helpers.LDS_ADDRESS.value("int32", stack) + start + wave * stride
+            pieces.append(self._loads.load_to_lds(move, address, distance * stride, retimed))
+        return [
+            ir.sequence([self._loads.compute_addresses(retimed, active), pieces[0]]),
+            *pieces[1:],
+        ]

@@ -26,12 +26,12 @@ class Element:
 
 
 def unshared(number: Index, limit: int) -> tuple[list[tirx.Stmt], Index]:
-    """A thread's or a workgroup's number, under a name of its own.
+    """Gives a thread's or a workgroup's number a name of its own, in an opaque VGPR.
 
     Addresses that a prologue shared with an epilogue would hold registers throughout the main loop.
     """
     name = tirx.Var("number", "int32")
-    bind = tirx.Bind(name, helpers.CONCEALED.value("int32", number.astype("int32")))
+    bind = tirx.Bind(name, helpers.OPAQUE_VGPR.value("int32", number.astype("int32")))
     return [bind], name & (1 << (limit - 1).bit_length()) - 1
 
 
@@ -43,7 +43,7 @@ def for_each(
     lanes: Callable[[int, Callable[[Index], tirx.Stmt]], tirx.Stmt],
     rolled: Collection[int] = (),
 ) -> tirx.Stmt:
-    """Run `body` on each element of `thread` that is inside `limits`.
+    """Runs `body` on each element of `thread` that is inside `limits`.
 
     `lanes` makes the innermost loop, over elements that are neighbours in the tile. The `rolled`
     axes are not unrolled, and go on to their limits even beyond the distribution's shape.
@@ -97,7 +97,7 @@ def for_each(
 
 
 def _unswitched(loop: tirx.Stmt) -> tirx.Stmt:
-    """One branch around the loop, for a condition that is the same on every trip."""
+    """Unswitches the loop, on a condition that is the same in every iteration."""
     branch = loop.body if isinstance(loop, tirx.For) else None
     if not isinstance(branch, tirx.IfThenElse) or branch.else_case is not None:
         return loop

@@ -10,7 +10,7 @@ from tvm import tirx
 
 from tilelang_mfma.device import helpers, ir
 from tilelang_mfma.emit.elements import unshared
-from tilelang_mfma.emit.steps import Work
+from tilelang_mfma.emit.items import Work
 from tilelang_mfma.intrinsics.transfer import Transfer, Window
 from tilelang_mfma.layout.distribution import Distribution, Index
 from tilelang_mfma.layout.exchange import Bit, Boxed, Rounds, Shuffle
@@ -19,7 +19,7 @@ from tilelang_mfma.plan.coalescing import Passage
 from tilelang_mfma.program.effects import Access
 from tilelang_mfma.program.nodes import Exchange
 
-Place = tuple[int, ...]
+Coordinates = tuple[int, ...]
 
 
 def emit_exchange(
@@ -34,7 +34,7 @@ def emit_exchange(
 def _shuffled(
     exchange: Exchange, route: Shuffle, source: tirx.Buffer, target: tirx.Buffer, rank: Index
 ) -> Iterator[tirx.Stmt]:
-    """Values are known by the part of their coordinates that no thread's number tells."""
+    """Swaps between lanes. A value is known by the coordinates that it has in thread 0."""
     code: list[tirx.Stmt] = []
 
     def kept(value: tirx.PrimExpr) -> tirx.PrimExpr:
@@ -42,7 +42,7 @@ def _shuffled(
         code.extend([tirx.AllocBuffer(register), ir.store(register, [0], value)])
         return register[0]
 
-    def plus(place: Place, bit: Bit | None) -> Place:
+    def plus(place: Coordinates, bit: Bit | None) -> Coordinates:
         return tuple(n | bit[1] if bit and dim == bit[0] else n for dim, n in enumerate(place))
 
     held = exchange.source
@@ -80,7 +80,11 @@ def _in_rounds(
     writes = _by_round(exchange.source, out, route, rank)
     reads = _by_round(exchange.target, back, route, rank)
     original = exchange.source.is_original(rank)
-    yield Work(ir.sequence([out.declare(), back.declare(), out.aim(), back.aim()]))
+    yield Work(
+        ir.sequence(
+            [out.declare(), back.declare(), out.compute_addresses(), back.compute_addresses()]
+        )
+    )
     for number in sorted(writes.keys() & reads.keys()):
         stores = (ir.when(guards, out.write(move, source)) for move, guards in writes[number])
         loads = (ir.when(guards, back.read(move, target)) for move, guards in reads[number])
@@ -91,7 +95,7 @@ def _in_rounds(
 def _by_round(
     held: Distribution, transfer: Transfer, route: Rounds, rank: Index
 ) -> dict[int, list[tuple[Move, list[tirx.PrimExpr]]]]:
-    """Each round's moves, with a condition where only some threads make them then."""
+    """Lists each round's moves, with a condition where only some threads make them then."""
 
     def round_of(thread: Index, move: Move) -> Index:
         at = held.coordinates(thread, move.register)

@@ -22,8 +22,8 @@ from tilelang_mfma.program.facts import within
 _REACH = 4096
 """Bytes that an instruction's offset reaches. `zero_row` in helpers.h has a vector more."""
 
-Trip = Callable[[tirx.Stmt], tirx.Stmt]
-"""Turns a statement about the loop's current trip into one about some other trip."""
+Retime = Callable[[tirx.Stmt], tirx.Stmt]
+"""Turns a statement about the loop's current iteration into one about another."""
 
 
 class RowLoads:
@@ -65,13 +65,13 @@ class RowLoads:
     def declarations(self) -> list[tirx.Stmt]:
         return [tirx.AllocBuffer(self._addresses)]
 
-    def aim(self, trip: Trip, active: Sequence[tirx.PrimExpr]) -> tirx.Stmt:
-        """Find a trip's rows. Unless `active` holds, they are all zero."""
+    def compute_addresses(self, retime: Retime, active: Sequence[tirx.PrimExpr]) -> tirx.Stmt:
+        """Finds an iteration's rows. Unless `active` holds, they are all zero."""
         live = tirx.Var("live", "bool")
-        code = ir.sequence(self._aim(number, live) for number in range(len(self._leaders)))
-        return ir.substitute(trip(code), {live: tirx.all(tirx.const(True), *active)})
+        code = ir.sequence(self._address(number, live) for number in range(len(self._leaders)))
+        return ir.substitute(retime(code), {live: tirx.all(tirx.const(True), *active)})
 
-    def _aim(self, number: int, live: tirx.Var) -> tirx.Stmt:
+    def _address(self, number: int, live: tirx.Var) -> tirx.Stmt:
         register, tensor = self._leaders[number].register, self._load.buffer
         place = self._pattern.element(self._thread, register)
         element = dict(zip(self._copy.variables, place, strict=True))
@@ -90,7 +90,7 @@ class RowLoads:
         address = helpers.ROW_ADDRESS[self._size].value("int64", tensor, offset, *inside)
         return vector_loop(self._storage, 1, lambda _: ir.store(self._addresses, [number], address))
 
-    def load(self, move: Move, registers: tirx.Buffer, trip: Trip) -> tirx.Stmt:
+    def load(self, move: Move, registers: tirx.Buffer, retime: Retime) -> tirx.Stmt:
         number, distance = self._places[move]
         helper = helpers.ROW_LOAD[helpers.register_slice(self._size, move.count, move.stride)]
         return helper(registers, move.register, self._addresses[number], distance)

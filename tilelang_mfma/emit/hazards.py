@@ -10,19 +10,19 @@ import numpy as np
 from tvm import tirx
 
 from tilelang_mfma.device import ir
-from tilelang_mfma.emit.steps import Work
+from tilelang_mfma.emit.items import Work
 from tilelang_mfma.layout.tir import NotConstant, evaluate
 from tilelang_mfma.plan.planner import Plan
 from tilelang_mfma.program.effects import Access, Effects
-from tilelang_mfma.program.team import Team
+from tilelang_mfma.program.thread_group import ThreadGroup
 
 _MOST_VALUES = 1024
 _MOST_POINTS = 1 << 18
 
-Parts = list[tuple[tirx.PrimExpr, int]]
+Terms = list[tuple[tirx.PrimExpr, int]]
 
 
-class Hazards:
+class MemoryHazards:
     def __init__(self, plan: Plan) -> None:
         self._spaces, self._kernel = plan.spaces, plan.program.kernel
         self._threads = (self._kernel.thread, *self._kernel.rows)
@@ -31,12 +31,12 @@ class Hazards:
         self.between = cache(self._between)
 
     def _between(self, first: Work, second: Work) -> bool:
-        teams = first.each_of, second.each_of
+        groups = first.each_of, second.each_of
         return any(
             (a.writes or b.writes)
             and self._share_bytes(a, b)
             and not (a.atomic and a.atomic == b.atomic)
-            and not (teams[0] and teams[1] and self._one_thread_each((a, b), teams))
+            and not (groups[0] and groups[1] and self._one_thread_each((a, b), groups))
             for a in first.touches
             if a.in_memory
             for b in second.touches
@@ -47,8 +47,10 @@ class Hazards:
             return self._spaces[a.storage].meets(self._spaces[b.storage])
         return a.storage.same_as(b.storage) or {a.storage, b.storage} <= self._kernel.overlapping
 
-    def _one_thread_each(self, accesses: Sequence[Access], teams: Sequence[Team | None]) -> bool:
-        """Whether any element that both may touch, on any trips of their loops, is one thread's.
+    def _one_thread_each(
+        self, accesses: Sequence[Access], groups: Sequence[ThreadGroup | None]
+    ) -> bool:
+        """Whether any element that both may touch, in any iterations, is one thread's.
 
         What is known of an index is enumerated, modulo a divisor of all that is not.
         """
@@ -57,11 +59,11 @@ class Hazards:
             return False
         axes = [self._known(*pair) for pair in zip(a.indices, b.indices, strict=True)]
         found = []
-        for side, team in enumerate(teams):
+        for side, group in enumerate(groups):
             parts = (part for known, _ in axes for part, _ in known[side])
             variables = (*self._threads, *Effects.of(*parts).variables)
             values = {variable: np.arange(*self._span(variable)) for variable in variables}
-            values[self._threads[0]] = np.array(sorted(team.members if team else ()))
+            values[self._threads[0]] = np.array(sorted(group.members if group else ()))
             if prod(map(len, values.values())) > _MOST_POINTS:
                 return False
             grid = dict(zip(values, np.meshgrid(*values.values(), indexing="ij"), strict=True))
@@ -78,10 +80,10 @@ class Hazards:
         pairs = np.hstack([np.stack(side)[:, np.isin(side[0], common)] for side in found])
         return bool(np.unique(pairs, axis=1).shape[1] == len(common))
 
-    def _known(self, first: tirx.PrimExpr, second: tirx.PrimExpr) -> tuple[Sequence[Parts], int]:
-        """The parts of two indices that can be enumerated, and a divisor of their other parts."""
+    def _known(self, first: tirx.PrimExpr, second: tirx.PrimExpr) -> tuple[Sequence[Terms], int]:
+        """Splits two indices into the terms that can be enumerated, and a divisor of the others."""
         sides = list(ir.summands(first)), list(ir.summands(second))
-        known: tuple[Parts, Parts] = ([], [])
+        known: tuple[Terms, Terms] = ([], [])
         modulus = 0
         for own, other, kept in zip(sides, sides[::-1], known, strict=True):
             for part, scale in own:

@@ -27,7 +27,7 @@ _MOST_UNROLLED = 256
 
 
 def emit_map(storage: Storage, node: Map, register: tirx.Var | None = None) -> tirx.Stmt:
-    """`register` stands for the number of the iteration's register in the loop's own layout."""
+    """Lowers the loop. `register` stands for the iteration's register in the loop's own layout."""
     loop = node.layout
     assert loop is not None
     if register is None and (code := _whole_tile_read(storage, node, loop)) is not None:
@@ -48,10 +48,10 @@ def emit_map(storage: Storage, node: Map, register: tirx.Var | None = None) -> t
 def sweep(
     storage: Storage, node: Map, register: tirx.Var | None = None, rolled: Sequence[int] = ()
 ) -> tirx.Stmt:
-    """The plain loop, for any body whose fragments lie as its layout needs them."""
+    """Writes the plain loop, for any body whose fragments lie as its layout needs them."""
     loop, variables, effects = node.layout, node.variables, node.effects
     assert loop is not None
-    rank = node.place.team.rank(storage.kernel.thread)
+    rank = node.place.group.rank(storage.kernel.thread)
     firsts, positions = ([tirx.Var(v.name, v.dtype) for v in variables] for _ in range(2))
     position_of = dict(zip(variables, positions, strict=True))
     in_thread_0 = dict(zip(variables, firsts, strict=True))
@@ -89,7 +89,7 @@ def sweep(
 
 
 def _effects_only_in(original: list[tirx.PrimExpr], body: tirx.Stmt) -> tirx.Stmt:
-    """Replicas must all update their registers, but only one of them may do anything else."""
+    """Lets all replicas update their registers, but only one of them do anything else."""
 
     def guard(stmt: tirx.Stmt) -> tirx.Stmt:
         effects = Effects.of(stmt)
@@ -100,7 +100,7 @@ def _effects_only_in(original: list[tirx.PrimExpr], body: tirx.Stmt) -> tirx.Stm
 
 
 def _unrolled_over_registers(node: Map) -> tirx.Stmt:
-    """An inner loop that picks registers must be unrolled, or they would be kept in memory."""
+    """Unrolls each inner loop that picks registers, which would otherwise be kept in memory."""
     indices = (i for a in node.effects.accesses if a.in_fragment for i in a.indices or ())
     picking = Effects.of(*indices).variables - {*node.variables}
 
@@ -113,7 +113,7 @@ def _unrolled_over_registers(node: Map) -> tirx.Stmt:
 
 
 def _rolled(storage: Storage, node: Map, loop: Distribution) -> list[int]:
-    """The axes of unknown length, and the outer ones of a long loop, unless they pick registers."""
+    """Lists the axes of unknown length, and a long loop's outer ones, that pick no registers."""
     indices = (i for a in node.effects.accesses if a.in_fragment for i in a.indices or ())
     picking = {part for index in indices for part, _ in ir.summands(index)}
     rolled: list[int] = []
@@ -145,7 +145,7 @@ def _padding_is_harmless(storage: Storage, node: Map) -> bool:
 
 
 def _whole_tile_read(storage: Storage, node: Map, loop: Distribution) -> tirx.Stmt | None:
-    """For a whole fragment that is set to a part of a tile: the fewest reads that do it."""
+    """Sets a whole fragment to a part of a tile in the fewest reads, if the node does that."""
     store = node.body
     if len(node.variables) != 2 or not isinstance(store, tirx.BufferStore):
         return None
@@ -167,7 +167,7 @@ def _whole_tile_read(storage: Storage, node: Map, loop: Distribution) -> tirx.St
         return None
     window = storage.window(Region(load.buffer, origin, (*[1] * (len(origin) - 2), *node.extents)))
     by_hardware = storage.kernel.arch.transposed_reads and loop.threads % WAVE == 0
-    rank = node.place.team.rank(storage.kernel.thread)
+    rank = node.place.group.rank(storage.kernel.thread)
     transfer = Transfer(Pattern(loop), window, rank, transposed_reads=by_hardware)
     reads = [transfer.read(move, storage.arrays[target]) for move in transfer.moves]
-    return ir.sequence([transfer.declare(), transfer.aim(), *reads])
+    return ir.sequence([transfer.declare(), transfer.compute_addresses(), *reads])

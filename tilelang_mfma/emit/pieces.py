@@ -17,7 +17,7 @@ from tilelang_mfma.emit.costs import Cost, cost_of
 from tilelang_mfma.layout.tir import NotConstant, evaluate
 from tilelang_mfma.program.effects import Access, Effects
 
-Grid = Mapping[tirx.Var, np.ndarray]
+Values = Mapping[tirx.Var, np.ndarray]
 _MOST_POINTS = 1 << 14
 
 
@@ -40,22 +40,22 @@ class Piece:
     in_memory: bool = False
     packed: tirx.Stmt | None = None
     """The same code, with its float32 arithmetic in pairs."""
-    anchor: tirx.Stmt | None = None
-    """Pins a product."""
+    keeper: tirx.Stmt | None = None
+    """Keeps an MFMA's result alive."""
 
-    def written(self, packed: bool, pinned: bool) -> tirx.Stmt:
-        """If `pinned`, the compiler cannot put off computing the whole words that it sets."""
+    def written(self, packed: bool, keep_alive: bool) -> tirx.Stmt:
+        """Gives its code. With `keep_alive`, LLVM cannot put off the whole words that it sets."""
         code = [self.packed if packed and self.packed is not None else self.code]
         computes = self.cost.cycles and not self.in_memory
-        for touch in (t for t in self.touches if t.writes and pinned and computes):
+        for touch in (t for t in self.touches if t.writes and keep_alive and computes):
             filled = Counter(number * touch.size // BANK_BYTES for number in touch.elements or ())
             whole = (word for word, count in filled.items() if count * touch.size == BANK_BYTES)
-            code += [helpers.PIN(touch.storage, word) for word in sorted(whole)]
-        return ir.sequence(code + [self.anchor] * (pinned and self.anchor is not None))
+            code += [helpers.KEEP_ALIVE(touch.storage, word) for word in sorted(whole)]
+        return ir.sequence(code + [self.keeper] * (keep_alive and self.keeper is not None))
 
 
 def cut(code: tirx.Stmt, pace: Pace) -> tuple[list[tirx.Stmt], list[Piece]]:
-    """The declarations that its pieces share, and those in order."""
+    """Cuts code into the declarations that its pieces share, and those pieces in order."""
     parts, declarations, pieces = ir.statements(code), [], list[Piece]()
     if any(isinstance(part, tirx.Bind) for part in parts):
         parts = [code]
@@ -69,7 +69,7 @@ def cut(code: tirx.Stmt, pace: Pace) -> tuple[list[tirx.Stmt], list[Piece]]:
 
 def joined(pieces: Sequence[Piece]) -> Piece:
     return Piece(
-        ir.sequence(piece.written(packed=True, pinned=False) for piece in pieces),
+        ir.sequence(piece.written(packed=True, keep_alive=False) for piece in pieces),
         [touch for piece in pieces for touch in piece.touches],
         Cost(sum(piece.cost.cycles for piece in pieces)),
         any(piece.in_memory for piece in pieces),
@@ -84,7 +84,7 @@ def _is_unrolled(stmt: tirx.Stmt) -> bool:
 
 
 def _iterations(stmt: tirx.Stmt, pace: Pace) -> Iterator[Piece]:
-    """Of a nest of unrolled loops. Neighbours that share an instruction stay together."""
+    """Cuts a nest of unrolled loops. Neighbours that share an instruction stay together."""
     loops, body = [], stmt
     while _is_unrolled(body):
         loops.append(body)
@@ -106,7 +106,7 @@ def _iterations(stmt: tirx.Stmt, pace: Pace) -> Iterator[Piece]:
     count = prod(outer) // group
     tables = [_elements(access, grid, extents, count) for access in accesses]
     cost = cost_of(stmt, grid, pace) / count
-    body = ir.rewrite(body, _one_product_fused, "Add", "Sub") if cost.saving else body
+    body = ir.rewrite(body, _one_multiply_fused, "Add", "Sub") if cost.saving else body
     apart = _unpacked(body) if cost.saving else body
     cost = replace(cost, saving=cost.saving * (group > 1))
 
@@ -129,15 +129,17 @@ def _iterations(stmt: tirx.Stmt, pace: Pace) -> Iterator[Piece]:
 
 
 def _together(body: tirx.Stmt, accesses: Sequence[Access]) -> int:
-    """Iterations that fill a register with the narrowest of its elements, or a pair."""
+    """Counts the iterations that fill a register with the narrowest of its elements, or a pair."""
     if not all(isinstance(part, tirx.BufferStore | tirx.Bind) for part in ir.statements(body)):
         return 1
     sizes = (ir.element_size(a.buffer) for a in accesses if a.buffer is not None)
     return max(2, BANK_BYTES // min(sizes, default=BANK_BYTES))
 
 
-def _elements(access: Access, grid: Grid, extents: Sequence[int], count: int) -> np.ndarray | None:
-    """A row for each piece."""
+def _elements(
+    access: Access, grid: Values, extents: Sequence[int], count: int
+) -> np.ndarray | None:
+    """Tabulates the elements that an access touches, with a row for each piece."""
     if access.indices is None or len(access.indices) != 1 or access.scope == "local.var":
         return None
     try:
@@ -153,19 +155,19 @@ def _written_out(body: tirx.Stmt, at: Mapping[tirx.Var, int], group: int) -> tir
     return ir.loop(group, lambda lane: ir.substitute(body, {**at, last: at[last] + lane}))
 
 
-def _one_product_fused(total: tirx.Add | tirx.Sub) -> tirx.PrimExpr | None:
-    """Of two, the compiler would make a pair, and hold back all that needs either."""
+def _one_multiply_fused(total: tirx.Add | tirx.Sub) -> tirx.PrimExpr | None:
+    """Keeps LLVM from packing a sum's two multiplies, which holds back all that needs either."""
     if str(total.dtype) == "float32" and all(isinstance(x, tirx.Mul) for x in (total.a, total.b)):
-        return type(total)(total.a, helpers.ALONE.value("float32", total.b))
+        return type(total)(total.a, helpers.UNPACKED.value("float32", total.b))
     return None
 
 
 def _unpacked(body: tirx.Stmt) -> tirx.Stmt:
-    """The compiler would pair up float32 arithmetic from anywhere, and move it together."""
+    """Keeps LLVM from pairing up float32 arithmetic from anywhere, and moving it together."""
 
-    def alone(store: tirx.BufferStore) -> tirx.Stmt | None:
+    def unpacked(store: tirx.BufferStore) -> tirx.Stmt | None:
         if str(store.value.dtype) != "float32":
             return None
-        return ir.store(store.buffer, store.indices, helpers.ALONE.value("float32", store.value))
+        return ir.store(store.buffer, store.indices, helpers.UNPACKED.value("float32", store.value))
 
-    return ir.rewrite(body, alone, "BufferStore")
+    return ir.rewrite(body, unpacked, "BufferStore")

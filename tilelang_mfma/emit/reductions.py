@@ -11,8 +11,8 @@ from tilelang_mfma.arch import WAVE
 from tilelang_mfma.device import helpers, ir
 from tilelang_mfma.emit.broadcasts import register_without
 from tilelang_mfma.emit.exchanges import emit_exchange
+from tilelang_mfma.emit.items import Work
 from tilelang_mfma.emit.maps import sweep
-from tilelang_mfma.emit.steps import Work
 from tilelang_mfma.emit.storage import Storage
 from tilelang_mfma.layout.distribution import Index
 from tilelang_mfma.program.nodes import Map, Reduce
@@ -61,14 +61,14 @@ def emit_reduction(storage: Storage, node: Reduce) -> list[Work]:
     lanes = (digit for digit in loop.axes[dim].split(WAVE) if 0 < digit.stride < WAVE)
     for digit in () if all_meet_in_lds else lanes:
         code += [across_lanes(digit.stride << bit) for bit in range(digit.size.bit_length() - 1)]
-    steps = [Work(ir.sequence(code), own.effects.accesses)]
+    works = [Work(ir.sequence(code), own.effects.accesses)]
 
     if exchange := node.exchange:
         together = exchange.target
         board = ir.array("board", together.registers, wide)
-        steps.append(Work(tirx.AllocBuffer(board)))
-        steps += emit_exchange(
-            exchange, partial, board, node.place.team.rank(storage.kernel.thread)
+        works.append(Work(tirx.AllocBuffer(board)))
+        works += emit_exchange(
+            exchange, partial, board, node.place.group.rank(storage.kernel.thread)
         )
 
         def total(r: Index) -> tirx.PrimExpr:
@@ -77,7 +77,7 @@ def emit_reduction(storage: Storage, node: Reduce) -> list[Work]:
                 combine, (board[together.register([w, *place])] for w in range(together.shape[0]))
             )
 
-        steps.append(Work(every(total)))
+        works.append(Work(every(total)))
 
     result = ir.load(partial, [register])
     if not node.clear:
@@ -90,4 +90,4 @@ def emit_reduction(storage: Storage, node: Reduce) -> list[Work]:
         ir.store(body.buffer, body.indices, result),
         layout=kept,
     )
-    return [*steps, Work(sweep(storage, finish, register), finish.effects.accesses)]
+    return [*works, Work(sweep(storage, finish, register), finish.effects.accesses)]

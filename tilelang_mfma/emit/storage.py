@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from tilelang.layout import Layout
 from tvm import tirx
 
 from tilelang_mfma.device import helpers, ir
@@ -12,10 +13,10 @@ from tilelang_mfma.intrinsics.transfer import Window
 from tilelang_mfma.layout.distribution import Index
 from tilelang_mfma.layout.moves import WIDEST
 from tilelang_mfma.layout.swizzle import TileLayout, stacked
-from tilelang_mfma.layout.tir import offset_function
+from tilelang_mfma.layout.tir import offset_function, to_fragment, to_layout
 from tilelang_mfma.plan.planner import Plan
 from tilelang_mfma.program.call import Region
-from tilelang_mfma.program.nodes import effects_of
+from tilelang_mfma.program.nodes import Node, effects_of
 
 _LDS_AT = helpers.define("lds_at")
 """Stands for a tile's address until the end, since TileLang would inline one that it understood."""
@@ -30,8 +31,15 @@ class Storage:
         tile = self.plan.tiles.get(buffer.data)
         return None if tile is None else tile.layout
 
+    def layout(self, buffer: tirx.Buffer) -> Layout | None:
+        """Gives the buffer's layout in TileLang's form, or None if it lies row by row."""
+        if buffer in self.arrays:
+            return to_fragment(self.plan.fragments[buffer], ir.shape_of(buffer))
+        tile = self.tile_layout(buffer)
+        return to_layout(tile, ir.shape_of(buffer)[:-2]) if tile else self.kernel.layout_of(buffer)
+
     def offset(self, tile: tirx.Buffer) -> Callable[..., Index]:
-        """From indices to the offset in elements."""
+        """Gives the function from indices to the offset in elements."""
         if (layout := self.kernel.layout_of(tile)) is not None:
             return offset_function(layout)
         return stacked(ir.shape_of(tile), self.tile_layout(tile))
@@ -39,8 +47,10 @@ class Storage:
     def window(self, region: Region) -> Window:
         return Window(region.buffer, region.origin, self.offset(region.buffer))
 
-    def in_own_registers(self, code: Any) -> Any:
-        """A plain statement's subscripts name a register, whichever thread has that element."""
+    def in_own_registers(self, node: Node, code: Any) -> Any:
+        """Makes a plain statement's subscripts name registers, whichever thread has the element."""
+        if not any(access.in_fragment for access in node.effects.accesses):
+            return code
 
         def register(buffer: tirx.Buffer) -> ir.Redirect:
             return lambda at: (self.arrays[buffer], [self.plan.fragments[buffer].locate(at)[1]])
@@ -53,7 +63,7 @@ class Storage:
         return taken.start + (self.kernel.row * (len(taken) // copies) if copies > 1 else 0)
 
     def around(self, body: tirx.Stmt) -> tirx.Stmt:
-        """Declare everything, and lay out the accesses to LDS that are not helpers' already."""
+        """Declares everything, and lays out the accesses to LDS that are not helpers' already."""
         plan, allocated = self.plan, {buffer.data for buffer in self.kernel.root.alloc_buffers}
         buffers = effects_of(plan.nodes).buffers
 
@@ -68,22 +78,25 @@ class Storage:
         private = {b.data: b for b in buffers if ir.is_private(b) and b.data not in declared}
         head = [tirx.AllocBuffer(array) for array in (*self.arrays.values(), *private.values())]
         starts = {data: self._start(data) for data in plan.spaces}
-        end: Index = plan.lds_bytes
+        occupancy = plan.budget.occupancy  # With its whole share of LDS, no further workgroup fits.
+        end: Index = plan.budget.lds_bytes if occupancy else plan.lds_bytes
         for data, size in self.kernel.dynamic_tiles.items():
             starts[data], end = end, end + (size + WIDEST - 1) // WIDEST * WIDEST
-        if starts:
+        if starts or occupancy:
             lds = tirx.decl_buffer([end], "uint8", "buf_dyn_shmem", scope="shared.dyn")
             head.append(tirx.AllocBuffer(lds))
             head += [
                 tirx.Bind(data, _LDS_AT.value("handle", lds, at)) for data, at in starts.items()
             ]
+        if occupancy:
+            head.append(helpers.WAVES_PER_SIMD[plan.budget.waves_per_simd](lds))
         return ir.sequence([*head, body])
 
 
 def fold_lds_addresses(function: tirx.PrimFunc) -> tirx.PrimFunc:
-    """Add a tile's offset to the address of all LDS, not to a pointer.
+    """Adds a tile's offset to the address of all LDS, not to a pointer.
 
-    The compiler does not fold the latter, and would convert the pointer anew on every trip.
+    LLVM does not fold the latter, and would convert the pointer anew on every iteration.
     """
     binds = ir.nodes(function.body, tirx.Bind)
     tiles = {b.var: list(b.value.args)[1:] for b in binds if _LDS_AT.is_called_by(b.value)}

@@ -218,11 +218,11 @@ class MatrixCoreIntrinEmitter:
                 start = one_slice.counts[self._tiling.problem.k_dim(side)] * (
                     0 if k_inner is None else k_inner
                 )
-                sources.append(nest.Held(buffer, self._operand(side, buffer), start))
+                sources.append(nest.InRegisters(buffer, self._operand(side, buffer), start))
             else:
-                sources.append(nest.Held(_checked(buffer, one_slice), one_slice))
-        for product in ir.statements(self.multiply(sources, _checked(C_local_buf, self._tiling.c))):
-            builder.evaluate(product.value)
+                sources.append(nest.InRegisters(_checked(buffer, one_slice), one_slice))
+        for mfma in ir.statements(self.multiply(sources, _checked(C_local_buf, self._tiling.c))):
+            builder.evaluate(mfma.value)
 
     def multiply(
         self,

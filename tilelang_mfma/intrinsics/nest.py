@@ -6,8 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
-from itertools import groupby
-from itertools import product as pairs
+from itertools import groupby, product
 from math import lcm
 
 import numpy as np
@@ -17,7 +16,7 @@ from tilelang_mfma.arch import LDS_LATENCY
 from tilelang_mfma.device import helpers, ir
 from tilelang_mfma.device.formats import F16, SCALE_BLOCK
 from tilelang_mfma.intrinsics.catalogue import INSTRUCTIONS, MIXED, Instruction
-from tilelang_mfma.intrinsics.tiling import Problem, Product, Step, Tiling
+from tilelang_mfma.intrinsics.tiling import KStep, Mfma, Problem, Tiling
 from tilelang_mfma.intrinsics.transfer import Transfer, Window
 from tilelang_mfma.layout.distribution import Distribution, Index
 from tilelang_mfma.layout.moves import Move, Pattern
@@ -39,7 +38,7 @@ _WRAPPERS = {instruction: _wrapper(instruction) for instruction in INSTRUCTIONS}
 
 
 @dataclass(frozen=True, eq=False)
-class Held:
+class InRegisters:
     """An operand in registers. Its part of K starts `start` registers along that axis."""
 
     buffer: tirx.Buffer
@@ -47,8 +46,8 @@ class Held:
     start: Index = 0
 
 
-Source = Held | Window
-Part = tuple[int, Step, int]
+Source = InRegisters | Window
+OperandSlice = tuple[int, KStep, int]
 """What one instruction takes of an operand: the operand's number, the step along K, and a block."""
 
 
@@ -77,7 +76,7 @@ class Packing:
 
 
 @dataclass(frozen=True, eq=False)
-class Multiplication:
+class MfmaCode:
     """One MFMA."""
 
     code: tirx.Stmt
@@ -96,18 +95,20 @@ class Nest:
     ) -> None:
         self.tiling, self._c, self._thread = tiling, c, thread
         self._used = cache(self._count_used)
-        self._held: dict[tuple[int, int], Held] = {}
+        self._held: dict[tuple[int, int], InRegisters] = {}
         self._transfers: dict[tuple[int, int], Transfer] = {}
         """By operand and segment of K."""
         for operand, source in enumerate(sources):
             for segment in range(len(tiling.segments)):
                 self._held[operand, segment] = (
-                    source if isinstance(source, Held) else self._stage(operand, segment, source)
+                    source
+                    if isinstance(source, InRegisters)
+                    else self._stage(operand, segment, source)
                 )
-        self._packed: dict[Part, tirx.Buffer] = {}
-        self._users: dict[Part, list[int]] = {}
-        for number, product in enumerate(tiling.products()):
-            for part in self._parts(product):
+        self._packed: dict[OperandSlice, tirx.Buffer] = {}
+        self._users: dict[OperandSlice, list[int]] = {}
+        for number, mfma in enumerate(tiling.mfmas()):
+            for part in self._parts(mfma):
                 self._users.setdefault(part, []).append(number)
 
     @property
@@ -117,7 +118,7 @@ class Nest:
 
     def share(self, staged: Mapping[Transfer, tirx.Buffer]) -> None:
         """Take these in place of its own transfers that do the same. It must come before use."""
-        for (key, own), (other, registers) in pairs(self._transfers.items(), staged.items()):
+        for (key, own), (other, registers) in product(self._transfers.items(), staged.items()):
             if own.is_like(other):
                 self._transfers[key] = other
                 self._held[key] = replace(self._held[key], buffer=registers)
@@ -134,7 +135,7 @@ class Nest:
                 pack = helpers.PACK[helpers.register_slice(ir.element_size(held), count, stride)]
                 yield Packing(operand, words, pack(words, held, register), self._users[part])
 
-    def _is_packable(self, part: Part) -> bool:
+    def _is_packable(self, part: OperandSlice) -> bool:
         """Whether it is read from LDS, a narrow number to an element, and multiplied as it is."""
         (operand, step, _), problem = part, self.tiling.problem
         return (
@@ -147,39 +148,39 @@ class Nest:
         )
 
     @cached_property
-    def products(self) -> list[Multiplication]:
+    def mfmas(self) -> list[MfmaCode]:
         found = []
-        for number, product in enumerate(self.tiling.products()):
-            parts = self._parts(product)
+        for number, mfma in enumerate(self.tiling.mfmas()):
+            parts = self._parts(mfma)
             masks = [m for p in parts if self._users[p][0] == number for m in self._masks(*p)]
             operands = [
                 (self._held[key].buffer, self._registers(*part))
                 for part in parts
                 if (key := (part[0], part[1].segment)) not in self._transfers
             ]
-            depth = [*range(product.step.instruction.depth)]
+            depth = [*range(mfma.step.instruction.depth)]
             operands += [(self._packed[part], depth) for part in parts if part in self._packed]
-            result = self._c, self._results(product).registers
-            code = ir.sequence([*masks, self._multiply(product)])
-            found.append(Multiplication(code, operands, result, bool(masks)))
+            result = self._c, self._results(mfma).registers
+            code = ir.sequence([*masks, self._multiply(mfma)])
+            found.append(MfmaCode(code, operands, result, bool(masks)))
         return found
 
     @cached_property
     def reads(self) -> list[Read]:
         return sorted(self._reads(), key=lambda read: min(read.users))
 
-    def _parts(self, product: Product) -> list[Part]:
+    def _parts(self, mfma: Mfma) -> list[OperandSlice]:
         problem = self.tiling.problem
-        return [(i, product.step, product.blocks[problem.side(i)]) for i in problem.operands]
+        return [(i, mfma.step, mfma.blocks[problem.side(i)]) for i in problem.operands]
 
-    def _results(self, product: Product) -> Move:
+    def _results(self, mfma: Mfma) -> Move:
         tiling, x = self.tiling, self.tiling.x_side
-        first, strides = tiling.result_position(product.blocks[x]), tiling.c.strides
+        first, strides = tiling.result_position(mfma.blocks[x]), tiling.c.strides
         left = len(range(first, tiling.c.counts[x], tiling.interleave))
         return Move(
-            first * strides[x] + product.blocks[1 - x] * strides[1 - x],
+            first * strides[x] + mfma.blocks[1 - x] * strides[1 - x],
             strides[x] * tiling.interleave,
-            min(product.step.instruction.results, left),
+            min(mfma.step.instruction.results, left),
         )
 
     def _reads(self) -> Iterator[Read]:
@@ -198,17 +199,21 @@ class Nest:
     def in_order(self) -> tirx.Stmt:
         """The whole GEMM, each read a little ahead of its use."""
         body = [tirx.AllocBuffer(registers) for registers in self.staged.values()]
-        body += [stmt for transfer in self.staged for stmt in (transfer.declare(), transfer.aim())]
+        body += [
+            stmt
+            for transfer in self.staged
+            for stmt in (transfer.declare(), transfer.compute_addresses())
+        ]
         reads = self.reads[::-1]
-        for number, product in enumerate(self.products):
+        for number, mfma in enumerate(self.mfmas):
             while reads and min(reads[-1].users) <= number + _LOOKAHEAD:
                 body.append(reads.pop().issue())
             if number == 0 and self.tiling.cycles <= LDS_LATENCY and self.reads:
-                body.append(helpers.KEEP_ORDER())  # The compiler would wait for each in turn.
-            body.append(product.code)
+                body.append(helpers.SCHED_BARRIER())  # The compiler would wait for each in turn.
+            body.append(mfma.code)
         return ir.sequence(body)
 
-    def _stage(self, operand: int, segment: int, window: Window) -> Held:
+    def _stage(self, operand: int, segment: int, window: Window) -> InRegisters:
         problem, distribution = self.tiling.problem, self.tiling.operand(operand, segment)
         start = problem.stored(operand, self.tiling.segments[segment].start)
         self._transfers[operand, segment] = Transfer(
@@ -218,29 +223,29 @@ class Nest:
             transposed_reads=problem.arch.transposed_reads,
         )
         name, dtype = f"{window.buffer.name}_regs", window.buffer.dtype
-        return Held(ir.array(name, distribution.registers, dtype), distribution)
+        return InRegisters(ir.array(name, distribution.registers, dtype), distribution)
 
     def _count_used(self, operand: int, segment: int) -> int:
         part = self.tiling.segments[segment]
         return part.axes[operand].used(self.tiling.problem.stored(operand, part.extent))
 
-    def _positions(self, operand: int, step: Step) -> range:
+    def _positions(self, operand: int, step: KStep) -> range:
         """The step's registers along K, less those that are padding in every lane."""
         stored = self.tiling.problem.stored
         end = stored(operand, step.position + step.instruction.depth)
         start = step.position // SCALE_BLOCK if operand >= 2 else stored(operand, step.position)
         return range(start, min(end, self._used(operand, step.segment)))
 
-    def _place(self, operand: int, step: Step, block: int, position: int) -> tuple[Index, int]:
+    def _place(self, operand: int, step: KStep, block: int, position: int) -> tuple[Index, int]:
         """The register at this position along K, and the stride to the next one."""
         held, k_dim = self._held[operand, step.segment], self.tiling.problem.k_dim(operand)
         outer, k = held.distribution.strides[1 - k_dim], held.distribution.strides[k_dim]
         return block * outer + (held.start + position) * k, k
 
-    def _registers(self, operand: int, step: Step, block: int) -> list[int]:
+    def _registers(self, operand: int, step: KStep, block: int) -> list[int]:
         return [self._place(operand, step, block, p)[0] for p in self._positions(operand, step)]
 
-    def _masks(self, operand: int, step: Step, block: int) -> Iterator[tirx.Stmt]:
+    def _masks(self, operand: int, step: KStep, block: int) -> Iterator[tirx.Stmt]:
         """Zero what lies beyond K. Both sides need it, as zero times NaN is NaN."""
         problem, segment = self.tiling.problem, self.tiling.segments[step.segment]
         axis, extent = segment.axes[operand], problem.stored(operand, segment.extent)
@@ -260,36 +265,36 @@ class Nest:
                 buffer = self._held[operand, step.segment].buffer
                 yield helpers.ZERO_UNLESS[part](buffer, register, keep)
 
-    def _multiply(self, product: Product) -> tirx.Stmt:
-        tiling, step = self.tiling, product.step
+    def _multiply(self, mfma: Mfma) -> tirx.Stmt:
+        tiling, step = self.tiling, mfma.step
         problem, instruction = tiling.problem, step.instruction
         sides = (tiling.x_side, 1 - tiling.x_side)
         types: list[object] = []
         arguments: list[object] = []
         for side in sides:
             positions = self._positions(side, step)
-            register, stride = self._place(side, step, product.blocks[side], positions.start)
+            register, stride = self._place(side, step, mfma.blocks[side], positions.start)
             array = self._held[side, step.segment].buffer
-            if (words := self._packed.get((side, step, product.blocks[side]))) is not None:
+            if (words := self._packed.get((side, step, mfma.blocks[side]))) is not None:
                 array, register, stride = words, 0, 1
             part = helpers.register_slice(problem.size(side), len(positions), stride)
             types.append(_widened(part, problem, side))
             arguments += [array, register]
 
-        sums = self._results(product)
+        sums = self._results(mfma)
         types.append(helpers.register_slice(instruction.accumulator.size, sums.count, sums.stride))
         arguments += [self._c, sums.register]
 
         if MIXED in instruction.kinds:
             types += [problem.formats[side].selector for side in sides]
         if problem.scales_while_widening:
-            block, position = product.blocks[problem.side(2)], self._positions(2, step).start
+            block, position = mfma.blocks[problem.side(2)], self._positions(2, step).start
             arguments += [self._held[2, 0].buffer, self._place(2, step, block, position)[0]]
         for operand in (side + 2 for side in sides if instruction.scaled):
             # Up to four neighbouring scales share a register, and the instruction picks the byte.
             run = min(tiling.segments[0].axes[operand].run(1), 4)
             word, byte = divmod(problem.stored(operand, step.position), run)
-            register, stride = self._place(operand, step, product.blocks[operand - 2], word * run)
+            register, stride = self._place(operand, step, mfma.blocks[operand - 2], word * run)
             count = min(run, self._used(operand, 0) - word * run)
             types += [helpers.register_slice(1, count, stride), byte]
             arguments += [self._held[operand, 0].buffer, register]
@@ -324,7 +329,7 @@ def multiply(
         moved: list[Source] = []
         for operand, source in enumerate(sources):
             distance = problem.stored(operand, stride)
-            if isinstance(source, Held):
+            if isinstance(source, InRegisters):
                 moved.append(replace(source, start=trip * (distance // first.axes[operand].width)))
             else:
                 moved.append(source.moved(problem.k_dim(operand), trip * distance))

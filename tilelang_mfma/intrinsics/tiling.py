@@ -130,7 +130,7 @@ class Segment:
 
 
 @dataclass(frozen=True)
-class Step:
+class KStep:
     """One instruction's worth of K: each lane's numbers from `position` on, within a segment."""
 
     instruction: Instruction
@@ -139,10 +139,10 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Product:
+class Mfma:
     """One instruction, on block `blocks[0]` of A and block `blocks[1]` of B."""
 
-    step: Step
+    step: KStep
     blocks: tuple[int, int]
 
 
@@ -200,15 +200,15 @@ class Tiling:
         return self.segments[0].axes[0].width // self.instructions[0].groups
 
     @cached_property
-    def steps(self) -> tuple[Step, ...]:
+    def k_steps(self) -> tuple[KStep, ...]:
         """A lone accumulator keeps to one opcode, on zero-extended operands, if that is as fast.
 
         An MFMA must wait for an accumulator that another opcode wrote. Among several accumulators,
         the others' MFMAs fill that wait, and the zeros' registers and moves would cost more.
         """
-        first, *rest = self._shallowest_steps
+        first, *rest = self._shallowest_k_steps
         if not rest or self.problem.arch.forwards_across_opcodes or self.blocks != (1, 1):
-            return self._shallowest_steps
+            return self._shallowest_k_steps
         deep = first.instruction
         return first, *(
             replace(step, instruction=deep)
@@ -219,15 +219,15 @@ class Tiling:
         )
 
     @cached_property
-    def _shallowest_steps(self) -> tuple[Step, ...]:
+    def _shallowest_k_steps(self) -> tuple[KStep, ...]:
         return tuple(step for index in range(len(self.segments)) for step in self._steps(index))
 
     @property
     def depth(self) -> int:
         """Numbers along K that a lane fetches of each block."""
-        return sum(step.instruction.depth for step in self._shallowest_steps)
+        return sum(step.instruction.depth for step in self._shallowest_k_steps)
 
-    def _steps(self, index: int) -> Iterator[Step]:
+    def _steps(self, index: int) -> Iterator[KStep]:
         segment, formats = self.segments[index], self.problem.formats
         left = max(
             f.numbers(axis.used(f.stored(segment.extent)))
@@ -238,7 +238,7 @@ class Tiling:
             instruction = self.instructions[0]
             if left < instruction.depth:
                 instruction = min(self.instructions, key=lambda i: self._tail_cost(i, left))
-            yield Step(instruction, index, position)
+            yield KStep(instruction, index, position)
             position, left = position + instruction.depth, left - instruction.depth
 
     def _tail_cost(self, instruction: Instruction, left: int) -> tuple[int, int, int]:
@@ -251,7 +251,7 @@ class Tiling:
     @property
     def cycles(self) -> int:
         """Matrix-core cycles in each wave."""
-        per_block = sum(self._cycles(step.instruction) for step in self._shallowest_steps)
+        per_block = sum(self._cycles(step.instruction) for step in self._shallowest_k_steps)
         return per_block * self.blocks[0] * self.blocks[1]
 
     @property
@@ -262,29 +262,29 @@ class Tiling:
     @property
     def is_long(self) -> bool:
         """Whether a wave has so many instructions that K must become a loop."""
-        return len(self.steps) * self.blocks[0] * self.blocks[1] > _MOST_UNROLLED
+        return len(self.k_steps) * self.blocks[0] * self.blocks[1] > _MOST_UNROLLED
 
     @property
     def multiply_adds(self) -> int:
         """What all the waves compute, padding and replicas included."""
         first = self.instructions[0]
-        depth = sum(step.instruction.k for step in self.steps)
+        depth = sum(step.instruction.k for step in self.k_steps)
         blocks = self.blocks[0] * self.blocks[1] * (self.c.threads // WAVE)
         return blocks * first.m * first.columns * depth
 
-    def products(self) -> list[Product]:
+    def mfmas(self) -> list[Mfma]:
         """Ordered to use up each loaded vector soon: the side with more blocks streams by."""
         streamed = int(self.blocks[1] > self.blocks[0])
         order = []
-        for _, group in groupby(self.steps, key=self._vector):
+        for _, group in groupby(self.k_steps, key=self._vector):
             steps = list(group)
             for i in range(self.blocks[streamed]):
                 for step in steps:
                     for j in range(self.blocks[1 - streamed]):
-                        order.append(Product(step, (j, i) if streamed else (i, j)))
+                        order.append(Mfma(step, (j, i) if streamed else (i, j)))
         return order
 
-    def _vector(self, step: Step) -> tuple[int, int]:
+    def _vector(self, step: KStep) -> tuple[int, int]:
         """Steps with the same value share a 128-bit read."""
         return step.segment, step.position * self.problem.formats[0].bits // 128
 

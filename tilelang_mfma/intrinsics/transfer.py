@@ -101,7 +101,7 @@ class Transfer:
     def declare(self) -> tirx.Stmt:
         return tirx.AllocBuffer(self._bases)
 
-    def aim(self) -> tirx.Stmt:
+    def compute_addresses(self) -> tirx.Stmt:
         """Work out the addresses. It must come before the moves."""
         window = self._window
         origin = [tirx.Cast("int32", as_expr(start)) for start in window.origin]
@@ -120,12 +120,12 @@ class Transfer:
             tirx.BufferStore(self._bases, address(place), [i]) for i, place in enumerate(places)
         )
 
-    def conceal(self) -> tirx.Stmt:
+    def make_opaque(self) -> tirx.Stmt:
         """Keep the compiler from redoing the last addition of `aim` on every trip of a loop."""
         bases = self._bases
         return ir.loop(
             len(self._leaders),
-            lambda i: ir.store(bases, [i], helpers.CONCEALED.value("int32", bases[i])),
+            lambda i: ir.store(bases, [i], helpers.OPAQUE_VGPR.value("int32", bases[i])),
         )
 
     def is_like(self, other: Transfer) -> bool:

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable, Mapping
 from functools import lru_cache
 from math import gcd, prod
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from tilelang.layout import Fragment, Layout
@@ -86,16 +86,24 @@ def as_expr(index: Index) -> tirx.PrimExpr:
     return index if isinstance(index, tirx.PrimExpr) else tirx.IntImm("int32", int(index))
 
 
+class _Spread(Fragment):
+    """Remembers its distribution, which then need not be found again."""
+
+    __slots__ = ("distribution",)
+
+
 @lru_cache(maxsize=256)
 def to_fragment(distribution: Distribution, shape: tuple[int, ...] | None = None) -> Fragment:
     """`shape` may take in the padding."""
     rank = len(distribution.shape)
-    return Fragment(
+    fragment = _Spread(
         list(shape or distribution.shape),
         forward_thread_fn=lambda *at: as_expr(distribution.locate(at[:rank], *at[rank:])[0]),
         forward_index_fn=lambda *at: as_expr(distribution.locate(at)[1]),
         replicate=distribution.replicas,
     )
+    fragment.distribution = distribution
+    return fragment
 
 
 class _Stack(Layout):
@@ -175,14 +183,16 @@ def fragment_tables(fragment: Fragment) -> tuple[np.ndarray, np.ndarray]:
     return np.broadcast_to(thread, shape), np.broadcast_to(register, shape)
 
 
-def from_fragment(fragment: Fragment, team: int) -> Distribution | None:
+def from_fragment(fragment: Fragment, group_size: int) -> Distribution | None:
     """The distribution that gives each element to the same threads, if there is one.
 
     Threads of the team that the fragment does not reach become replicas.
     """
+    if isinstance(fragment, _Spread) and fragment.distribution.threads == group_size:
+        return cast(Distribution, fragment.distribution)
     thread, _ = fragment_tables(fragment)
     threads = 1 << int(thread.max()).bit_length()
-    threads = team if team % threads else threads
+    threads = group_size if group_size % threads else threads
     first, shape = thread.min(axis=0), thread.shape[1:]
     edges = (np.moveaxis(first, i, 0).reshape(n, -1)[:, 0] for i, n in enumerate(shape))
     axes = tuple(axis for axis in map(fit_axis, edges) if axis is not None)
@@ -195,5 +205,7 @@ def from_fragment(fragment: Fragment, team: int) -> Distribution | None:
     replica, *coordinates = np.indices((found.replicas, *shape))
     ours = found.locate(coordinates, replica)[0] + 0 * replica
     return (
-        Distribution(shape, axes, team) if np.array_equal(ours, np.sort(thread, axis=0)) else None
+        Distribution(shape, axes, group_size)
+        if np.array_equal(ours, np.sort(thread, axis=0))
+        else None
     )

@@ -1,4 +1,4 @@
-"""Whether some workgroups make more trips than others, as under a causal mask.
+"""Finds whether some workgroups have more iterations than others, as under a causal mask.
 
 The chip starts workgroups in order as compute units come free. If the longest come last, the other
 units idle while they finish, so such a grid is renumbered to start with them.
@@ -17,7 +17,7 @@ from tilelang_mfma.program.nodes import Gemm, Loop, Opaque, effects_of, walk
 
 
 def longest_first(program: Program) -> tuple[tirx.Var, bool] | None:
-    """The grid's axis along which the trips of the first GEMM change, and whether they rise."""
+    """Finds the grid's axis along which the first GEMM's trip count changes, and if it rises."""
     kernel, nodes = program.kernel, list(walk(program.nodes))
     loops = [node for node in nodes if isinstance(node, Loop)]
     # Workgroups that wait for one another may count on their order, and imported C++ may wait.
@@ -40,13 +40,8 @@ def _trends(
 ) -> set[int]:
     """1 if it may rise along the axis, and -1 if it may fall."""
     if isinstance(value, tirx.Var):
-        return (
-            _trends(names[value], axis, names)
-            if value in names
-            else {1}
-            if value.same_as(axis)
-            else set()
-        )
+        own = {1} if value.same_as(axis) else set()
+        return _trends(names[value], axis, names) if value in names else own
     found: set[int] = set()
     for part, scale in ir.summands(value):
         if isinstance(part, tirx.Var):

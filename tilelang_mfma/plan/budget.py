@@ -1,56 +1,140 @@
-"""The one estimate of a lane's registers."""
+"""What a workgroup may take of a compute unit: its registers and its LDS, and so its occupancy.
+
+The planner, the tuner, the advice and the operators all ask here. Counts of registers are for one
+lane, and are estimates, since LLVM allocates them.
+"""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from enum import Enum
 from math import prod
+from typing import Any
 
-from tilelang_mfma.arch import MAX_VGPRS, REGISTERS_PER_LANE, SIMDS_PER_CU, WAVE
+from tilelang_mfma.arch import BANK_BYTES, MAX_VGPRS, REGISTERS_PER_LANE, SIMDS_PER_CU, WAVE, Arch
 from tilelang_mfma.layout.distribution import ceil_div
+from tilelang_mfma.program.kernel import Kernel
 
 LIMIT = "TILELANG_MFMA_MAX_REGISTERS"
-_MOST_IN_A_FRAGMENT = 2048
-_FOR_ADDRESSES = 24
+_MOST_IN_A_FRAGMENT = 4 * REGISTERS_PER_LANE
+FOR_ADDRESSES = 24
 _FOR_OPERANDS = 24
 """The least that a GEMM reads ahead."""
+FOR_VALUES = 16
+"""For what a loop's elementwise statements load an iteration ahead."""
+_ITERATIONS_PER_TILE = 4
+"""A loop needs so many for each tile that it keeps in flight in registers."""
+
+
+class Concession(Enum):
+    """What a plan gives up to fit LDS, in the order in which it does so."""
+
+    SHARED_BYTES = "a loop's tiles share bytes, with barriers between their uses"
+    NO_WAVES_ALONG_K = "no GEMM splits K among its waves"
+    SINGLE_BUFFERING = "no tile is multi-buffered"
+    CHUNKED_COPIES = "a fragment's LDS copy lasts for one statement, and goes in chunks"
+    NESTED_CHUNKS = "a statement that writes several such copies nests their chunks"
 
 
 def registers(shape: Sequence[int], size: int, threads: int = 1) -> int:
-    """What each thread takes to hold its share of these elements."""
-    return ceil_div(prod(shape) * size, 4 * threads)
+    """Counts the registers that each thread needs for its share of these elements."""
+    return ceil_div(prod(shape) * size, BANK_BYTES * threads)
 
 
-def available(threads: int) -> int:
-    """What a lane may use if the workgroup is to fit on a compute unit."""
-    return REGISTERS_PER_LANE // ceil_div(threads, WAVE * SIMDS_PER_CU)
+def fits_vgprs(held: int) -> bool:
+    """Whether a loop that holds so many needs no AGPRs, which leaves room for a second wave."""
+    return held + FOR_ADDRESSES <= MAX_VGPRS
 
 
-def spilled(threads: int, held: int) -> int:
-    return max(0, held - min(available(threads), MAX_VGPRS))
+@dataclass(frozen=True)
+class Budget:
+    arch: Arch
+    threads: int
+    occupancy: int | None = None
+    """The workgroups on a compute unit, if the user chose. Otherwise one has to fit."""
+    concessions: frozenset[Concession] = frozenset()
 
+    @staticmethod
+    def asked(kernel: Kernel, occupancy: Any) -> Budget:
+        """Makes the kernel's budget, and refuses an occupancy that its threads rule out."""
+        budget = Budget(kernel.arch, kernel.threads * kernel.row_count)
+        if occupancy is None:
+            return budget
+        budget, most = replace(budget, occupancy=int(occupancy)), budget.workgroups(0, 0)
+        if int(occupancy) > most:
+            raise budget._refusal(f"a compute unit has wave slots for {most}", "use fewer threads")
+        if kernel.dynamic_tiles:
+            raise budget._refusal("a tile's size is not known", "give each tile a constant shape")
+        if budget.threads < WAVE:
+            raise budget._refusal("only whole waves' registers can be bounded", "use more threads")
+        return budget
 
-def for_prefetch(threads: int, accumulators: int) -> int:
-    return available(threads) - accumulators - _FOR_ADDRESSES - _FOR_OPERANDS
+    @property
+    def registers(self) -> int:
+        return self.arch.registers_per_lane(self.threads, self.occupancy or 1)
 
+    @property
+    def waves_per_simd(self) -> int:
+        return ceil_div((self.occupancy or 1) * ceil_div(self.threads, WAVE), SIMDS_PER_CU)
 
-def for_operands(threads: int, held: int) -> int:
-    """What is left for reads in flight. AGPRs count only if the kernel needs them anyway."""
-    most = available(threads) if not leaves_half(held) else min(available(threads), MAX_VGPRS)
-    return most - held - _FOR_ADDRESSES
+    @property
+    def lds_bytes(self) -> int:
+        return self.arch.lds_per_workgroup(self.occupancy or 1)
 
+    def workgroups(self, lds_bytes: int, registers: int) -> int:
+        """Counts the workgroups that share a compute unit, if each takes so much."""
+        fit = self.arch.workgroups_per_cu(self.threads, lds_bytes, registers)
+        return min(fit, self.occupancy or fit)
 
-def leaves_room(threads: int, held: int) -> bool:
-    """Whether a loop that holds so many can still read operands ahead, with VGPRs alone."""
-    return not spilled(threads, held + _FOR_ADDRESSES + _FOR_OPERANDS)
+    def lds_at_same_occupancy(self, lds_bytes: int, registers: int) -> int:
+        """Gives the bytes to which a workgroup's LDS can grow before one fewer fits."""
+        workgroups = max(1, self.workgroups(lds_bytes, registers))
+        return max(lds_bytes, self.arch.lds_per_workgroup(workgroups))
 
+    def spilled(self, held: int) -> int:
+        """Counts those of so many registers that the VGPRs cannot hold."""
+        return max(0, held - min(self.registers, MAX_VGPRS))
 
-def leaves_half(held: int) -> bool:
-    """Whether a second wave would fit on the SIMD."""
-    return held + _FOR_ADDRESSES <= REGISTERS_PER_LANE // 2
+    def needed(self, held: int) -> int:
+        """Adds the least that a GEMM loop needs beside the registers that it holds throughout."""
+        return held + FOR_ADDRESSES + _FOR_OPERANDS
+
+    def for_operands(self, held: int) -> int:
+        """Gives what is left for LDS reads in flight. AGPRs count only if they are in use."""
+        most = min(self.registers, MAX_VGPRS) if fits_vgprs(held) else self.registers
+        return most - held - FOR_ADDRESSES
+
+    def prefetch_distance(self, stages: int, accumulators: int, tile: int, iterations: int) -> int:
+        """Counts the tiles that a loop can keep in flight, if each takes `tile` registers."""
+        room = min(self.registers - self.needed(accumulators), MAX_VGPRS // 2) // max(tile, 1)
+        return max(1, min(stages - 1, room - 1, iterations // _ITERATIONS_PER_TILE))
+
+    def check_lds(self, used: int) -> None:
+        if used <= self.lds_bytes:
+            return
+        needs = f"the kernel needs {used} bytes of LDS ({used / 1024:g} KiB)"
+        cure, most = "use smaller tiles, or keep an operand in a fragment", self.lds_bytes
+        if self.occupancy:
+            raise self._refusal(f"{needs}, and each may have {most}", cure)
+        raise ValueError(f"{needs}, but {self.arch.name} has {most} ({most // 1024} KiB): {cure}")
+
+    def check_registers(self, needed: int) -> None:
+        """Refuses an occupancy that leaves too few. Without one, the kernel may spill instead."""
+        if self.occupancy and needed > self.registers:
+            reason = f"a lane needs about {needed} registers, and may have {self.registers}"
+            raise self._refusal(reason, "use smaller tiles")
+
+    def _refusal(self, reason: str, cure: str) -> ValueError:
+        return ValueError(
+            f"an occupancy of {self.occupancy} workgroups of {self.threads} threads cannot be had "
+            f"on {self.arch.name}, because {reason}: ask for fewer workgroups, or {cure}"
+        )
 
 
 def check_fragment(name: str, count: int) -> None:
+    """Refuses a fragment that would spill so many registers that LLVM takes minutes."""
     text = os.environ.get(LIMIT, str(_MOST_IN_A_FRAGMENT))
     if not text.isdecimal():
         raise ValueError(f"{LIMIT} is {text!r}: give a number of registers, or 0 for no limit")

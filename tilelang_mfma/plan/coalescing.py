@@ -1,7 +1,7 @@
-"""Whole cache lines for a fragment that is loaded once, or stored once.
+"""Coalesces the prologue's loads and the epilogue's stores of a fragment, through LDS.
 
 In an MFMA layout, neighbouring lanes hold different rows, so one access touches up to 32 lines and
-uses a part of each. Where that costs more than a trip through LDS, the tensor meets a copy of the
+uses a part of each. Where that costs more than a pass through LDS, the tensor meets a copy of the
 fragment in which neighbouring lanes hold neighbouring vectors:
 
     if i < n: Out[i, j] = out[i, j] * 2    ->    if i < n: values[i, j] = out[i, j] * 2
@@ -25,6 +25,7 @@ from tilelang_mfma.layout.distribution import Axis, Distribution, ceil_div, regi
 from tilelang_mfma.layout.exchange import Rounds, rounds
 from tilelang_mfma.layout.moves import WIDEST, Pattern
 from tilelang_mfma.plan import budget, lds
+from tilelang_mfma.plan.budget import Budget
 from tilelang_mfma.program.effects import Effects
 from tilelang_mfma.program.model import Program
 from tilelang_mfma.program.nodes import Block, Convert, Exchange, Loop, Map, Node, expand, walk
@@ -54,7 +55,7 @@ class _Rows:
     """Elements from one row to the next."""
 
     def cycles(self, loop: Distribution) -> float:
-        """That a workgroup's accesses take."""
+        """Estimates the cycles that a workgroup's accesses take."""
         width = gcd(loop.axes[self.dim].run(loop.shape[self.dim]), WIDEST // self.size)
         width = width if loop.order[-1] == self.dim else 1
         at = [index[:WAVE, 0].astype(np.int64) for index in Pattern(loop).table()]
@@ -74,18 +75,19 @@ class _Rows:
 
 def coalesced(
     program: Program,
+    limits: Budget,
     nodes: Sequence[Node],
     fragments: MutableMapping[tirx.Buffer, Distribution],
     spaces: Mapping[tirx.Var, lds.Space],
 ) -> tuple[Node, ...]:
-    """Adds the copies to `fragments`."""
-    splitter, once = _Splitter(program, nodes, fragments, spaces), {*_once(program, nodes)}
+    """Splits each load or store where that pays, and adds the copies to `fragments`."""
+    splitter, once = _Splitter(program, limits, nodes, fragments, spaces), {*_once(program, nodes)}
     parts = {n: splitter.split(n, at) for at, n in enumerate(walk(nodes)) if n in once}
     return expand(nodes, lambda node: parts.get(node) or [node])
 
 
 def _once(program: Program, nodes: Sequence[Node]) -> Iterator[Map]:
-    """The loops over a matrix that all threads come to, and at most once."""
+    """Yields the loops over a matrix that all threads come to, and at most once."""
     for node in nodes:
         if isinstance(node, Block):
             if not (isinstance(node, Loop) or program.uniformity.diverges(node)):
@@ -93,14 +95,14 @@ def _once(program: Program, nodes: Sequence[Node]) -> Iterator[Map]:
         elif (
             type(node) is Map
             and len(node.variables) == 2
-            and node.place.team.everyone
+            and node.place.group.everyone
             and all(map(ir.is_movable, node.effects.buffers))
         ):
             yield node
 
 
 def _lives(nodes: Sequence[Node]) -> dict[tirx.Buffer, range]:
-    """Of fragments, in positions of `walk`. One that a loop uses lasts throughout it."""
+    """Finds fragments' live ranges, in positions of `walk`. One in a loop lasts throughout it."""
     lives: dict[tirx.Buffer, range] = {}
     for at, node in enumerate(walk(nodes)):
         within = [*walk([node])] if isinstance(node, Loop) else [node]
@@ -114,11 +116,12 @@ class _Splitter:
     def __init__(
         self,
         program: Program,
+        limits: Budget,
         nodes: Sequence[Node],
         fragments: MutableMapping[tirx.Buffer, Distribution],
         spaces: Mapping[tirx.Var, lds.Space],
     ) -> None:
-        self._program, self._kernel = program, program.kernel
+        self._program, self._kernel, self._limits = program, program.kernel, limits
         self._fragments, self._spaces, self._lives = fragments, spaces, _lives(nodes)
         needs = (self._registers(node.effects.fragments) for node in walk(nodes))
         self._most = max([_SPARE_REGISTERS, *needs])
@@ -213,9 +216,9 @@ class _Splitter:
     def _route(
         self, source: Distribution, target: Distribution, size: int, at: int, saving: float
     ) -> Rounds | None:
-        """If it costs fewer cycles than are saved, and neither registers nor a workgroup."""
+        """Finds a route that costs fewer cycles than are saved, and no registers or occupancy."""
         whole = prod(source.shape) * size
-        room = lds.spare(self._kernel, self._spaces, range(at, at + 1), self._most)
+        room = lds.spare(self._kernel, self._limits, self._spaces, range(at, at + 1), self._most)
         if room * 4 < whole or saving <= _ROUND_CYCLES:
             return None
         route = rounds(source, target, size, room, self._kernel.arch)

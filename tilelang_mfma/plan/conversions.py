@@ -1,7 +1,7 @@
-"""Give each node its layout, and bring it each fragment as it needs it.
+"""Gives each node its layout, and brings it each fragment as it needs it.
 
 A fragment that lies otherwise is converted, outside every loop that does not change it. Where no
-layout would do, as for a subscript that is looked up, the node works on a mirror of it in LDS.
+layout would do, as for a subscript that is looked up, the node works on an LDS copy of it.
 """
 
 from __future__ import annotations
@@ -15,8 +15,8 @@ from tvm import tirx
 from tilelang_mfma.arch import LDS_LATENCY, WAVE, Arch
 from tilelang_mfma.device import ir
 from tilelang_mfma.layout.distribution import Axis, Distribution, Index
-from tilelang_mfma.plan.bands import Bands, inner_loops, known_beforehand, only_element
-from tilelang_mfma.plan.gemm import reasons
+from tilelang_mfma.plan.budget import Budget, Concession
+from tilelang_mfma.plan.chunks import Chunks, inner_loops, known_beforehand, only_element
 from tilelang_mfma.plan.graph import Graph, subscripts_of
 from tilelang_mfma.plan.layouts import Layouts, Use
 from tilelang_mfma.program.call import Region
@@ -34,11 +34,12 @@ from tilelang_mfma.program.nodes import (
     Reduce,
     effects_of,
 )
+from tilelang_mfma.tileop.tilings import reasons
 
 _FEW_PARTS = 8
 """Reading so many from LDS takes less time than combining them by shuffles that use LDS too."""
 _MOST_GROWTH = 4
-"""A fragment is mirrored rather than converted, if its registers would grow more."""
+"""A fragment is copied to LDS rather than converted, if its registers would grow more."""
 
 
 @dataclass(frozen=True)
@@ -63,14 +64,12 @@ class _Level:
 
 class Converter:
     def __init__(
-        self, program: Program, graph: Graph, layouts: Layouts, room: int | None, nests: bool
+        self, program: Program, graph: Graph, layouts: Layouts, budget: Budget, room: int
     ) -> None:
-        """With a `room`, mirrors last for just one node, and keep within so many bytes.
-
-        If it `nests`, a node may write several fragments in bands, whose rounds multiply.
-        """
-        self._nests = nests
-        self._program, self._graph, self._layouts, self._room = program, graph, layouts, room
+        """`room` is the LDS that the user's tiles leave, for copies that go in chunks."""
+        self._program, self._graph, self._layouts = program, graph, layouts
+        self._room = room if Concession.CHUNKED_COPIES in budget.concessions else None
+        self._nests = Concession.NESTED_CHUNKS in budget.concessions
         self._levels: list[_Level] = []
         self.fragments = {b: layouts.of[fragment] for b, fragment in graph.fragments.items()}
         self.conversions: list[Conversion] = []
@@ -92,8 +91,8 @@ class Converter:
         return self._map(node) if isinstance(node, Map) else [node]
 
     def _gemm(self, node: Gemm) -> list[Node]:
-        product, after = self._graph.gemms[node], list[Node]()
-        tiling = self._layouts.tilings[product]
+        use, after = self._graph.gemms[node], list[Node]()
+        tiling = self._layouts.tilings[use]
 
         def fitted(region: Region, wanted: Distribution, role: str) -> Region:
             buffer, reason = region.buffer, f"a GEMM needs it as {role} in another layout"
@@ -110,13 +109,13 @@ class Converter:
             for index, region in enumerate(node.call.operands)
         ]
         call = node.call.replacing(operands, fitted(node.call.c, tiling.c, "C"))
-        return [Gemm(node.place, call, tiling, reasons(product.request, tiling)), *after]
+        return [Gemm(node.place, call, tiling, reasons(use.request, tiling)), *after]
 
     def _map(self, node: Map) -> list[Node]:
         sweep, after = self._graph.sweeps[node], list[Node]()
         loop = self._layouts.of[sweep]
         places: dict[tuple[tirx.Buffer, object], ir.Redirect] = {}
-        bands: list[Bands] = []
+        chunks: list[Chunks] = []
         for use in (use for use in sweep.uses if (use.fragment.key, use.subscripts) not in places):
             buffer = use.fragment.key
             writes = buffer.data in node.effects.writes
@@ -127,20 +126,20 @@ class Converter:
             reason = "an elementwise loop needs it in another layout"
             if wanted is None:
                 reason = "a loop reads elements that other threads hold"
-            banded = wanted is None and self._band_length(node, buffer)
+            chunked = wanted is None and self._chunk_length(node, buffer)
             if wanted == self.fragments[buffer]:
                 place = ir.onto(buffer)
             elif (
                 writes
-                and banded
-                and (self._nests or not bands)
+                and chunked
+                and (self._nests or not chunks)
                 and (at := only_element(node, buffer))
             ):
-                bands.append(self._bands(node, buffer, at, reason))
-                place = bands[-1].redirect
+                chunks.append(self._chunks(node, buffer, at, reason))
+                place = chunks[-1].redirect
             elif writes:
                 place = ir.onto(self._borrowed(node, buffer, wanted, reason, after))
-            elif banded and all(isinstance(n, int) for n in node.extents):
+            elif chunked and all(isinstance(n, int) for n in node.extents):
                 place = self._gather(node, loop, buffer, reason)
             else:
                 place = ir.onto(self._current(node, buffer, wanted, reason))
@@ -158,10 +157,10 @@ class Converter:
             written = (b for b in result.effects.fragments if b.data in result.effects.writes)
             after[:0] = [self._convert(node.place, buffer, buffer) for buffer in written]
             result = replace(result, once=True)
-        return [bands[0].around(result, *bands[1:]) if bands else result, *after]
+        return [chunks[0].around(result, *chunks[1:]) if chunks else result, *after]
 
     def _wanted(self, node: Map, loop: Distribution, uses: Sequence[Use]) -> Distribution | None:
-        """The one layout that serves these uses. Every holder of an element must see a write."""
+        """Finds one layout for all these uses. Every holder of an element must see a write."""
         wanted, *others = {use.wanted(loop) for use in uses}
         held = self.fragments[uses[0].fragment.key]
         if wanted is None or others:
@@ -184,7 +183,7 @@ class Converter:
     def _current(
         self, node: Node, buffer: tirx.Buffer, wanted: Distribution | None, reason: str
     ) -> tirx.Buffer:
-        """A copy to read, made as far out as the loops around the node allow."""
+        """Gives a copy to read, made as far out as the loops around the node allow."""
         home, place = self._levels[-1], node.place
         if wanted is None and self._room is not None:
             return self._copy(home, place, buffer, wanted, reason)
@@ -206,7 +205,7 @@ class Converter:
         reason: str,
         after: list[Node],
     ) -> tirx.Buffer:
-        """A copy to change, which is copied back `after` the node."""
+        """Makes a copy to change, which is copied back `after` the node."""
         unread = buffer.data not in node.effects.reads
         fresh = node.overwrites(buffer) if isinstance(node, Map) else unread
         copy = self._copy(None if fresh else self._levels[-1], node.place, buffer, wanted, reason)
@@ -221,7 +220,7 @@ class Converter:
         wanted: Distribution | None,
         reason: str,
     ) -> tirx.Buffer:
-        """A fragment in this layout, or else a mirror. It is filled at the end of `level`."""
+        """Makes a fragment in this layout, or else an LDS copy, filled at the end of `level`."""
         copy = self._like(buffer, ir.shape_of(buffer), wanted)
         self._note(place, buffer, reason, copy)
         if level is not None:
@@ -231,7 +230,7 @@ class Converter:
     def _like(
         self, buffer: tirx.Buffer, shape: Sequence[int], layout: Distribution | None
     ) -> tirx.Buffer:
-        name, scope = ("converted", "local.fragment") if layout else ("mirror", "shared.dyn")
+        name, scope = ("converted", "local.fragment") if layout else ("in_lds", "shared.dyn")
         copy = tirx.decl_buffer(shape, buffer.dtype, f"{buffer.name}_{name}", scope=scope)
         if layout is not None:
             self.fragments[copy] = layout
@@ -250,38 +249,38 @@ class Converter:
         body = ir.store(target, at, ir.load(source, at))
         return Map(place, tuple(at), ir.shape_of(source), body, layout=have or want)
 
-    def _band_length(self, node: Map, buffer: tirx.Buffer) -> int:
-        """For a mirror that would not fit, if an iteration's subscripts are known beforehand."""
+    def _chunk_length(self, node: Map, buffer: tirx.Buffer) -> int:
+        """Sizes the chunks of an LDS copy that would not fit. 0 if it cannot go in chunks."""
         length = (self._room or 0) // len(node.effects.fragments) // ir.element_size(buffer)
         too_large = length < prod(ir.shape_of(buffer))
         return length if too_large and known_beforehand(node, buffer) else 0
 
-    def _bands(self, node: Map, buffer: tirx.Buffer, at: Sequence[Index], reason: str) -> Bands:
-        band = self._like(buffer, [self._band_length(node, buffer)], None)
-        self._note(node.place, buffer, reason, band)
-        return Bands(buffer, self.fragments[buffer], band, at)
+    def _chunks(self, node: Map, buffer: tirx.Buffer, at: Sequence[Index], reason: str) -> Chunks:
+        chunk = self._like(buffer, [self._chunk_length(node, buffer)], None)
+        self._note(node.place, buffer, reason, chunk)
+        return Chunks(buffer, self.fragments[buffer], chunk, at)
 
     def _gather(
         self, node: Map, loop: Distribution, buffer: tirx.Buffer, reason: str
     ) -> ir.Redirect:
-        """Fetches each iteration's elements first: one for each trip of its inner loops."""
+        """Fetches each iteration's elements first: one for each step of its inner loops."""
 
         def fetched(at: list[Index]) -> tuple[tirx.Buffer, Sequence[Index]]:
-            bands, inner = self._bands(node, buffer, at, reason), inner_loops(node, at)
+            chunks, inner = self._chunks(node, buffer, at, reason), inner_loops(node, at)
             variables, extents = (*node.variables, *inner), (*node.extents, *inner.values())
             axes = (*loop.axes, *[Axis()] * len(inner))
             layout = Distribution((*loop.shape, *inner.values()), axes, loop.threads)
             own = self._like(buffer, layout.shape, layout)
-            body = ir.store(own, variables, ir.load(*bands.redirect(at)))
+            body = ir.store(own, variables, ir.load(*chunks.redirect(at)))
             fetch = Map(node.place, variables, extents, body, layout=layout)
-            self._levels[-1].nodes.append(bands.around(fetch))
+            self._levels[-1].nodes.append(chunks.around(fetch))
             return own, variables
 
         return fetched
 
 
 def _across_waves(node: Reduce, loop: Distribution, arch: Arch) -> Exchange | None:
-    """From a result in each wave, to all of them in every wave. A few lanes' results go too."""
+    """Makes the exchange that gives every wave each wave's result, or each of a few lanes'."""
     digits, kept = [*loop.axes[node.dim].split(WAVE)], loop.without([node.dim])
     waves, sharers = (Axis.of(*(d for d in digits if d.stride >= least)) for least in (WAVE, 1))
     are_few = sharers.width * kept.registers <= _FEW_PARTS

@@ -76,27 +76,31 @@ class BandPattern(Pattern):
         return row, line // BAND_ROWS * columns + first + column
 
 
-def _blocks(count: int, height: int, width: int, team: int) -> Distribution:
-    return Distribution((count, height, width), (Axis.of(threads(team, 1)), Axis(), Axis()), team)
+def _blocks(count: int, height: int, width: int, group_size: int) -> Distribution:
+    return Distribution(
+        (count, height, width), (Axis.of(threads(group_size, 1)), Axis(), Axis()), group_size
+    )
 
 
 def fill_pattern(
-    shape: tuple[int, int], size: int, team: int, transposed: bool, gathered: bool
+    shape: tuple[int, int], size: int, group_size: int, transposed: bool, gathered: bool
 ) -> FillPattern:
-    """In a `gathered` tile each row costs a look-up, so a thread keeps to few rows."""
+    """Deals a tile out to threads. A `gathered` row costs a look-up, so each keeps to few."""
     rows, columns = shape
     width = gcd(columns, WIDEST // size)
     height, across = 1, columns // width
     if gathered:
-        across = gcd(across, max(_CACHE_LINE // (width * size), team // rows))
+        across = gcd(across, max(_CACHE_LINE // (width * size), group_size // rows))
     if transposed:
         height, across = gcd(rows, WIDEST // size), gcd(across, _CACHE_LINE // (width * size))
-        while rows * columns < height * width * team and height * size > max(size, BANK_BYTES):
+        while rows * columns < height * width * group_size and height * size > max(
+            size, BANK_BYTES
+        ):
             height //= 2
-    while rows * columns < height * width * team and width * size > max(size, BANK_BYTES):
+    while rows * columns < height * width * group_size and width * size > max(size, BANK_BYTES):
         width, across = width // 2, across * 2
     return FillPattern(
-        _blocks(rows * columns // (height * width), height, width, team), shape, across
+        _blocks(rows * columns // (height * width), height, width, group_size), shape, across
     )
 
 
@@ -109,12 +113,12 @@ def direct_width(shape: tuple[int, int], size: int, arch: Arch) -> int | None:
     return max((w for w in fitting if shape[0] * row % (w * WAVE) == 0), default=None)
 
 
-def direct_pattern(layout: TileLayout, trips: int, team: int, arch: Arch) -> Pattern:
+def direct_pattern(layout: TileLayout, iterations: int, group_size: int, arch: Arch) -> Pattern:
     rows, columns = layout.shape
     width = (direct_width(layout.shape, layout.size, arch) or 0) // layout.size
-    vectors = _blocks(rows * columns // width, 1, width, team)
-    if trips > 1:
-        return BandPattern(vectors, (rows // trips, columns))
+    vectors = _blocks(rows * columns // width, 1, width, group_size)
+    if iterations > 1:
+        return BandPattern(vectors, (rows // iterations, columns))
     return DirectPattern(vectors, layout)
 
 

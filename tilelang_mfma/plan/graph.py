@@ -4,22 +4,27 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from math import gcd
 
 from tvm import tirx
 
+from tilelang_mfma.arch import MAX_VGPRS
 from tilelang_mfma.device import ir
-from tilelang_mfma.layout.distribution import Index, ceil_div
+from tilelang_mfma.intrinsics.tiling import Tiling
+from tilelang_mfma.layout.distribution import Distribution, Index, ceil_div
 from tilelang_mfma.layout.moves import WIDEST
-from tilelang_mfma.plan import layouts
-from tilelang_mfma.plan.gemm import candidates, request_for
-from tilelang_mfma.plan.layouts import Fragment, Sweep, Use
+from tilelang_mfma.layout.tir import DIGITS, from_fragment
+from tilelang_mfma.plan.budget import Budget
+from tilelang_mfma.plan.layouts import Fragment, GemmUse, Sweep, Use
 from tilelang_mfma.plan.subscripts import Subscript, Subscripts, Term
 from tilelang_mfma.program.effects import Effects, carried
 from tilelang_mfma.program.errors import blaming
 from tilelang_mfma.program.model import Program
 from tilelang_mfma.program.nodes import Gemm, Map, Node, Reduce, effects_of, walk
+from tilelang_mfma.tileop.gemm_mfma import GemmPlan
+from tilelang_mfma.tileop.tilings import candidates, request_for
 
 _LONGEST = 1024
 """What an extent that is not known while compiling is taken for, at most."""
@@ -29,13 +34,14 @@ class Graph:
     def __init__(
         self,
         program: Program,
+        budget: Budget,
         nodes: Sequence[Node],
         k_major: set[tirx.Var],
         runs_per_sum: Mapping[Gemm, int],
     ) -> None:
         """`k_major` holds the LDS tiles that will be stored with K along their rows regardless."""
         self._program, self._maps = program, [n for n in walk(nodes) if isinstance(n, Map)]
-        self._runs_per_sum = runs_per_sum
+        self._budget, self._runs_per_sum = budget, runs_per_sum
         self.fragments = {
             b: Fragment(b, ir.shape_of(b), ir.element_size(b), program.given.get(b))
             for b in (*program.given, *effects_of(nodes).fragments)
@@ -60,10 +66,10 @@ class Graph:
         uses = tuple(Use(*key, writes) for key, writes in forms.items())
         shape = tuple(self._length(extent, n, uses) for n, extent in enumerate(node.extents))
         given = {node.variables.index(variable): axis for variable, axis in node.given.items()}
-        return Sweep(shape, uses, node.place.team.size, node.place.weight, given, _run(node))
+        return Sweep(shape, uses, node.place.group.size, node.place.weight, given, _run(node))
 
     def _length(self, extent: Index, variable: int, uses: Sequence[Use]) -> int:
-        """An extent that is not known while compiling ends with the fragments that it indexes."""
+        """Bounds an extent. One that only the run knows ends with the fragments that it indexes."""
         if isinstance(extent, int):
             return max(extent, 1)
         ends = [
@@ -77,7 +83,7 @@ class Graph:
         return max(1, min(most, max(ends, default=_LONGEST)))
 
     def _narrowest_descendants(self) -> dict[tirx.Buffer, int]:
-        """For each fragment, the smallest element that its values are stored as, tile for tile."""
+        """Finds the smallest element that each fragment's values are stored as, tile for tile."""
         sizes = {buffer: fragment.size for buffer, fragment in self.fragments.items()}
         for node in reversed([n for n in self._maps if len(n.variables) > 1]):
             stores = (access for access in node.effects.accesses if access.writes)
@@ -88,7 +94,7 @@ class Graph:
         return sizes
 
     def _unpacked(self, operand: tirx.Buffer) -> int:
-        """The elements of `operand[.., k] = f(words[.., k // n])` that 128 bits of words give."""
+        """Counts the elements of `operand[.., k] = f(words[.., k // n])` in 128 bits of words."""
         most = 1
         for node in (n for n in self._users.get(operand, ()) if operand.data in n.effects.writes):
             for access in (a for a in node.effects.accesses if a.indices and not a.writes):
@@ -99,7 +105,7 @@ class Graph:
                     most = max(most, max(fields, default=0) * WIDEST // size)
         return most
 
-    def _gemm(self, node: Gemm, k_major: set[tirx.Var], result_size: int) -> layouts.Product:
+    def _gemm(self, node: Gemm, k_major: set[tirx.Var], result_size: int) -> GemmUse:
         call = node.call
         a, b = (call.k_last(side) or call.operands[side].buffer.data in k_major for side in (0, 1))
         # Reductions that read the result as often as it is made.
@@ -108,20 +114,32 @@ class Graph:
         k_last = (call.operands[side].buffer for side in (0, 1) if call.k_last(side))
         with blaming(node.place.source, node.effects.buffers):
             request = replace(
-                request_for(call, self._program.kernel.arch, len(node.place.team.waves)),
+                request_for(call, self._program.kernel.arch, len(node.place.group.waves)),
                 k_major=(a, b),
                 result_size=result_size,
                 unpacked=max(map(self._unpacked, k_last), default=1),
                 reductions=(dims.count(0), dims.count(1)),
                 runs_per_sum=self._runs_per_sum.get(node, 0),
+                vgprs=min(self._budget.registers, MAX_VGPRS),
             )
             candidates(request)
         operands = tuple(self.fragments.get(region.buffer) for region in call.operands)
-        return layouts.Product(request, operands, self.fragments[call.c.buffer], node.place.weight)
+        c, infer = self.fragments[call.c.buffer], partial(self._inferred, node)
+        return GemmUse(request, operands, c, infer, node.place.weight)
+
+    def _inferred(self, node: Gemm, tiling: Tiling) -> dict[Fragment, Distribution]:
+        """Asks the GEMM's class for the layouts of its fragments."""
+        target, group, found = self._program.kernel.target, node.place.group, {}
+        gemm = GemmPlan(node.call, tiling, group).implementation(target)
+        for buffer, fragment in gemm.infer_layout(target, group.size).items():
+            if (layout := from_fragment(fragment, group.size)) is None:
+                raise ValueError(f"the layout inferred for {buffer.name} is not made of {DIGITS}")
+            found[self.fragments[buffer]] = layout
+        return found
 
 
 def _run(node: Map) -> int:
-    """How many neighbours along the last axis make a widest access of the loop's memory."""
+    """Counts the neighbours along the last axis that make a widest access of the loop's memory."""
     if not node.variables or not isinstance(node.extents[-1], int) or node.effects.calls:
         return 1
     rows = (a for a in node.effects.accesses if a.in_memory and a.indices)
@@ -142,7 +160,7 @@ def subscripts_of(
 
 
 def _subscript(program: Program, node: Map, index: tirx.PrimExpr) -> Subscript | None:
-    """None also where the register would differ between threads, which only memory can serve."""
+    """Parses an index. None if it has another form, or its register differs between threads."""
     numbers, facts = {v: n for n, v in enumerate(node.variables)}, program.kernel.facts
     if index in numbers:
         return Subscript((Term(1, numbers[index]),))

@@ -1,4 +1,4 @@
-"""The layouts of all of a kernel's fragments, chosen together.
+"""Layout inference: chooses the layouts of all of a kernel's fragments together.
 
 A kernel is a graph: GEMMs and elementwise loops, joined by the fragments that they share. Tiling a
 GEMM fixes its fragments; a fixed fragment fixes the loops that run over it, and those fix their
@@ -6,13 +6,14 @@ other fragments. Where two demands meet and differ, the fragment will be convert
 which is a cost and never an error.
 
 GEMMs are tiled one after another, each at the least cost to itself and to the GEMMs that its
-layouts reach. So the work grows linearly with their number.
+layouts reach. So the work grows linearly with their number. Trials are priced on tilings alone. The
+layouts that stay are those that `GemmMFMA.infer_layout` gives for the winner.
 """
 
 from __future__ import annotations
 
 from collections import ChainMap, defaultdict, deque
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import islice
@@ -28,9 +29,10 @@ from tilelang_mfma.layout.distribution import (
     threads,
     unused_digits,
 )
-from tilelang_mfma.plan import gemm, subscripts
-from tilelang_mfma.plan.gemm import Request
+from tilelang_mfma.plan import subscripts
 from tilelang_mfma.plan.subscripts import Subscripts
+from tilelang_mfma.tileop import tilings
+from tilelang_mfma.tileop.tilings import Request
 
 _FEWEST_LANES = 8
 _TRIALS = 64
@@ -70,18 +72,14 @@ class Sweep:
 
 
 @dataclass(frozen=True, eq=False)
-class Product:
+class GemmUse:
     request: Request
     operands: tuple[Fragment | None, ...]
     """None for those in LDS."""
     c: Fragment
+    infer: Callable[[Tiling], Mapping[Fragment, Distribution]]
+    """Gives the layouts of its fragments for a tiling, C's first."""
     weight: float = 1.0
-
-    def demands(self, tiling: Tiling) -> Iterator[tuple[Fragment, Distribution]]:
-        yield self.c, tiling.c
-        for index, fragment in enumerate(self.operands):
-            if fragment is not None:
-                yield fragment, tiling.operand(index)
 
 
 @dataclass
@@ -89,15 +87,15 @@ class Layouts:
     """The planner's answer."""
 
     of: MutableMapping[Fragment | Sweep, Distribution] = field(default_factory=dict)
-    tilings: dict[Product, Tiling] = field(default_factory=dict)
+    tilings: dict[GemmUse, Tiling] = field(default_factory=dict)
     cost: float = 0.0
     conversions: int = 0
 
 
 def plan_layouts(
-    gemms: Sequence[Product], loops: Sequence[Sweep], fragments: Iterable[Fragment]
+    gemms: Sequence[GemmUse], loops: Sequence[Sweep], fragments: Iterable[Fragment]
 ) -> Layouts:
-    """Lay out every fragment and every loop."""
+    """Lays out every fragment and every loop."""
     planner = _Planner(gemms, loops, list(fragments))
     best = planner.plan(gemms)
     if best.conversions and len(gemms) > 1:
@@ -112,7 +110,7 @@ def _is_spread(distribution: Distribution) -> bool:
 
 
 def _conversion_cost(shape: Sequence[int], size: int) -> float:
-    """Two barriers that drain the matrix cores, and a trip through LDS."""
+    """Prices two barriers that drain the matrix cores, and a pass through LDS."""
     return 2000 + prod(shape) * size / 16
 
 
@@ -120,15 +118,15 @@ def _conversion_cost(shape: Sequence[int], size: int) -> float:
 def _ranked(
     request: Request, operands: tuple[Distribution | None, ...], c: Distribution | None
 ) -> tuple[tuple[float, Tiling], ...]:
-    """The cheapest tilings, counting the conversion of fragments that are laid out already."""
-    options = list(gemm.candidates(request))
+    """Lists the cheapest tilings, counting the conversion of fragments already laid out."""
+    options = list(tilings.candidates(request))
     if c is not None:
-        options += [(gemm.cost(request, t), t) for t in gemm.with_result(request, c)]
+        options += [(tilings.cost(request, t), t) for t in tilings.with_result(request, c)]
     problem, priced = request.problem, []
     for price, first in options:
-        tiling = gemm.with_operands(first, operands) if any(operands) else first
+        tiling = tilings.with_operands(first, operands) if any(operands) else first
         if tiling is not first:
-            price = gemm.cost(request, tiling)
+            price = tilings.cost(request, tiling)
         if c is not None and c != tiling.c:
             price += 2 * _conversion_cost(c.shape, 4)
         for index, held in enumerate(operands):
@@ -145,63 +143,74 @@ def _takes(tiling: Tiling, operand: int, held: Distribution) -> bool:
 
 class _Planner:
     def __init__(
-        self, gemms: Sequence[Product], loops: Sequence[Sweep], fragments: list[Fragment]
+        self, gemms: Sequence[GemmUse], loops: Sequence[Sweep], fragments: list[Fragment]
     ) -> None:
         self._fragments, self._every_loop = fragments, loops
         self._loops: Mapping[Fragment, list[tuple[Sweep, Use]]] = defaultdict(list)
-        self._gemms: Mapping[Fragment, list[Product]] = defaultdict(list)
+        self._gemms: Mapping[Fragment, list[GemmUse]] = defaultdict(list)
         for loop in loops:
             for use in loop.uses:
                 self._loops[use.fragment].append((loop, use))
-        for one in gemms:
-            for fragment in filter(None, (*one.operands, one.c)):
-                self._gemms[fragment].append(one)
+        for gemm in gemms:
+            for fragment in filter(None, (*gemm.operands, gemm.c)):
+                self._gemms[fragment].append(gemm)
 
-    def plan(self, gemms: Sequence[Product]) -> Layouts:
+    def plan(self, gemms: Sequence[GemmUse]) -> Layouts:
         layouts = Layouts({f: f.given for f in self._fragments if f.given is not None})
         fixed = [f for f in self._fragments if f.given and _is_spread(f.given)]
         for loop in (loop for loop in self._every_loop if loop.given):
             fixed += self._fix(layouts, loop, _deal(loop, loop.given))
         self._spread(layouts, fixed)
-        for one in gemms:
+        for gemm in gemms:
             best: tuple[float, Layouts] | None = None
-            for floor, tiling in islice(self._options(one, layouts), _TRIALS):
-                if best is not None and floor * one.weight >= best[0]:
+            for floor, tiling in islice(self._options(gemm, layouts), _TRIALS):
+                if best is not None and floor * gemm.weight >= best[0]:
                     break
-                trial = self._try(one, tiling, layouts)
-                score = trial.cost + self._burden(one, trial, layouts)
+                trial = self._try(gemm, tiling, layouts)
+                score = trial.cost + self._burden(gemm, trial, layouts)
                 if best is None or score < best[0]:
                     best = (score, trial)
             assert best is not None
-            chosen = best[1]
-            layouts.of.update(_added(chosen))
-            layouts.tilings.update(chosen.tilings)
-            layouts.cost += chosen.cost
-            layouts.conversions += chosen.conversions
+            self._adopt(gemm, best[1], layouts)
         return layouts
 
-    def _options(self, one: Product, layouts: Layouts) -> Sequence[tuple[float, Tiling]]:
-        operands = tuple(layouts.of.get(f) if f else None for f in one.operands)
-        return _ranked(one.request, operands, layouts.of.get(one.c))
+    def _adopt(self, gemm: GemmUse, trial: Layouts, layouts: Layouts) -> None:
+        """Gives the GEMM's fragments their inferred layouts, which its tiling then follows."""
+        tiling, final = trial.tilings[gemm], Layouts(ChainMap({}, layouts.of))
+        inferred = gemm.infer(tiling)
+        for fragment, layout in inferred.items():
+            self._demand(final, fragment, layout, gemm.weight)
+        operands = [inferred[fragment] if fragment else None for fragment in gemm.operands]
+        layouts.of.update(_added(final))
+        layouts.tilings[gemm] = tilings.following(gemm.request, tiling, inferred[gemm.c], operands)
+        layouts.cost += trial.cost
+        layouts.conversions += trial.conversions
 
-    def _try(self, one: Product, tiling: Tiling, layouts: Layouts) -> Layouts:
-        """What tiling one GEMM this way adds. C goes first, as it may come round as an operand."""
+    def _options(self, gemm: GemmUse, layouts: Layouts) -> Sequence[tuple[float, Tiling]]:
+        operands = tuple(layouts.of.get(f) if f else None for f in gemm.operands)
+        return _ranked(gemm.request, operands, layouts.of.get(gemm.c))
+
+    def _try(self, gemm: GemmUse, tiling: Tiling, layouts: Layouts) -> Layouts:
+        """Finds what this tiling would add. C goes first, as it may come round as an operand."""
         trial = Layouts(ChainMap({}, layouts.of))
-        self._demand(trial, one.c, tiling.c, 2 * one.weight)
-        tiling = gemm.with_operands(tiling, [trial.of.get(f) if f else None for f in one.operands])
-        for fragment, wanted in islice(one.demands(tiling), 1, None):
-            self._demand(trial, fragment, wanted, one.weight)
-        trial.tilings[one] = tiling
-        trial.cost += gemm.cost(one.request, tiling) * one.weight
+        self._demand(trial, gemm.c, tiling.c, 2 * gemm.weight)
+        tiling = tilings.with_operands(
+            tiling, [trial.of.get(f) if f else None for f in gemm.operands]
+        )
+        for index, fragment in enumerate(gemm.operands):
+            if fragment is not None:
+                self._demand(trial, fragment, tiling.operand(index), gemm.weight)
+        trial.tilings[gemm] = tiling
+        trial.cost += tilings.cost(gemm.request, tiling) * gemm.weight
         return trial
 
-    def _burden(self, one: Product, trial: Layouts, layouts: Layouts) -> float:
-        """How much dearer the trial makes the GEMMs that are still to be tiled."""
+    def _burden(self, gemm: GemmUse, trial: Layouts, layouts: Layouts) -> float:
+        """Finds how much dearer the trial makes the GEMMs that are still to be tiled."""
         reached = {g for f in _added(trial) if isinstance(f, Fragment) for g in self._gemms[f]}
         return sum(
             (self._options(g, trial)[0][0] - self._options(g, layouts)[0][0]) * g.weight
             for g in reached
-            if g is not one and g not in layouts.tilings
+            if g is not gemm and g not in layouts.tilings
         )
 
     def _demand(
@@ -227,7 +236,7 @@ class _Planner:
                     queue += self._fix(layouts, loop, _deal(loop, known))
 
     def _fix(self, layouts: Layouts, loop: Sweep, distribution: Distribution) -> list[Fragment]:
-        """Lay out a loop, and return the fragments that this lays out."""
+        """Lays out a loop, and returns the fragments that this lays out."""
         layouts.of[loop] = distribution
         fresh = []
         for use in loop.uses:
@@ -241,13 +250,13 @@ class _Planner:
         return fresh
 
     def _may_decide(self, use: Use, wanted: Distribution, loop: Distribution) -> bool:
-        """Not for a loop that sees only a row of a GEMM's fragment, or would bloat any."""
+        """False for a loop that sees only a row of a GEMM's fragment, or would bloat any."""
         if self._gemms[use.fragment] and not all(s.terms for s in use.subscripts or ()):
             return False
         return wanted.registers <= max(loop.registers, 2 * prod(wanted.shape) // wanted.threads, 16)
 
     def finish(self, layouts: Layouts) -> None:
-        """Lay out what no GEMM decides: wider loops first, since narrower ones follow from them.
+        """Lays out what no GEMM decides: wider loops first, since narrower ones follow from them.
 
         If that needs a conversion, another of the loops may be the better one to start from.
         """
@@ -285,7 +294,7 @@ def _convert(layouts: Layouts, fragment: Fragment, weight: float) -> None:
 
 
 def _complete(loop: Sweep, layouts: Layouts) -> Distribution:
-    """Agree with as much as is known of the loop's fragments, written ones first."""
+    """Lays out a loop to agree with what is known of its fragments, written ones first."""
     known: dict[int, Axis] = {}
     for use in sorted(loop.uses, key=lambda use: not use.writes):
         held = layouts.of.get(use.fragment)
@@ -297,7 +306,7 @@ def _complete(loop: Sweep, layouts: Layouts) -> Distribution:
 
 
 def _deal(loop: Sweep, known: Mapping[int, Axis]) -> Distribution:
-    """Give the threads that the known axes leave free to the other axes, the last one first.
+    """Gives the threads that the known axes leave free to the other axes, the last one first.
 
     Each takes what divides it evenly, and then what is left, even if that pads it.
     """

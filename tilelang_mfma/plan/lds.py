@@ -1,4 +1,4 @@
-"""Where in LDS each tile is. Tiles that are never needed at once may share their bytes."""
+"""Allocates LDS. Tiles that are never needed at once may share their bytes."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from tilelang_mfma.device import ir
 from tilelang_mfma.layout.distribution import ceil_div
 from tilelang_mfma.layout.exchange import Rounds, rounds, shuffle
 from tilelang_mfma.layout.moves import WIDEST
+from tilelang_mfma.plan.budget import Budget
 from tilelang_mfma.plan.prefetch import Pipeline
 from tilelang_mfma.program.kernel import Kernel
 from tilelang_mfma.program.nodes import (
@@ -35,10 +36,6 @@ _USUAL_SCRATCH = 16 << 10
 """Bytes by which a conversion may grow the kernel's LDS. More could cost it a workgroup."""
 
 
-class Overfull(ValueError):
-    pass
-
-
 @dataclass(frozen=True)
 class Space:
     """Bytes of LDS, taken for these positions in the order of `walk`."""
@@ -51,10 +48,10 @@ class Space:
         return self.bytes.start < other.bytes.stop and other.bytes.start < self.bytes.stop
 
 
-def pack(kernel: Kernel, nodes: Sequence[Node], frugal: bool) -> dict[tirx.Var, Space]:
-    """The largest first, each as low as it fits. If `frugal`, a loop's tiles share bytes too."""
+def pack(kernel: Kernel, nodes: Sequence[Node], sharing: bool) -> dict[tirx.Var, Space]:
+    """Places tiles as low as they fit, largest first. With `sharing`, a loop's may overlap."""
     sizes: dict[tirx.Var, int] = defaultdict(int)
-    lives = _lives(kernel, nodes, frugal)
+    lives = _lives(kernel, nodes, sharing)
     lives = {data: life for data, life in lives.items() if data not in kernel.dynamic_tiles}
     for tile in (*kernel.root.alloc_buffers, *effects_of(nodes).buffers):
         if tile.data in lives:
@@ -79,16 +76,6 @@ def total(spaces: Mapping[tirx.Var, Space]) -> int:
     return max((space.bytes.stop for space in spaces.values()), default=0)
 
 
-def check(kernel: Kernel, used: int) -> None:
-    arch = kernel.arch
-    if used > arch.lds_bytes:
-        raise Overfull(
-            f"the kernel needs {used} bytes of LDS ({used / 1024:g} KiB), but {arch.name} has "
-            f"{arch.lds_bytes} ({arch.lds_bytes // 1024} KiB): use smaller tiles, or keep an "
-            "operand in a fragment"
-        )
-
-
 def _gaps(spaces: Mapping[tirx.Var, Space], life: range, end: int) -> Iterator[range]:
     busy = (s for s in spaces.values() if s.life.start < life.stop and life.start < s.life.stop)
     start = 0
@@ -99,18 +86,16 @@ def _gaps(spaces: Mapping[tirx.Var, Space], life: range, end: int) -> Iterator[r
 
 
 def _share(kernel: Kernel, size: int) -> int:
-    """The part of so many bytes that each row of threads gets."""
+    """Gives the part of so many bytes that each row of threads gets."""
     return size // kernel.row_count // WIDEST * WIDEST if kernel.rows else size
 
 
-def spare(kernel: Kernel, spaces: Mapping[tirx.Var, Space], life: range, registers: int) -> int:
-    """The bytes that can be had for these positions without costing a workgroup its place.
-
-    Where threads are in rows, that is for each row.
-    """
-    arch, used = kernel.arch, total(spaces)
-    share = arch.lds_bytes // max(1, arch.workgroups_per_cu(kernel.threads, used, registers))
-    end = used if kernel.dynamic_tiles else max(used, share // arch.lds_granule * arch.lds_granule)
+def spare(
+    kernel: Kernel, budget: Budget, spaces: Mapping[tirx.Var, Space], life: range, registers: int
+) -> int:
+    """Counts the bytes that each row of threads can have at these positions, at equal occupancy."""
+    used = total(spaces)
+    end = used if kernel.dynamic_tiles else budget.lds_at_same_occupancy(used, registers)
     return _share(kernel, max(map(len, _gaps(spaces, life, end))))
 
 
@@ -122,8 +107,8 @@ class _Use:
     """The blocks around it, each with the number of the body that it is in."""
 
 
-def _lives(kernel: Kernel, nodes: Sequence[Node], frugal: bool) -> dict[tirx.Var, range]:
-    """From first use to last, and throughout each block in which that order does not hold."""
+def _lives(kernel: Kernel, nodes: Sequence[Node], sharing: bool) -> dict[tirx.Var, range]:
+    """Finds live ranges: from first use to last, and throughout any block without that order."""
     positions, spans = count(), dict[Block, range]()
     uses: dict[tirx.Var, list[_Use]] = defaultdict(list)
 
@@ -143,7 +128,7 @@ def _lives(kernel: Kernel, nodes: Sequence[Node], frugal: bool) -> dict[tirx.Var
     users = {buffer.data for buffer in kernel.root.alloc_buffers}
     lives = {}
     for data, found in uses.items():
-        anew = (frugal or data not in users) and _is_set_first(data, found)
+        anew = (sharing or data not in users) and _is_set_first(data, found)
         taken = [range(use.position, use.position + 1) for use in found]
         for use in found:
             for depth, (block, _) in enumerate(use.path):
@@ -165,9 +150,9 @@ def _is_set_first(data: tirx.Var, uses: Sequence[_Use]) -> bool:
 
 
 def route_exchanges(
-    kernel: Kernel, nodes: Sequence[Node], spaces: dict[tirx.Var, Space]
+    kernel: Kernel, budget: Budget, nodes: Sequence[Node], spaces: dict[tirx.Var, Space]
 ) -> tuple[Node, ...]:
-    """Between lanes if possible, and else through a gap. Adds that to `spaces`."""
+    """Routes each between lanes if possible, and else through a gap, which it adds to `spaces`."""
     positions, used = count(), total(spaces)
 
     def routed(node: Node) -> list[Node]:
@@ -179,9 +164,9 @@ def route_exchanges(
             return [through(node, exchange, exchange.route, life)]
         if source != target and (route := shuffle(source, target)):
             return [replace(node, exchange=replace(exchange, route=route))]
-        gap = max(_gaps(spaces, life, kernel.arch.lds_bytes), key=len)
-        if not (room := _share(kernel, min(len(gap), max(used - gap.start, _USUAL_SCRATCH)))):
-            check(kernel, kernel.arch.lds_bytes + WIDEST * kernel.row_count)
+        gap = max(_gaps(spaces, life, budget.lds_bytes), key=len)
+        # Without a gap it goes beyond the budget, and the plan makes a concession.
+        room = _share(kernel, min(len(gap), max(used - gap.start, _USUAL_SCRATCH))) or WIDEST
         size = DataType(exchange.dtype).itemsize
         return [through(node, exchange, rounds(source, target, size, room, kernel.arch), life)]
 
@@ -197,14 +182,16 @@ def route_exchanges(
 
 
 def spread(
-    kernel: Kernel, nodes: Sequence[Node], spaces: Mapping[tirx.Var, Space]
+    kernel: Kernel, budget: Budget, nodes: Sequence[Node], spaces: Mapping[tirx.Var, Space]
 ) -> dict[tirx.Var, Space]:
-    """Spare bytes go to a pipeline's exchanges. One that has its own waits for no other's reads."""
+    """Gives spare bytes to a pipeline's exchanges, so that none waits for another's reads."""
     spaces = dict(spaces)
     for at, loop in ((at, n) for at, n in enumerate(walk(nodes)) if isinstance(n, Pipeline)):
         life = range(at, at + len([*walk([loop])]))
         for data in (s.data for s in map(scratch_of, loop.bodies[0]) if s is not None):
             others = {key: space for key, space in spaces.items() if not key.same_as(data)}
-            if (size := len(spaces[data].bytes)) <= spare(kernel, others, life, registers=0):
+            if (size := len(spaces[data].bytes)) <= spare(
+                kernel, budget, others, life, registers=0
+            ):
                 spaces[data] = _lowest(others, life, size)
     return spaces

@@ -1,8 +1,8 @@
-"""A tile whose rows are a few bytes long, such as MX scales, is loaded for several trips at once.
+"""Loads a tile with rows of a few bytes, such as MX scales, for several iterations at once.
 
-A load costs by the cache lines that it touches, one for each row. So where `n` trips' columns make
-a whole vector, each trip loads those of all `n` for one in `n` of the rows. A wave's load lands in
-one piece, so the ring's tiles take turns in LDS by bands of that many rows.
+A load costs by the cache lines that it touches, one for each row. So where `n` iterations' columns
+make a whole vector, each iteration loads those of all `n` for one in `n` of the rows. A wave's load
+lands in one piece, so the tile's buffers take turns in LDS by bands of that many rows.
 """
 
 from __future__ import annotations
@@ -22,8 +22,8 @@ from tilelang_mfma.program.nodes import Block, walk
 BAND_ROWS = WAVE * BANK_BYTES // WIDEST
 
 
-def trips_per_load(program: Program, header: tirx.For, copy: Copy) -> int:
-    """For a copy that goes straight into LDS. It is 1 unless the tile moves along the same rows."""
+def iterations_per_load(program: Program, header: tirx.For, copy: Copy) -> int:
+    """Counts those that a direct load can serve: 1 unless the tile moves along the same rows."""
     (read,), facts, tile = copy.reads, program.kernel.facts, copy.target.buffer
     size, columns = ir.element_size(tile), copy.extents[1]
     *rows, start = map(as_expr, read.origin)
@@ -43,17 +43,21 @@ def trips_per_load(program: Program, header: tirx.For, copy: Copy) -> int:
     return WIDEST // (columns * size)
 
 
-def ring_length(slots: int, trips: int) -> int:
-    """A spare tile puts each band in the banks where it would be in a tile on its own."""
-    return slots * trips + (trips > 1)
+def buffer_count(buffers: int, iterations: int) -> int:
+    """Adds a spare buffer, which puts each band in the banks that a lone tile would use."""
+    return buffers * iterations + (iterations > 1)
 
 
 def share(copy: Copy, header: tirx.For, turn: tirx.Var) -> TileRead:
-    """What a turn loads. Trip `t` has all of its tile after turn `t + copy.trips - 1`."""
-    (read,), rows, columns = copy.reads, copy.extents[0] // copy.trips, copy.extents[1] * copy.trips
+    """Finds what a turn loads. Iteration `t` has its tile after turn `t + copy.iterations - 1`."""
+    (read,), rows, columns = (
+        copy.reads,
+        copy.extents[0] // copy.iterations,
+        copy.extents[1] * copy.iterations,
+    )
     *outer, top, left = (
         ir.substitute(as_expr(o), {header.loop_var: header.min}) for o in read.origin
     )
-    origin = (*outer, top + turn % copy.trips * rows, left + turn // copy.trips * columns)
+    origin = (*outer, top + turn % copy.iterations * rows, left + turn // copy.iterations * columns)
     extents = (*read.extents[:-2], rows, columns)
     return replace(read, origin=origin, extents=extents, within_rows=False)

@@ -1,4 +1,4 @@
-"""Waves along K hold partial sums of C. Where they may, and where the sums are added up.
+"""Split-K among a workgroup's waves: where it is allowed, and where partial sums are added up.
 
 The waves along K are C's replicas. While nothing but their GEMMs touches C, its value is the sum of
 the replicas. So all but the first start from zero, and afterwards each gets the total.
@@ -16,6 +16,7 @@ from tvm import tirx
 from tilelang_mfma.device import ir
 from tilelang_mfma.layout.distribution import Axis, Distribution
 from tilelang_mfma.plan import lds
+from tilelang_mfma.plan.budget import Budget, Concession
 from tilelang_mfma.program.effects import BREAKS, RETURN
 from tilelang_mfma.program.model import Program
 from tilelang_mfma.program.nodes import (
@@ -30,17 +31,18 @@ from tilelang_mfma.program.nodes import (
     walk,
 )
 
-_USUAL_TRIPS = 8
-"""What a loop of unknown length is taken to make."""
+_USUAL_TRIP_COUNT = 8
+"""What a loop of unknown length is taken to have."""
 
 
-def runs_per_sum(program: Program, nodes: Sequence[Node]) -> Mapping[Gemm, int]:
-    """The GEMMs that may have waves along K, and how often each would run for one sum.
+def runs_per_sum(program: Program, budget: Budget, nodes: Sequence[Node]) -> Mapping[Gemm, int]:
+    """Finds the GEMMs that may have waves along K, and how often each would run for one sum.
 
     A sum beside the GEMM needs free LDS. After a loop, it can have the bytes of the loop's tiles.
     """
     kernel, uniformity, found = program.kernel, program.uniformity, {}
-    room = kernel.arch.lds_bytes - lds.total(lds.pack(kernel, nodes, False))
+    sharing = Concession.SHARED_BYTES in budget.concessions
+    room = budget.lds_bytes - lds.total(lds.pack(kernel, nodes, sharing))
 
     def visit(body: Sequence[Node], loops: tuple[Loop, ...]) -> None:
         for node in body:
@@ -50,31 +52,32 @@ def runs_per_sum(program: Program, nodes: Sequence[Node]) -> Mapping[Gemm, int]:
             elif isinstance(node, Gemm) and not uniformity.varies(node.effects):
                 around = [loop for loop in loops if _are_alike(_users(loop, node), node)]
                 c = node.call.c.buffer
-                size = len(node.place.team.waves) * prod(ir.shape_of(c)) * ir.element_size(c)
+                size = len(node.place.group.waves) * prod(ir.shape_of(c)) * ir.element_size(c)
                 if around or size <= room:
-                    found[node] = prod(_trips(program, loop) for loop in around)
+                    found[node] = prod(_trip_count(program, loop) for loop in around)
 
-    if not kernel.rows and RETURN not in effects_of(nodes).calls:
+    is_allowed = Concession.NO_WAVES_ALONG_K not in budget.concessions
+    if is_allowed and not kernel.rows and RETURN not in effects_of(nodes).calls:
         visit(nodes, ())
     return found
 
 
-def _trips(program: Program, loop: Loop) -> int:
+def _trip_count(program: Program, loop: Loop) -> int:
     if not isinstance(loop.header, tirx.For):
-        return _USUAL_TRIPS
+        return _USUAL_TRIP_COUNT
     fewest, most = program.kernel.facts.bounds(loop.header.extent)
-    return max(1, fewest, min(most, _USUAL_TRIPS))
+    return max(1, fewest, min(most, _USUAL_TRIP_COUNT))
 
 
 def _users(node: Node, gemm: Gemm) -> list[Node]:
-    """What touches the GEMM's C, within the node."""
+    """Lists what touches the GEMM's C, within the node."""
     return [each for each in walk([node]) if gemm.call.c.buffer.data in each.effects.touches]
 
 
 def _adds_to(node: Node, gemm: Gemm) -> TypeGuard[Gemm]:
     """Whether it is a GEMM of the same threads, with the same C."""
     same_c = isinstance(node, Gemm) and node.call.c.buffer.same_as(gemm.call.c.buffer)
-    return same_c and node.place.team == gemm.place.team
+    return same_c and node.place.group == gemm.place.group
 
 
 def _are_alike(users: Sequence[Node], gemm: Gemm) -> bool:
@@ -83,7 +86,7 @@ def _are_alike(users: Sequence[Node], gemm: Gemm) -> bool:
 
 
 def with_sums(nodes: Sequence[Node], apart: Collection[tirx.Buffer] = ()) -> tuple[Node, ...]:
-    """The nodes have their tilings. The replicas of those in `apart` hold partial sums already."""
+    """Adds the zeroing and the summing around tiled GEMMs. Those of `apart` have them already."""
     result: list[Node] = []
     ends: dict[tirx.Buffer, tuple[Node, Gemm]] = {}
     for at, node in enumerate(nodes):
@@ -106,7 +109,7 @@ def _is_split(node: Node) -> TypeGuard[Gemm]:
 
 
 def _span(nodes: Sequence[Node], gemm: Gemm) -> Iterator[Node]:
-    """The leading nodes that use the GEMM's C, for as long as it can stay in partial sums."""
+    """Yields the leading nodes that use the GEMM's C, as long as it can stay in partial sums."""
     for node in nodes:
         users = _users(node, gemm)
         if _leaves(node) or not all(_adds_to(u, gemm) and _is_split(u) for u in users):
@@ -123,7 +126,7 @@ def _leaves(node: Node) -> bool:
 
 
 def _by_part(gemm: Gemm) -> Distribution:
-    """C with a leading axis that numbers its replicas."""
+    """Gives C a leading axis that numbers its replicas."""
     assert gemm.tiling is not None
     c = gemm.tiling.c
     return Distribution((c.replicas, *c.shape), (Axis.of(*c.replica_digits), *c.axes), c.threads)
@@ -132,14 +135,14 @@ def _by_part(gemm: Gemm) -> Distribution:
 def _zeroed(gemm: Gemm, beside: Node) -> Map:
     c, layout, (part, *at) = gemm.call.c.buffer, _by_part(gemm), ir.variables(3)
     body = ir.store(c, at, tirx.Select(part == 0, ir.load(c, at), ir.zero(c.dtype)))
-    place = replace(beside.place, team=gemm.place.team)
+    place = replace(beside.place, group=gemm.place.group)
     return Map(place, (part, *at), layout.shape, body, layout=layout)
 
 
 def _summed(gemm: Gemm, beside: Node) -> Reduce:
     c, layout, (part, *at) = gemm.call.c.buffer, _by_part(gemm), ir.variables(3)
     return Reduce(
-        replace(beside.place, team=gemm.place.team),
+        replace(beside.place, group=gemm.place.group),
         (part, *at),
         layout.shape,
         ir.store(c, at, ir.load(c, at)),

@@ -2,45 +2,73 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field
-from functools import cached_property
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
 from itertools import dropwhile
+from typing import Any
 
 from tvm import tirx
+from tvm.ir import structural_hash
 
 from tilelang_mfma.device import ir
 from tilelang_mfma.layout.distribution import Distribution
-from tilelang_mfma.plan import budget, lds
+from tilelang_mfma.layout.tir import as_expr
+from tilelang_mfma.plan import lds
+from tilelang_mfma.plan.balance import longest_first
+from tilelang_mfma.plan.budget import Budget, Concession, check_fragment, registers
 from tilelang_mfma.plan.coalescing import coalesced
 from tilelang_mfma.plan.conversions import Conversion, Converter
 from tilelang_mfma.plan.graph import Graph
-from tilelang_mfma.plan.hoisting import with_held_operands
+from tilelang_mfma.plan.hoisting import with_hoisted_operands
 from tilelang_mfma.plan.layouts import plan_layouts
 from tilelang_mfma.plan.partial_sums import runs_per_sum, with_sums
 from tilelang_mfma.plan.prefetch import Pipeline, Prefetcher, Verdict
-from tilelang_mfma.plan.tiles import Tile, plan_tiles, to_transpose, with_copies
+from tilelang_mfma.plan.schedules import Describe, LoopSchedule, schedule_loop
+from tilelang_mfma.plan.tiles import LdsTile, plan_tiles, to_transpose, with_copies
+from tilelang_mfma.program.call import GEMMS
 from tilelang_mfma.program.copies import Copy
 from tilelang_mfma.program.errors import blaming
-from tilelang_mfma.program.kernel import source_of
+from tilelang_mfma.program.kernel import OCCUPANCY, source_of
 from tilelang_mfma.program.model import Program
 from tilelang_mfma.program.nodes import Block, Gemm, Loop, Map, Node, effects_of, walk
+from tilelang_mfma.program.parse import SCHEDULE
+
+_POLICY_SLOT = 8
+"""Among the arguments of TileLang's GEMM operator."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Plan:
-    """Two plans are equal if they decide the same. `record` has one as JSON."""
+    """Every decision about one launch. Equal plans give equal code."""
 
-    decisions: tuple[object, ...]
-    program: Program = field(compare=False)
-    nodes: tuple[Node, ...] = field(compare=False)
+    program: Program
+    budget: Budget
+    nodes: tuple[Node, ...]
     """The program's, with their layouts, and with pipelines and conversions."""
-    fragments: Mapping[tirx.Buffer, Distribution] = field(compare=False)
-    tiles: Mapping[tirx.Var, Tile] = field(compare=False)
-    spaces: Mapping[tirx.Var, lds.Space] = field(compare=False)
-    verdicts: Mapping[tirx.Var, Sequence[Verdict]] = field(compare=False)
-    conversions: Sequence[Conversion] = field(compare=False)
+    fragments: Mapping[tirx.Buffer, Distribution]
+    tiles: Mapping[tirx.Var, LdsTile]
+    spaces: Mapping[tirx.Var, lds.Space]
+    verdicts: Mapping[tirx.Var, Sequence[Verdict]]
+    conversions: Sequence[Conversion]
+    longest_first: tuple[tirx.Var, bool] | None
+    """The grid's axis to renumber the workgroups along, and whether their work rises along it."""
+    schedules: Mapping[Loop, LoopSchedule] = field(default_factory=dict)
+    """Of each `T.Pipelined` loop, once `with_schedules` has chosen them."""
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Plan) and self._identity == other._identity
+
+    def __hash__(self) -> int:
+        return hash(self._identity)
+
+    @cached_property
+    def _identity(self) -> tuple[object, ...]:
+        kernel = self.program.kernel
+        context = kernel.arch, str(kernel.settings), kernel.imported, len(kernel.overlapping)
+        layouts = *self.fragments.values(), *(tile.layout for tile in self.tiles.values())
+        decisions = *layouts, *self.spaces.values(), *_decisions(self.nodes)
+        return hash_without_hints(kernel.launch), *context, *decisions, *self.schedules.values()
 
     @property
     def lds_bytes(self) -> int:
@@ -55,66 +83,87 @@ class Plan:
         return any(isinstance(node, Gemm) for node in walk(rolled))
 
     def needs_lds_after(self, loop: Pipeline) -> bool:
-        """Not counting the loop's remainder, which waits for it."""
+        """Whether anything uses LDS after the loop, but for its remainder, which waits for it."""
         nodes = list(walk(self.nodes))
         own = (i for i, n in enumerate(nodes) if isinstance(n, Block) and n.header is loop.header)
         later = [n for n in nodes[max(own) + len([*walk([loop])]) :] if not n.place.repeat]
         in_lds = any(access.in_lds for node in later for access in node.effects.accesses)
         return in_lds or loop.place.depth > 0 or any(getattr(n, "exchange", None) for n in later)
 
-    def registers(self, buffer: tirx.Buffer) -> int:
-        return budget.registers([self.fragments[buffer].registers], ir.element_size(buffer))
+    def registers(self, node: Node) -> int:
+        """Counts the registers that the node's fragments take in each lane."""
+        held = node.effects.fragments
+        return sum(registers([self.fragments[b].registers], ir.element_size(b)) for b in held)
 
 
 def make_plan(program: Program) -> Plan:
-    """The quickest plan that fits LDS."""
-    _check_registers(program.nodes, {})
-    program = with_held_operands(program)
-    tiles = filter(ir.is_shared, effects_of(program.nodes).buffers)
-    with blaming(source_of(program.kernel.launch), tiles):
-        # Tiles of a run-time size may need all the LDS that is left.
-        for frugal in (True,) if program.kernel.dynamic_tiles else (False, True):
-            with suppress(lds.Overfull):
-                return _plan(program, frugal)
-        return _plan(program, frugal=True, nests=True)
+    """Decides all but the schedules, with the fewest concessions that fit the budget."""
+    kernel, tiles = program.kernel, filter(ir.is_shared, effects_of(program.nodes).buffers)
+    _check_fragments(program.nodes, {})
+    with blaming(source_of(kernel.launch)):
+        budget = Budget.asked(kernel, kernel.root.annotations.get(OCCUPANCY))
+    program = with_hoisted_operands(program, budget)
+    with blaming(source_of(kernel.launch), tiles):
+        budget.check_lds(lds.total(lds.pack(kernel, program.nodes, sharing=True)))
+        plan = _fitted(program, budget)
+        budget.check_lds(plan.lds_bytes)
+    for node in walk(plan.nodes):
+        with blaming(node.place.source, node.effects.fragments):
+            held = plan.registers(node)
+            budget.check_registers(budget.needed(held) if isinstance(node, Gemm) else held)
+    return plan
 
 
-def _plan(program: Program, frugal: bool, nests: bool = False) -> Plan:
-    """A `frugal` plan has no rings and no waves along K, and keeps nothing in LDS for long."""
-    kernel = program.kernel
-    lds.check(kernel, used := lds.total(lds.pack(kernel, program.nodes, frugal)))
-    room = kernel.arch.lds_bytes - used
-    prefetcher = Prefetcher(program, 0 if frugal else room)
+def with_schedules(plan: Plan, describe: Describe) -> Plan:
+    """Chooses each pipelined loop's schedule, from the steps that `describe` finds in it."""
+    kernel, schedules = plan.program.kernel, {}
+    for loop in (node for node in walk(plan.nodes) if isinstance(node, Loop)):
+        if isinstance(loop, Pipeline) or loop.stages or loop.asked:
+            verdicts = plan.verdicts.get(getattr(loop.header, "loop_var", None), ())
+            with blaming(loop.place.source):
+                found = schedule_loop(loop, kernel, plan.budget, plan.lds_bytes, verdicts, describe)
+            schedules[loop] = found
+    return replace(plan, schedules=schedules)
+
+
+def _fitted(program: Program, budget: Budget) -> Plan:
+    """Makes concessions in order until the plan fits LDS, then takes back those that it can."""
+    kernel, forced = program.kernel, frozenset[Concession]()
+    if lds.total(lds.pack(kernel, program.nodes, sharing=False)) > budget.lds_bytes:
+        forced = frozenset([Concession.SHARED_BYTES])
+    if kernel.dynamic_tiles:  # They may need all the LDS that is left.
+        forced = frozenset(Concession) - {Concession.NESTED_CHUNKS}
+    plan: Callable[[frozenset[Concession]], Plan]
+    plan, made = cache(lambda made: _plan(program, replace(budget, concessions=made))), forced
+    for concession in Concession:
+        if plan(made).lds_bytes > budget.lds_bytes:
+            made |= {concession}
+    for concession in reversed(Concession) if plan(made).lds_bytes <= budget.lds_bytes else ():
+        if concession not in forced and plan(made - {concession}).lds_bytes <= budget.lds_bytes:
+            made -= {concession}
+    return plan(made)
+
+
+def _plan(program: Program, budget: Budget) -> Plan:
+    kernel, sharing = program.kernel, Concession.SHARED_BYTES in budget.concessions
+    room = budget.lds_bytes - lds.total(lds.pack(kernel, program.nodes, sharing))
+    prefetcher = Prefetcher(program, budget, room)
     nodes = with_copies(program, prefetcher.block(program.nodes))
 
     transposed = to_transpose(program, nodes)
-    graph = Graph(program, nodes, transposed, {} if frugal else runs_per_sum(program, nodes))
+    graph = Graph(program, budget, nodes, transposed, runs_per_sum(program, budget, nodes))
     gemms, sweeps = list(graph.gemms.values()), list(graph.sweeps.values())
     layouts = plan_layouts(gemms, sweeps, graph.fragments.values())
-    converter = Converter(program, graph, layouts, room if frugal else None, nests)
-    nodes = with_sums(converter.block(nodes))
-    _check_registers(nodes, converter.fragments)
-    nodes = coalesced(program, nodes, converter.fragments, lds.pack(kernel, nodes, frugal))
+    converter = Converter(program, graph, layouts, budget, room)
+    nodes, fragments = with_sums(converter.block(nodes)), converter.fragments
+    _check_fragments(nodes, fragments)
+    nodes = coalesced(program, budget, nodes, fragments, lds.pack(kernel, nodes, sharing))
 
-    tiles = plan_tiles(program, nodes, transposed)
-    spaces = lds.pack(kernel, nodes, frugal)
-    lds.check(kernel, lds.total(spaces))
-    nodes = lds.route_exchanges(kernel, nodes, spaces)
-    decisions = (
-        *converter.fragments.values(),
-        *(t.layout for t in tiles.values()),
-        *_decisions(nodes),
-    )
-    return Plan(
-        decisions,
-        program,
-        nodes,
-        converter.fragments,
-        tiles,
-        lds.spread(kernel, nodes, spaces),
-        prefetcher.verdicts,
-        converter.conversions,
-    )
+    tiles, spaces = plan_tiles(program, nodes, transposed), lds.pack(kernel, nodes, sharing)
+    nodes = lds.route_exchanges(kernel, budget, nodes, spaces)
+    spaces = lds.spread(kernel, budget, nodes, spaces)
+    notes = prefetcher.verdicts, converter.conversions
+    return Plan(program, budget, nodes, fragments, tiles, spaces, *notes, longest_first(program))
 
 
 def _decisions(nodes: Sequence[Node]) -> Iterator[object]:
@@ -122,18 +171,34 @@ def _decisions(nodes: Sequence[Node]) -> Iterator[object]:
         if isinstance(node, Gemm):
             yield node.tiling
         elif isinstance(node, Pipeline):
-            yield node.slots, node.reorderable
+            yield node.buffers, bool(node.obstacle)
         elif isinstance(node, Map):
-            yield node.layout, isinstance(node, Copy) and (node.ahead, node.direct, node.trips)
+            yield node.layout, isinstance(node, Copy) and (node.ahead, node.direct, node.iterations)
 
 
-def _check_registers(nodes: Sequence[Node], layouts: Mapping[tirx.Buffer, Distribution]) -> None:
-    """A fragment with no layout yet takes at least an even share."""
+def hash_without_hints(root: Any) -> int:
+    """Hashes a statement without what matters only through the decisions that it leads to."""
+
+    def plain(node: Any) -> Any:
+        notes = {k: v for k, v in (node.annotations or {}).items() if k not in ("k_pack", SCHEDULE)}
+        if isinstance(node, tirx.For):
+            is_pipelined = int(notes.get("num_stages", 0)) > 0
+            return ir.with_loop(node, annotations=notes | {"num_stages": is_pipelined})
+        if ir.op_name(node) not in GEMMS:
+            return None
+        arguments = [as_expr(0) if i == _POLICY_SLOT else a for i, a in enumerate(node.args)]
+        return tirx.Call(node.dtype, node.op, arguments, notes)
+
+    return int(structural_hash(ir.rewrite(root, plain, "For", "Call"), map_free_vars=True))
+
+
+def _check_fragments(nodes: Sequence[Node], layouts: Mapping[tirx.Buffer, Distribution]) -> None:
+    """Refuses a fragment that is far too large. One with no layout yet takes an even share."""
     for node in walk(nodes):
         for buffer in node.effects.fragments:
             size = ir.element_size(buffer)
-            count = budget.registers(ir.shape_of(buffer), size, node.place.team.size)
+            count = registers(ir.shape_of(buffer), size, node.place.group.size)
             if buffer in layouts:
-                count = budget.registers([layouts[buffer].registers], size)
+                count = registers([layouts[buffer].registers], size)
             with blaming(node.place.source, [buffer]):
-                budget.check_fragment(buffer.name, count)
+                check_fragment(buffer.name, count)

@@ -1,8 +1,8 @@
-"""Decide, for each `T.Pipelined` loop, which tiles are loaded ahead, and how.
+"""Decides, for each `T.Pipelined` loop, which tiles are prefetched, and how.
 
-A copy can be loaded ahead if nothing in the loop writes what it reads. Through registers, the tile
-is then stored just where the user's copy stood, so the rest of the loop sees no difference. Loading
-straight into LDS, or refilling a tile while its GEMM is still running, changes what the tile holds
+A copy can be prefetched if nothing in the loop writes what it reads. Through registers, the tile is
+then stored just where the user's copy stood, so the rest of the loop sees no difference. Loading
+straight into LDS, or filling a tile while its GEMM is still running, changes what the tile holds
 when; that needs a tile which the loop owns (see `_owns`).
 """
 
@@ -20,9 +20,10 @@ from tilelang_mfma.device import ir
 from tilelang_mfma.layout.distribution import Index, ceil_div
 from tilelang_mfma.layout.moves import WIDEST
 from tilelang_mfma.layout.tir import as_expr
-from tilelang_mfma.plan import budget, narrow
-from tilelang_mfma.plan.detours import through_lds
+from tilelang_mfma.plan import narrow
+from tilelang_mfma.plan.budget import Budget, Concession, registers
 from tilelang_mfma.plan.fills import direct_width
+from tilelang_mfma.plan.lds_staging import through_lds
 from tilelang_mfma.program.copies import Copy, TileRead, as_copy
 from tilelang_mfma.program.effects import ATOMICS, BREAKS, RETURN, Effects
 from tilelang_mfma.program.gemms import cleared
@@ -41,9 +42,13 @@ from tilelang_mfma.program.nodes import (
     walk,
 )
 
-_SHORT_TRIP = 1 << 19
+COMPILER = "compiler"
+"""The schedule that keeps the statements in the user's order, and leaves the rest to LLVM."""
+
+_SHORT_ITERATION = 1 << 19
 """Multiply-adds that a compute unit gets through in about half the latency of global memory."""
-_FEWEST_TRIPS = 2
+_SHORT_LOOP = 2
+"""Iterations. A schedule works up to so many ahead, so such a loop would be all prologue."""
 _FOR_MASKS = 12
 """Registers that a copy may need to mask the vectors beyond the ends of its rows."""
 _INTERRUPTIONS = {*BREAKS, RETURN, "tl.sync_grid", "tl.atomic_load_elem_op"}
@@ -62,10 +67,10 @@ class Verdict:
 class Pipeline(Loop):
     """A loop with prefetched copies among the nodes of its body."""
 
-    slots: int = 1
-    """Tiles in each ring."""
-    reorderable: bool = False
-    """It owns its tiles, has no branch, and has GEMMs that read the same places on every trip."""
+    buffers: int = 1
+    """Of each tile that is loaded straight into LDS: 2 for double buffering."""
+    obstacle: str | None = "it is a fallback for iterations that the main loop cannot serve"
+    """Why its statements must keep their order, if they must."""
 
     @property
     def copies(self) -> list[Copy]:
@@ -73,35 +78,39 @@ class Pipeline(Loop):
 
     @property
     def is_short(self) -> bool:
-        """Whether it is over before a schedule that works two trips ahead could pay."""
-        trips = self.header.extent
-        return isinstance(trips, tirx.IntImm) and trips.value <= _FEWEST_TRIPS
+        """Whether it is unrolled completely, and not scheduled."""
+        count, is_free = self.header.extent, self.asked in (None, COMPILER)
+        return is_free and isinstance(count, tirx.IntImm) and count.value <= _SHORT_LOOP
 
 
 @dataclass(frozen=True, eq=False)
 class Remainder(Pipeline):
-    """The trips that a pipeline cannot serve. Each makes all of its own loads before it waits."""
+    """The iterations that a pipeline cannot serve. Each makes all of its loads before it waits."""
 
 
-def _can_be_moved(node: Node) -> bool:
-    """Whether its accesses tell all that it does, and what it defines can be kept in a register."""
-    if isinstance(node, Block) or node.effects.calls - ATOMICS:
-        return False
+def _why_fixed(node: Node) -> str | None:
+    """Says why a statement cannot move: its accesses must tell all, and its values be scalars."""
+    if isinstance(node, Block):
+        return "it has a branch or an inner loop"
+    if calls := node.effects.calls - ATOMICS:
+        return f"it calls {min(calls)}, whose effects are unknown"
     if isinstance(node, Opaque) and isinstance(node.stmt, tirx.Bind):
-        return str(node.stmt.var.dtype) != "handle" and node.stmt.var.dtype.lanes == 1
-    return node.place.team.everyone
+        is_scalar = str(node.stmt.var.dtype) != "handle" and node.stmt.var.dtype.lanes == 1
+        return None if is_scalar else "it names a pointer or a vector"
+    return None if node.place.group.everyone else "only some threads run one of its statements"
 
 
 class Prefetcher:
-    def __init__(self, program: Program, room: int) -> None:
-        """`room` is the LDS that rings may add."""
+    def __init__(self, program: Program, budget: Budget, room: int) -> None:
+        """`room` is the LDS that the user's tiles leave."""
         self._program, self._kernel, self._facts = program, program.kernel, program.kernel.facts
-        self._room, self._slots = room, dict[tirx.Var, int]()
+        self._budget, self._buffers = budget, dict[tirx.Var, int]()
+        self._room = 0 if Concession.SINGLE_BUFFERING in budget.concessions else room
         self.verdicts: dict[tirx.Var, list[Verdict]] = {}
         """By loop variable."""
 
     def block(self, nodes: Sequence[Node], apart: bool = False) -> tuple[Node, ...]:
-        """`apart` says that only some threads may run them."""
+        """Makes pipelines of the loops. `apart` says that only some threads may run the nodes."""
         result = []
         for node in nodes:
             inside = apart or (isinstance(node, Block) and self._program.uniformity.diverges(node))
@@ -125,25 +134,25 @@ class Prefetcher:
                 bindings[node.stmt.var] = ir.substitute(node.stmt.value, bindings)
             if (copy := as_copy(self._program, node, bindings)) is None:
                 verdicts += _unrecognised(node, apart)
-            elif reason := self._obstacle(loop, copy, apart):
+            elif reason := self._why_not_ahead(loop, copy, apart):
                 verdicts.append(Verdict(copy.target.buffer.name, None, reason))
             else:
                 copies[node] = copy
-        detoured, tiles = through_lds(self._program, loop, copies) or (loop, {})
+        staged, tiles = through_lds(self._program, loop, copies) or (loop, {})
         added = sum(copy.bytes for node, copy in tiles.items() if node not in copies)
-        if tiles and self._has_rings(detoured, tiles, self._room - added):
-            loop, copies, self._room = detoured, tiles, self._room - added
+        if tiles and self._is_all_direct(staged, tiles, self._room - added):
+            loop, copies, self._room = staged, tiles, self._room - added
         return (copies and self._pipeline(loop, copies, verdicts)) or [loop]
 
-    def _has_rings(self, loop: Loop, copies: dict[Node, Copy], room: int) -> bool:
-        """Whether every copy would go straight into a ring."""
+    def _is_all_direct(self, loop: Loop, copies: dict[Node, Copy], room: int) -> bool:
+        """Whether every copy would go straight into LDS, and be multi-buffered."""
         fits = loop.stages > 1 and sum(copy.bytes for copy in copies.values()) <= room
         return fits and all(
             self._owns(loop, node, copy) and self._direct(loop.header, copy, True)
             for node, copy in copies.items()
         )
 
-    def _obstacle(self, loop: Loop, copy: Copy, apart: bool) -> str | None:
+    def _why_not_ahead(self, loop: Loop, copy: Copy, apart: bool) -> str | None:
         inside = loop.inner_effects
         sources = effects_of([Opaque(copy.place, tirx.Evaluate(copy.body.value))])
         if clash := [buffer.name for buffer in sources.buffers if buffer.data in inside.writes]:
@@ -166,9 +175,9 @@ class Prefetcher:
         header, threads = loop.header, self._kernel.threads
         gemms = [node for node in walk([loop]) if isinstance(node, Gemm)]
         results = {gemm.call.c.buffer for gemm in gemms}
-        held = sum(budget.registers(ir.shape_of(c), ir.element_size(c), threads) for c in results)
-        spare = budget.for_prefetch(threads, held)
-        left = spare - sum(budget.registers([copy.bytes], 1, threads) for copy in copies.values())
+        held = sum(registers(ir.shape_of(c), ir.element_size(c), threads) for c in results)
+        spare = self._budget.registers - self._budget.needed(held)
+        left = spare - sum(registers([copy.bytes], 1, threads) for copy in copies.values())
         fits, to_the_edge = left >= 0, left >= _FOR_MASKS * len(copies)
         routes = self._routes(header, copies, to_the_edge)
         staged = [copy for copy, _ in routes.values()]
@@ -177,25 +186,25 @@ class Prefetcher:
         direct = {node: way for node, way in ways.items() if way}
         tiles = {node: copy for node, copy in copies.items() if not copy.target.in_registers}
         if fits and direct.keys() != tiles.keys():
-            direct = {}  # The compiler's wait for a load into registers would wait for these too.
-        depth = 1 if len(direct) == len(routes) else self._depth(loop, gemms, staged, spare)
-        in_rings = [copy for copy, _ in direct.values() if depth == 1]
-        slots = self._reserve_rings(loop.stages, in_rings)
+            direct = {}  # LLVM's wait for a load into registers would wait for these too.
+        depth = 1 if len(direct) == len(routes) else self._depth(loop, gemms, staged, held)
+        buffered = [copy for copy, _ in direct.values() if depth == 1]
+        buffers = self._reserve_buffers(loop.stages, buffered)
 
         chosen: dict[Node, Copy] = {}
-        counts, rings = [], {}
+        counts, multi_buffered = [], {}
         for node, (copy, clean) in routes.items():
-            tile, count = copy.target.buffer, depth * budget.registers([copy.bytes], 1, threads)
-            if node in direct and slots > 1:
+            tile, count = copy.target.buffer, depth * registers([copy.bytes], 1, threads)
+            if node in direct and buffers > 1:
                 copy, clean = direct[node]
-                verdict = "direct", f"straight into a ring of {slots} tiles in LDS"
-                trips = self._reserve_trips(header, copy, slots)
-                ring = ir.alias(tile, (narrow.ring_length(slots, trips), *tile.shape))
-                slot = (header.loop_var - header.min).astype("int32") % (slots * trips)
-                rings[tile] = ir.onto(ring, slot)
-                chosen[node] = replace(copy, direct=True, trips=trips)
+                verdict = "direct", f"straight into LDS, in {buffers} buffers"
+                span = self._reserve_span(header, copy, buffers)
+                stack = ir.alias(tile, (narrow.buffer_count(buffers, span), *tile.shape))
+                current = (header.loop_var - header.min).astype("int32") % (buffers * span)
+                multi_buffered[tile] = ir.onto(stack, current)
+                chosen[node] = replace(copy, direct=True, iterations=span)
             elif count <= spare:
-                ahead = "one trip" if depth == 1 else f"{depth} trips"
+                ahead = "one iteration" if depth == 1 else f"{depth} iterations"
                 verdict = "registers", f"{ahead} ahead, in {count} registers"
                 chosen[node] = replace(copy.by_rows(self._kernel), ahead=depth)
                 spare -= count
@@ -208,11 +217,16 @@ class Prefetcher:
         if not chosen:
             return []
 
-        body = redirected((chosen.get(node, node) for node in loop.bodies[0]), rings)
+        body = redirected((chosen.get(node, node) for node in loop.bodies[0]), multi_buffered)
         shorter = self._shortened(header, counts)
-        main = Pipeline(loop.place, shorter, (body,), loop.stages, slots)
-        reorderable = depth == 1 and owned >= tiles.keys() & chosen.keys()
-        nodes: list[Node] = self._reorderable(main) if reorderable else [main]
+        main = Pipeline(loop.place, shorter, (body,), loop.stages, buffers, asked=loop.asked)
+        shared = [tiles[node].target.buffer.name for node in tiles if node in chosen.keys() - owned]
+        obstacle = f"it keeps {depth} tiles in flight in registers" if depth > 1 else None
+        if shared:
+            obstacle = f"{shared[0]} is used beyond the iteration that loads it, or only in part"
+        obstacle = obstacle or self._why_in_order(main)
+        nodes: list[Node]
+        nodes = [replace(main, obstacle=obstacle)] if obstacle else self._reorderable(main)
         reads = (read for copy in main.copies if copy.direct for read in copy.reads)
         done = shorter.extent
         if fits and (aligned := [c for read in reads for c in read.dword_aligned(self._facts)]):
@@ -234,10 +248,10 @@ class Prefetcher:
         }
 
     def _shortened(self, header: tirx.For, counts: Sequence[Index]) -> tirx.For:
-        trips = header.extent
-        for count in counts:
-            trips = as_expr(self._facts.simplify(tirx.min(trips, count))).astype(trips.dtype)
-        return ir.with_loop(header, extent=trips)
+        count = header.extent
+        for most in counts:
+            count = as_expr(self._facts.simplify(tirx.min(count, most))).astype(count.dtype)
+        return ir.with_loop(header, extent=count)
 
     def _remainder(
         self, loop: Loop, done: tirx.PrimExpr, copies: dict[Node, Copy]
@@ -249,91 +263,94 @@ class Prefetcher:
         body = tuple(replace(copies[n], ahead=1) if n in copies else n for n in loop.bodies[0])
         return expand([Remainder(loop.place, header, (body,))], lambda n: [n.placed(repeat=True)])
 
-    def _depth(
-        self, loop: Loop, gemms: Sequence[Gemm], copies: Collection[Copy], spare: int
-    ) -> int:
-        """Tiles to keep in flight in registers. One is enough if a trip outlasts a load."""
-        work = sum(prod(gemm.call.shape()) for gemm in gemms)
-        if len(gemms) != 1 or work > _SHORT_TRIP or not all(copy.reads for copy in copies):
+    def _depth(self, loop: Loop, gemms: Sequence[Gemm], copies: Collection[Copy], held: int) -> int:
+        """Counts the tiles in flight in registers: 1 for a schedule, or for a long iteration."""
+        is_short = len(gemms) == 1 and prod(gemms[0].call.shape()) <= _SHORT_ITERATION
+        if loop.asked not in (None, COMPILER) or not (is_short and all(c.reads for c in copies)):
             return 1
-        each = sum(budget.registers([copy.bytes], 1, self._kernel.threads) for copy in copies)
-        trips = self._facts.bounds(loop.header.extent)[1]
-        return max(1, min(loop.stages - 1, min(spare, MAX_VGPRS // 2) // each - 1, trips // 4))
+        each = sum(registers([copy.bytes], 1, self._kernel.threads) for copy in copies)
+        count = self._facts.bounds(loop.header.extent)[1]
+        return self._budget.prefetch_distance(loop.stages, held, each, count)
 
-    def _reserve_rings(self, stages: int, copies: Sequence[Copy]) -> int:
-        """The most slots that `num_stages` asks for and LDS has room for."""
+    def _reserve_buffers(self, stages: int, copies: Sequence[Copy]) -> int:
+        """Reserves as many buffers as `num_stages` asks for and LDS has room for."""
         tiles = {copy.target.buffer.data: copy.bytes for copy in copies}
-        for slots in range(stages if copies else 1, 1, -1):
-            extra = sum(max(slots - self._slots.get(t, 1), 0) * size for t, size in tiles.items())
+        for buffers in range(stages if copies else 1, 1, -1):
+            extra = sum(
+                max(buffers - self._buffers.get(t, 1), 0) * size for t, size in tiles.items()
+            )
             if extra <= self._room:
                 self._room -= extra
-                self._slots |= {tile: max(slots, self._slots.get(tile, 1)) for tile in tiles}
-                return slots
+                self._buffers |= {tile: max(buffers, self._buffers.get(tile, 1)) for tile in tiles}
+                return buffers
         return 1
 
-    def _reserve_trips(self, header: tirx.For, copy: Copy, slots: int) -> int:
-        """Several trips to a load take a longer ring, which must not cost a workgroup its place."""
-        arch, trips = self._kernel.arch, narrow.trips_per_load(self._program, header, copy)
-        used = arch.lds_bytes - self._room
-        extra = (narrow.ring_length(slots, trips) - slots) * copy.bytes
-        resident = partial(arch.workgroups_per_cu, self._kernel.threads, vgprs=MAX_VGPRS // 4)
-        wanted = ceil_div(self._kernel.most_workgroups, arch.compute_units)
-        if resident(used + extra) < max(min(resident(used), wanted), 1):
+    def _reserve_span(self, header: tirx.For, copy: Copy, buffers: int) -> int:
+        """Reserves the buffers for one load to serve several iterations, if occupancy stays."""
+        span, budget = narrow.iterations_per_load(self._program, header, copy), self._budget
+        used = budget.lds_bytes - self._room
+        extra = (narrow.buffer_count(buffers, span) - buffers) * copy.bytes
+        resident = partial(budget.workgroups, registers=MAX_VGPRS // 4)
+        wanted = ceil_div(self._kernel.most_workgroups, budget.arch.compute_units)
+        if extra > self._room or resident(used + extra) < min(resident(used), wanted):
             return 1
         self._room -= extra
-        return trips
+        return span
+
+    def _why_in_order(self, loop: Pipeline) -> str | None:
+        """Says why the statements of a loop that owns its tiles still cannot be scheduled."""
+        gemms = [node for node in loop.bodies[0] if isinstance(node, Gemm)]
+        if reason := next(filter(None, map(_why_fixed, loop.bodies[0])), None):
+            return reason
+        stacks = {copy.target.buffer for copy in loop.copies if copy.direct}
+        named = [v for n in loop.bodies[0] if isinstance(n, Opaque) for v in ir.defined(n.stmt)]
+        for region in (region for gemm in gemms for region in gemm.call.operands):
+            start = Effects.of(*region.origin[region.buffer in stacks :])
+            if start.variables & {loop.header.loop_var, *named} or start.accesses:
+                return f"a GEMM reads another part of {region.buffer.name} on each iteration"
+        return None if gemms else "it has no GEMM"
 
     def _reorderable(self, loop: Pipeline) -> list[Node]:
-        """Mark a loop that may be scheduled, after what then has to come before it."""
+        """Marks a loop as free to schedule, and hoists a first iteration's `clear_accum`."""
         header, facts, body = loop.header, self._facts, list(loop.bodies[0])
-        gemms = [node for node in body if isinstance(node, Gemm)]
-        if not gemms or not all(map(_can_be_moved, body)):
-            return [loop]
-        rings = {copy.target.buffer for copy in loop.copies if copy.direct}
-        named = [v for node in body if isinstance(node, Opaque) for v in ir.defined(node.stmt)]
-        for region in (region for gemm in gemms for region in gemm.call.operands):
-            start = Effects.of(*region.origin[region.buffer in rings :])
-            if start.variables & {header.loop_var, *named} or start.accesses:
-                return [loop]
         before, is_first = [], facts.simplify(tirx.EQ(header.loop_var, header.min))
-        for gemm in gemms:
-            call, at = gemm.call, body.index(gemm)
-            untouched = call.c.buffer.data not in effects_of(body[:at]).touches
-            if untouched and ir.same(facts.simplify(call.clear), is_first):
-                body[at] = replace(gemm, call=replace(call, clear=False))
-                before += cleared(call.c, facts.simplify(header.extent > 0), loop.place)
-        return [*before, replace(loop, bodies=(tuple(body),), reorderable=True)]
+        for at, gemm in ((at, node) for at, node in enumerate(body) if isinstance(node, Gemm)):
+            untouched = gemm.call.c.buffer.data not in effects_of(body[:at]).touches
+            if untouched and ir.same(facts.simplify(gemm.call.clear), is_first):
+                body[at] = replace(gemm, call=replace(gemm.call, clear=False))
+                before += cleared(gemm.call.c, facts.simplify(header.extent > 0), loop.place)
+        return [*before, replace(loop, bodies=(tuple(body),), obstacle=None)]
 
     def _served(
         self, header: tirx.For, copy: Copy, direct: bool, to_the_edge: bool
     ) -> tuple[Copy, Index] | None:
-        """The copy as whole-vector buffer loads, and how many leading trips they can serve.
+        """Makes the copy whole-vector buffer loads, and counts the leading iterations they serve.
 
-        With `to_the_edge`, that includes a last trip in which each vector is in its row or beyond.
+        With `to_the_edge`, that includes a last one in which each vector is in its row or beyond.
         """
-        facts, trips, reads = self._facts, header.extent, []
+        facts, count, reads = self._facts, header.extent, []
         for read in copy.reads:
             conditions = read.reachable(facts) + (read.dword_aligned(facts) if direct else [])
             edge = read.edge_is_clean(facts)
             if not any(ir.mentions(condition, [header.loop_var]) for condition in edge):
                 conditions += edge
-            elif (until_edge := self._trips_inside(header, read)) is not None:
-                inside = tirx.min(trips, until_edge.astype(trips.dtype))
+            elif (until_edge := self._count_inside(header, read)) is not None:
+                inside = tirx.min(count, until_edge.astype(count.dtype))
                 room = ir.substitute(as_expr(read.room), {header.loop_var: header.min})
                 whole = facts.unproved(to_the_edge and room % read.width == 0)
-                trips = tirx.Select(whole[0], trips, inside) if whole else trips
+                count = tirx.Select(whole[0], count, inside) if whole else count
                 read = replace(read, within_rows=any(map(ir.is_zero, whole)))
             else:
                 return None
             if any(ir.mentions(condition, [header.loop_var]) for condition in conditions):
                 return None
-            trips = tirx.Select(tirx.all(*conditions), trips, trips * 0) if conditions else trips
+            count = tirx.Select(tirx.all(*conditions), count, count * 0) if conditions else count
             reads.append(read)
-        trips = facts.simplify(trips)
-        return None if ir.is_zero(trips) else (replace(copy, reads=tuple(reads)), trips)
+        count = facts.simplify(count)
+        return None if ir.is_zero(count) else (replace(copy, reads=tuple(reads)), count)
 
-    def _trips_inside(self, header: tirx.For, read: TileRead) -> tirx.PrimExpr | None:
-        """For a tile that moves along the tensor's rows: the trips before it meets their end."""
+    def _count_inside(self, header: tirx.For, read: TileRead) -> tirx.PrimExpr | None:
+        """Counts the iterations until a tile that moves along the rows meets their end."""
         linear = arith.detect_linear_equation(as_expr(read.origin[-1]), [header.loop_var])
         step = self._facts.simplify(linear[0]) if linear else None
         if not isinstance(step, int) or step <= 0 or step % read.width:
@@ -351,7 +368,7 @@ class Prefetcher:
         if read.buffer.data not in self._kernel.aligned:
             return None
         by_threads = effects_of(n for n in walk(self._program.nodes) if isinstance(n, Opaque))
-        if tile.data in self._program.pinned | by_threads.touches:
+        if tile.data in self._program.fixed_tiles | by_threads.touches:
             return None
         if width < WIDEST and read.dword_aligned(self._facts):
             return None  # So little is not worth losing the loop to a row of odd length.
@@ -362,9 +379,9 @@ class Prefetcher:
         return self._served(header, copy, True, to_the_edge) if by_rows else None
 
     def _owns(self, loop: Loop, node: Node, copy: Copy) -> bool:
-        """Whether the tile holds nothing but what this copy puts there, for this trip alone."""
+        """Whether the tile holds nothing but what this copy puts there, for one iteration."""
         tile, body = copy.target.buffer, loop.bodies[0]
-        hidden = tile.data in self._program.pinned and tile.data not in self._kernel.layouts
+        hidden = tile.data in self._program.fixed_tiles and tile.data not in self._kernel.layouts
         at = body.index(node)
         return (
             ir.is_shared(tile)
@@ -407,7 +424,7 @@ def _stale_after(
 
 
 def _unrecognised(statement: Node, apart: bool) -> Iterator[Verdict]:
-    """Verdicts on whatever else brings global memory into LDS."""
+    """Yields verdicts on whatever else brings global memory into LDS."""
     for node in walk([statement]):
         if isinstance(node, Loop) and node.stages:
             break

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from math import prod
 from typing import Any
@@ -16,22 +16,25 @@ from tilelang_mfma.layout.distribution import Distribution
 from tilelang_mfma.layout.exchange import Shuffle
 from tilelang_mfma.layout.tiles import TileUse
 from tilelang_mfma.layout.tir import offset_function
+from tilelang_mfma.plan.budget import Concession
 from tilelang_mfma.plan.fills import FillPattern
-from tilelang_mfma.plan.gemm import Policy
 from tilelang_mfma.plan.planner import Plan
-from tilelang_mfma.plan.tiles import Tabled, Tile, corner
+from tilelang_mfma.plan.tiles import LdsTile, Tabled, corner
 from tilelang_mfma.program.call import Region
 from tilelang_mfma.program.nodes import Block, Convert, Gemm, Loop, Node, is_tile_level, walk
+from tilelang_mfma.tileop.tilings import Policy
 
 VERSION = 1
 PLAN = "mfma.plan"
 """The attribute of a device function that holds the record."""
 
 
-def record(plan: Plan, schedules: Mapping[Node, str]) -> str:
+def record(plan: Plan) -> str:
     nodes = list(walk(plan.nodes))
     loops = [n for n in nodes if isinstance(n, Loop) and n.stages and not n.place.repeat]
-    teams = {b: n.place.team.waves for n in nodes for b in n.effects.fragments if is_tile_level(n)}
+    groups = {
+        b: n.place.group.waves for n in nodes for b in n.effects.fragments if is_tile_level(n)
+    }
     converts = (
         n for n in nodes if isinstance(n, Convert) and isinstance(n.exchange.route, Shuffle)
     )
@@ -42,12 +45,15 @@ def record(plan: Plan, schedules: Mapping[Node, str]) -> str:
             "version": VERSION,
             "arch": kernel.arch.name,
             "threads": kernel.threads,
+            "occupancy": plan.budget.occupancy,
+            "concessions": [c.value for c in Concession if c in plan.budget.concessions],
             "gemms": [_gemm(plan, *found, loops) for found in _gemms(plan.nodes, None)],
             "loops": [
                 {
                     "variable": loop.header.loop_var.name,
                     "stages": loop.stages,
-                    "schedule": schedules.get(loop),
+                    "schedule": plan.schedules[loop].kind,
+                    "why": plan.schedules[loop].reason,
                     "fills": list(map(asdict, plan.verdicts[loop.header.loop_var])),
                 }
                 for loop in loops
@@ -59,7 +65,7 @@ def record(plan: Plan, schedules: Mapping[Node, str]) -> str:
             ],
             "fragments": [
                 {"name": b.name, "dtype": str(b.dtype), **_distribution(found)}
-                | {"team": teams.get(b) or [*range(-(-found.threads // WAVE))]}
+                | {"team": groups.get(b) or [*range(-(-found.threads // WAVE))]}
                 for b, found in plan.fragments.items()
             ],
             "tiles": [_tile(tile, kernel.layouts.get(data)) for data, tile in plan.tiles.items()],
@@ -68,7 +74,7 @@ def record(plan: Plan, schedules: Mapping[Node, str]) -> str:
 
 
 def _gemms(nodes: Sequence[Node], loop: Loop | None) -> Iterator[tuple[Gemm, Loop | None]]:
-    """Each GEMM, with the innermost pipelined loop around it."""
+    """Yields each GEMM, with the innermost pipelined loop around it."""
     for node in nodes:
         if isinstance(node, Gemm) and not node.place.repeat:
             yield node, loop
@@ -92,11 +98,11 @@ def _gemm(plan: Plan, node: Gemm, loop: Loop | None, loops: list[Loop]) -> dict[
         "a_type": problem.formats[0].name,
         "b_type": problem.formats[1].name,
         "multiplied_as": [f.name for f in problem.multiplied_as],
-        "instruction": tiling.steps[0].instruction.shape,
-        "instructions": list(dict.fromkeys(step.instruction.name for step in tiling.steps)),
+        "instruction": tiling.k_steps[0].instruction.shape,
+        "instructions": list(dict.fromkeys(step.instruction.name for step in tiling.k_steps)),
         "waves": tiling.waves,
         "waves_along_k": tiling.waves_along_k,
-        "team": node.place.team.waves,
+        "team": node.place.group.waves,
         "replicas": tiling.c.replicas,
         "policy": Policy(call.policy).name,
         "dataflow": "".join("SR"[region.in_registers] for region in call.operands[:2]),
@@ -124,7 +130,7 @@ def _gemm(plan: Plan, node: Gemm, loop: Loop | None, loops: list[Loop]) -> dict[
 
 
 def _buffer(plan: Plan, region: Region) -> dict[str, Any]:
-    """Its place among the record's fragments or tiles, since names may repeat."""
+    """Gives its place among the record's fragments or tiles, since names may repeat."""
     buffer, held = region.buffer, region.in_registers
     original = next((c.buffer for c in plan.conversions if c.copy.same_as(buffer)), buffer.name)
     return {
@@ -135,7 +141,7 @@ def _buffer(plan: Plan, region: Region) -> dict[str, Any]:
     }
 
 
-def _tile(tile: Tile, users: Any) -> dict[str, Any]:
+def _tile(tile: LdsTile, users: Any) -> dict[str, Any]:
     shape, uses = (1, 1, *tile.shape)[-max(2, len(tile.shape)) :], tile.uses
     size = DataType(tile.dtype).itemsize
     record = {"name": tile.name, "dtype": tile.dtype, "shape": shape, "size": size}

@@ -16,13 +16,13 @@ from tilelang_mfma.layout.swizzle import TileLayout
 from tilelang_mfma.layout.tiles import TileUse, plan_any_tile, plan_tile
 from tilelang_mfma.layout.tir import NotConstant, evaluate
 from tilelang_mfma.plan import fills
-from tilelang_mfma.plan.gemm import operand_uses
 from tilelang_mfma.plan.narrow import BAND_ROWS
 from tilelang_mfma.program.call import Region
 from tilelang_mfma.program.copies import Copy, as_copy
 from tilelang_mfma.program.effects import Access
 from tilelang_mfma.program.model import Program
 from tilelang_mfma.program.nodes import Gemm, Map, Node, Opaque, effects_of, expand, walk
+from tilelang_mfma.tileop.tilings import operand_uses
 
 _MOST_COPY_BYTES = 512
 """For each thread. A larger tile that is not prefetched is filled by a plain loop."""
@@ -31,7 +31,7 @@ _MOST_ELEMENTS = 1 << 16
 
 
 @dataclass(frozen=True)
-class Tile:
+class LdsTile:
     name: str
     dtype: str
     shape: tuple[int, ...]
@@ -57,7 +57,7 @@ def _operands(nodes: Sequence[Node]) -> Iterator[tuple[Gemm, int, Region]]:
 
 
 def with_copies(program: Program, nodes: Sequence[Node]) -> tuple[Node, ...]:
-    """Recognise the loops that fill a GEMM's tiles from global memory."""
+    """Recognises the loops that fill a GEMM's tiles from global memory."""
     tiles = {region.buffer.data for _, _, region in _operands(nodes)}
 
     def recognised(node: Node) -> list[Node]:
@@ -68,8 +68,8 @@ def with_copies(program: Program, nodes: Sequence[Node]) -> tuple[Node, ...]:
 
 
 def to_transpose(program: Program, nodes: Sequence[Node]) -> set[tirx.Var]:
-    """The tiles that every GEMM reads down the columns, and that only our own copies write."""
-    down, kept = set[tirx.Var](), set(program.pinned)
+    """Finds the tiles that every GEMM reads down the columns, and only our own copies write."""
+    down, kept = set[tirx.Var](), set(program.fixed_tiles)
     for gemm, operand, region in _operands(nodes):
         tile = region.buffer
         pays = fills.worth_transposing(_matrix(tile), ir.element_size(tile), program.kernel.arch)
@@ -84,7 +84,7 @@ def copy_pattern(copy: Copy, layout: TileLayout | None, program: Program) -> Pat
     if copy.layout is not None and not ir.is_shared(tile):
         return Pattern(copy.layout)
     if copy.direct and layout is not None:
-        return fills.direct_pattern(layout, copy.trips, kernel.threads, kernel.arch)
+        return fills.direct_pattern(layout, copy.iterations, kernel.threads, kernel.arch)
     (rows, columns), gathered = copy.extents, bool(not copy.reads and copy.table_entries())
     transposed = layout is not None and layout.transposed
     size = ir.element_size(tile)
@@ -93,14 +93,14 @@ def copy_pattern(copy: Copy, layout: TileLayout | None, program: Program) -> Pat
 
 def plan_tiles(
     program: Program, nodes: Sequence[Node], transposed: set[tirx.Var]
-) -> Mapping[tirx.Var, Tile]:
+) -> Mapping[tirx.Var, LdsTile]:
     uses: dict[tirx.Var, list[TileUse]] = defaultdict(list)
     for gemm, operand, read in _operands(nodes):
         assert gemm.tiling is not None
         uses[read.buffer.data] += operand_uses(gemm.tiling, operand, corner(read))
     # A thread's own statements were written with rows in mind.
     by_threads = effects_of(node for node in walk(nodes) if isinstance(node, Opaque)).touches
-    kept = program.pinned | (by_threads - set(uses))
+    kept = program.fixed_tiles | (by_threads - set(uses))
     buffers = {b.data: b for b in reversed(effects_of(nodes).buffers) if ir.is_shared(b)}
     buffers |= {b.data: b for b in program.kernel.root.alloc_buffers if b.data in buffers}
     plain = {
@@ -109,7 +109,7 @@ def plan_tiles(
         if data not in kept and len(tile.shape) > 1
     }
     free = set(uses) - by_threads  # Only GEMMs read these, and only plain loops write them.
-    banded = {n.target.buffer.data for n in walk(nodes) if isinstance(n, Copy) and n.trips > 1}
+    banded = {n.target.buffer.data for n in walk(nodes) if isinstance(n, Copy) and n.iterations > 1}
     for node in walk(nodes):
         if isinstance(node, Map):
             free -= node.effects.touches if isinstance(node, Copy) else node.effects.reads
@@ -128,12 +128,12 @@ def plan_tiles(
         if data in banded:
             layout = replace(plain[data], band=BAND_ROWS * plain[data].shape[1])
         if data not in program.kernel.dynamic_tiles:
-            tiles[data] = Tile(tile.name, str(tile.dtype), ir.shape_of(tile), found, layout)
+            tiles[data] = LdsTile(tile.name, str(tile.dtype), ir.shape_of(tile), found, layout)
     return tiles
 
 
 def _uses(node: Map, access: Access) -> list[TileUse]:
-    """One of a loop's accesses, with every other variable at zero."""
+    """Tabulates one of a loop's accesses, with every other variable at zero."""
     loop = node.layout
     if loop is None or access.indices is None or loop.registers * loop.threads > _MOST_ELEMENTS:
         return []
@@ -158,6 +158,6 @@ def _matrix(buffer: tirx.Buffer) -> tuple[int, int]:
 
 
 def corner(region: Region) -> tuple[int, int]:
-    """One place where the region can start in its tile."""
+    """Gives one place where the region can start in its tile."""
     row, column = (possible_values(start, 0).start for start in region.origin[-2:])
     return row, column

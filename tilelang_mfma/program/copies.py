@@ -100,7 +100,7 @@ class Copy(Map):
     """Trips by which its loads into registers go ahead of their use."""
     direct: bool = False
     """It goes straight into a slot of a ring in LDS."""
-    trips: int = 1
+    iterations: int = 1
     """Whose columns each of its direct loads brings."""
 
     def rewritten(self, change: Change) -> Self:
@@ -161,7 +161,7 @@ class Copy(Map):
 
 def as_copy(program: Program, node: Node, bindings: Mapping[tirx.Var, Index] = {}) -> Copy | None:
     """`bindings` are the values of names that what it reads may not rely on."""
-    if type(node) is not Map or node.given or not node.place.team.everyone:
+    if type(node) is not Map or node.given or not node.place.group.everyone:
         return None
     body = one_store(inline_bindings(node.body))
     if body is None or not all(isinstance(extent, int) for extent in node.extents):

@@ -32,7 +32,7 @@ class Facts:
         if isinstance(value, int):
             return value
         with self._analyzer.constraint_scope(self._assumed):
-            simple = self._analyzer.simplify(ir.shielded(value))
+            simple = self._analyzer.simplify(ir.hidden_from_simplifier(value))
         return simple.value if isinstance(simple, tirx.IntImm) else simple
 
     def unproved(self, *conditions: Any) -> list[tirx.PrimExpr]:

@@ -23,7 +23,7 @@ class Fill:
     @staticmethod
     def of(node: Node, earlier: Mapping[tirx.Buffer, Fill] = {}) -> Fill | None:
         """The elements that it skips keep the values of an `earlier` fill."""
-        if type(node) is not Map or node.given or not node.place.team.everyone:
+        if type(node) is not Map or node.given or not node.place.group.everyone:
             return None
         body = inline_bindings(node.body)
         if isinstance(body, tirx.IfThenElse) and body.else_case is None:

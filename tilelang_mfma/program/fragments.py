@@ -35,7 +35,7 @@ from tilelang_mfma.program.nodes import (
     walk,
 )
 from tilelang_mfma.program.operators import loops
-from tilelang_mfma.program.team import Team
+from tilelang_mfma.program.thread_group import ThreadGroup
 from tilelang_mfma.program.uniformity import Uniformity
 
 _MOST_REPLICATED = 256
@@ -48,10 +48,10 @@ def only_asked_threads(kernel: Kernel, nodes: Iterable[Node], known: Uniformity)
     """Threads that were added to fill a wave follow the others, but do no thread's own work."""
     asked = kernel.thread < kernel.asked_threads
     for node in nodes:
-        team, effects = node.place.team.keeping(range(kernel.asked_threads)), node.effects
+        group, effects = node.place.group.keeping(range(kernel.asked_threads)), node.effects
         if isinstance(node, Map):
             own = Effects(variables=effects.variables | carried(node.body))
-            yield node.placed(team=team) if known.varies(own) else node
+            yield node.placed(group=group) if known.varies(own) else node
         elif isinstance(node, Opaque) and isinstance(node.stmt, tirx.Bind):
             value = ir.provided([asked] * known.varies(effects), node.stmt.value)
             yield replace(node, stmt=tirx.Bind(node.stmt.var, value))
@@ -60,7 +60,7 @@ def only_asked_threads(kernel: Kernel, nodes: Iterable[Node], known: Uniformity)
             yield replace(node, bodies=tuple(map(tuple, bodies)))
         elif (effects.is_seen or known.varies(effects)) and not _has_joint_work(node):
             header = tirx.IfThenElse(asked, tirx.Evaluate(0), tirx.Evaluate(0))
-            yield Branch(node.place, header, ((node.placed(team=team),), ()))
+            yield Branch(node.place, header, ((node.placed(group=group),), ()))
         else:
             yield node
 
@@ -104,23 +104,23 @@ def housed(kernel: Kernel, nodes: tuple[Node, ...]) -> tuple[Node, ...]:
         if isinstance(node, Map) and "local" in touched:
             return [Opaque(node.place, loops(node.variables, node.extents, node.body))]
         if home is None and isinstance(node, Map):
-            team, shuffles = node.place.team, isinstance(node, Reduce)
-            home = team.workers if shuffles or len(team.runs) > 1 else team
-        return [node if home is None else node.placed(team=home)]
+            group, shuffles = node.place.group, isinstance(node, Reduce)
+            home = group.workers if shuffles or len(group.runs) > 1 else group
+        return [node if home is None else node.placed(group=home)]
 
     return expand(nodes, settle)
 
 
 def _one_threads_read(kernel: Kernel, node: Node) -> Node:
     """`if tx == 0: Out[0] = total[0]` is no reason for that thread alone to hold `total`."""
-    team = node.place.team
-    if type(node) is not Map or team.everyone or not all(ir.same(n, 1) for n in node.extents):
+    group = node.place.group
+    if type(node) is not Map or group.everyone or not all(ir.same(n, 1) for n in node.extents):
         return node
     if any(access.writes and not access.in_memory for access in node.effects.accesses):
         return node
     body = ir.substitute(node.body, dict.fromkeys(node.variables, 0))
-    first = min(team.members)
-    place = replace(node.place, team=team.keeping([first]))
+    first = min(group.members)
+    place = replace(node.place, group=group.keeping([first]))
     return Opaque(place, ir.when([kernel.thread == first], body))
 
 
@@ -169,9 +169,9 @@ def _needs_lds(data: tirx.Var, users: Sequence[Node], laid_out: bool, uneven: bo
     return uneven or large or any(access.indices is None for access in plain)
 
 
-def _homes(users: Users) -> tuple[dict[Node, Team], set[tirx.Var]]:
+def _homes(users: Users) -> tuple[dict[Node, ThreadGroup], set[tirx.Var]]:
     """The team for each tile-level node, and the fragments for which there is no one team."""
-    homes: dict[Node, Team] = {}
+    homes: dict[Node, ThreadGroup] = {}
     clashes: set[tirx.Var] = set()
     left = dict.fromkeys(users)
     while left:
@@ -182,15 +182,15 @@ def _homes(users: Users) -> tuple[dict[Node, Team], set[tirx.Var]]:
             joined += [other for other in reached if left.pop(other, True) is None]
         if not members:
             continue
-        home = min((node.place.team.workers for node in members), key=lambda team: team.size)
+        home = min((node.place.group.workers for node in members), key=lambda group: group.size)
         fits = all(
-            home == n.place.team if isinstance(n, Gemm) else home.members <= n.place.team.members
+            home == n.place.group if isinstance(n, Gemm) else home.members <= n.place.group.members
             for n in members
         )
         for data in joined:
-            teams = {n.place.team.workers for n in users[data] if is_tile_level(n)}
-            plain = (n.place.team for n in users[data] if not is_tile_level(n))
-            if (len(teams) > 1 and not fits) or any(t.members - home.members for t in plain):
+            groups = {n.place.group.workers for n in users[data] if is_tile_level(n)}
+            plain = (n.place.group for n in users[data] if not is_tile_level(n))
+            if (len(groups) > 1 and not fits) or any(t.members - home.members for t in plain):
                 clashes.add(data)
         homes |= dict.fromkeys(members, home)
     return homes, clashes
@@ -216,12 +216,12 @@ def given_layouts(kernel: Kernel, nodes: Sequence[Node]) -> dict[tirx.Buffer, Di
     buffers = {b.data: b for b in (*kernel.root.alloc_buffers, *effects_of(nodes).fragments)}
     for data, users in _users(nodes).items():
         plain = [node for node in users if not is_tile_level(node)]
-        team = next(filter(is_tile_level, users), users[0]).place.team.size
+        group = next(filter(is_tile_level, users), users[0]).place.group.size
         shape, layout = ir.shape_of(buffers[data]), kernel.layouts.get(data)
         if layout is None:
-            found = Distribution(shape, (Axis(),) * len(shape), team) if plain else None
+            found = Distribution(shape, (Axis(),) * len(shape), group) if plain else None
         else:
-            found = from_fragment(layout, team)
+            found = from_fragment(layout, group)
             by_address = any(a.indices is None for node in plain for a in node.effects.accesses)
             could_tell = plain or any(kernel.thread in node.effects.variables for node in users)
             if found is None and could_tell:

@@ -50,7 +50,7 @@ class Staging:
             else:
                 pays = str(c.dtype) in _NARROW and accumulator is F32
             if pays and all(_only_accumulates(user, gemm) for user in users):
-                whole, place = Region.of(c), replace(node.place, team=gemm.place.team)
+                whole, place = Region.of(c), replace(node.place, group=gemm.place.group)
                 own = temporary(c, whole.extents, accumulator.dtypes[0])
                 (loop,) = redirected([node], {c: ir.onto(own.buffer)})
                 return [
@@ -151,7 +151,7 @@ def _only_accumulates(node: Node, like: Gemm) -> bool:
     c = like.call.c.buffer
     return (
         isinstance(node, Gemm)
-        and node.place.team == like.place.team
+        and node.place.group == like.place.group
         and node.call.c.buffer.same_as(c)
         and not any(region.buffer.data.same_as(c.data) for region in node.call.operands)
     )

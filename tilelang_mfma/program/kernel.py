@@ -12,8 +12,9 @@ import tilelang
 from tilelang.ir import get_stmt_span
 from tilelang.layout import Layout
 from tvm import tirx
+from tvm.target import Target
 
-from tilelang_mfma.arch import ALIGNMENT, Arch
+from tilelang_mfma.arch import ALIGNMENT, Arch, get_arch
 from tilelang_mfma.device import ir
 from tilelang_mfma.device.helpers import IMPORT
 from tilelang_mfma.layout.distribution import Index
@@ -24,6 +25,8 @@ from tilelang_mfma.program.facts import Facts
 from tilelang_mfma.program.launch import AXES, axes_of, imported_by, one_row
 
 LAYOUTS, SAFE_VALUES, REDUCERS = "layout_map", "safe_value_map", "reducer_info_v2"
+OCCUPANCY = "mfma.occupancy"
+"""The annotation with the workgroups that the user wants on a compute unit."""
 _SCOPES = (
     "global",
     "shared",
@@ -39,6 +42,7 @@ _LIBRARY = Path(tilelang.__file__).parent
 @dataclass(frozen=True, eq=False)
 class Kernel:
     arch: Arch
+    target: Target
     launch: tirx.AttrStmt
     root: tirx.SBlock
     """With the buffers and the annotations of the blocks within it."""
@@ -125,7 +129,7 @@ def source_of(stmt: tirx.Stmt) -> str:
 
 
 def read_kernel(
-    launch: tirx.AttrStmt, function: tirx.PrimFunc, arch: Arch, settings: Mapping[str, Any]
+    launch: tirx.AttrStmt, function: tirx.PrimFunc, target: Target, settings: Mapping[str, Any]
 ) -> Kernel:
     launch, asked = one_row(without_allreduces(launch))
     axes = axes_of(launch)
@@ -163,7 +167,8 @@ def read_kernel(
     narrow = {b.data for b in function.buffer_map.values() if ir.element_size(b) < ALIGNMENT}
     realigned = tuple(data for data in tensors if data in narrow - changed)
     return Kernel(
-        arch=arch,
+        arch=get_arch(str(target.attrs["mcpu"])),
+        target=target,
         launch=launch,
         root=ir.with_block(blocks[-1], alloc_buffers=allocated, annotations=annotations),
         thread=axes[AXES[0]].node.var,

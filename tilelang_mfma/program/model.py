@@ -34,7 +34,7 @@ class Program:
     uniformity: Uniformity
     given: Mapping[tirx.Buffer, Distribution]
     """The layouts of fragments that are not the planner's to choose."""
-    pinned: frozenset[tirx.Var]
+    fixed_tiles: frozenset[tirx.Var]
     """Tiles that must lie as the user thinks: those with a layout, a pointer or several views,
     and those of a run-time size or of elements that we cannot move whole."""
 
@@ -56,7 +56,7 @@ def read_program(kernel: Kernel) -> Program:
     kernel, nodes = reshaping.as_they_are_read(kernel, with_plain_fills(kernel, nodes))
     kernel, nodes = reshaping.lines_as_rows(kernel, nodes)
     given = fragments.given_layouts(kernel, nodes)
-    return Program(kernel, nodes, Uniformity.of(kernel, nodes), given, _pinned(kernel, nodes))
+    return Program(kernel, nodes, Uniformity.of(kernel, nodes), given, _fixed_tiles(kernel, nodes))
 
 
 def _check_tile_layouts(kernel: Kernel) -> None:
@@ -69,7 +69,7 @@ def _check_tile_layouts(kernel: Kernel) -> None:
             )
 
 
-def _pinned(kernel: Kernel, nodes: tuple[Node, ...]) -> frozenset[tirx.Var]:
+def _fixed_tiles(kernel: Kernel, nodes: tuple[Node, ...]) -> frozenset[tirx.Var]:
     tiles = {*filter(ir.is_shared, (*kernel.root.alloc_buffers, *effects_of(nodes).buffers))}
     accesses = (a for n in walk(nodes) if not isinstance(n, Gemm) for a in n.effects.accesses)
     viewed = (data for data, count in Counter(t.data for t in tiles).items() if count > 1)

@@ -22,7 +22,7 @@ from tilelang_mfma.layout.distribution import Axis, Distribution, Index
 from tilelang_mfma.layout.exchange import Rounds, Shuffle
 from tilelang_mfma.program.call import GemmCall
 from tilelang_mfma.program.effects import BARRIER, Access, Effects
-from tilelang_mfma.program.team import Team
+from tilelang_mfma.program.thread_group import ThreadGroup
 
 Change = Callable[[Any], Any]
 """Takes a statement or an expression, and gives another."""
@@ -32,7 +32,7 @@ Change = Callable[[Any], Any]
 class Place:
     """Who runs a statement, how often, and where the user wrote it."""
 
-    team: Team
+    group: ThreadGroup
     depth: int = 0
     """Loops around it."""
     source: str = ""
@@ -216,6 +216,8 @@ class Loop(Block):
     """A `for` or a `while`. Its header reads no memory, and it has no `continue`."""
 
     stages: int = 0
+    asked: str | None = field(default=None, kw_only=True)
+    """The schedule that the user asked for."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -212,7 +212,7 @@ def reduction(
 
 def _scan(source: Region, target: Region, kind: str, dim: int, reverse: bool, place: Place) -> Node:
     """A wave takes a line, 64 elements at a time."""
-    width, length = min(place.team.workers.size, WAVE), source.extents[dim]
+    width, length = min(place.group.workers.size, WAVE), source.extents[dim]
     *at, lane = ir.variables(len(source.extents))
     combine, nothing = combiner(kind), identity(kind, target.buffer.dtype)
     carry, own, total, other = (
@@ -242,5 +242,5 @@ def _scan(source: Region, target: Region, kind: str, dim: int, reverse: bool, pl
     stretches = ir.loop((length + width - 1) // width, stretch, tirx.ForKind.SERIAL)
     body = ir.sequence([ir.store(carry, [0], nothing), stretches])
     extents = (*(n for i, n in enumerate(source.extents) if i != dim), width)
-    place = replace(place, team=place.team.workers)
+    place = replace(place, group=place.group.workers)
     return Map(place, (*at, lane), extents, body, given={lane: Axis.of(threads(width, 1))})

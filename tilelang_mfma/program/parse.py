@@ -30,16 +30,17 @@ from tilelang_mfma.program.nodes import (
 )
 from tilelang_mfma.program.operators import tile_operator
 from tilelang_mfma.program.reducers import REDUCER_OPS
-from tilelang_mfma.program.team import Team
+from tilelang_mfma.program.thread_group import ThreadGroup
 
-_STAGE_KEYS = ("num_stages", "tl_pipeline_order", "tl_pipeline_stage")
+SCHEDULE = "schedule"
+_PIPELINE_KEYS = ("num_stages", "tl_pipeline_order", "tl_pipeline_stage", SCHEDULE)
 _LOOP_LAYOUT = "parallel_loop_layout"
 _NOTHING = tirx.Evaluate(0)
 
 
 def parse(kernel: Kernel, body: tirx.Stmt) -> tuple[Node, ...]:
     return _Parser(kernel).block(
-        body, Place(Team.of(0, kernel.threads), 0, source_of(kernel.launch))
+        body, Place(ThreadGroup.of(0, kernel.threads), 0, source_of(kernel.launch))
     )
 
 
@@ -48,11 +49,11 @@ class _Parser:
     kernel: Kernel
     by_thread: Mapping[tirx.Var, tirx.PrimExpr] = field(default_factory=dict)
     """The names in scope whose values depend on the thread's index."""
-    unknown_team: bool = False
+    unknown_group: bool = False
 
     def block(self, body: tirx.Stmt | None, place: Place) -> tuple[Node, ...]:
         parser, nodes = self, list[Node]()
-        for stmt in ir.statements(body) if place.team.members else ():
+        for stmt in ir.statements(body) if place.group.members else ():
             place = replace(place, source=source_of(stmt) or place.source)
             with blaming(place.source, _buffers(stmt)):
                 nodes += parser._statement(stmt, place)
@@ -110,29 +111,30 @@ class _Parser:
         notes = dict(loop.annotations)
         by_hand = (int(stage) + 1 for stage in notes.get("tl_pipeline_stage", ()))
         stages = max([int(notes.get("num_stages", 0)), *by_hand])
-        others = {key: value for key, value in notes.items() if key not in _STAGE_KEYS}
+        others = {key: value for key, value in notes.items() if key not in _PIPELINE_KEYS}
         body = self.block(loop.body, replace(place, depth=place.depth + 1))
-        return Loop(place, ir.with_loop(loop, body=_NOTHING, annotations=others), (body,), stages)
+        header, asked = ir.with_loop(loop, body=_NOTHING, annotations=others), notes.get(SCHEDULE)
+        return Loop(place, header, (body,), stages, asked=getattr(asked, "value", asked))
 
     def _side(self, condition: Any, body: Any, holds: bool, place: Place) -> tuple[Node, ...]:
         """Run by the members for whom the condition `holds`, or does not."""
-        parser, team, thread = self, place.team, self.kernel.thread
+        parser, group, thread = self, place.group, self.kernel.thread
         for test in _implied(ir.substitute(condition, self.by_thread), holds):
             if ir.mentions(test, [thread]):
                 try:
-                    truth = evaluate(test, {thread: np.arange(team.block)})
-                    team = team.keeping(np.flatnonzero((truth != 0) == holds).tolist())
+                    truth = evaluate(test, {thread: np.arange(group.block)})
+                    group = group.keeping(np.flatnonzero((truth != 0) == holds).tolist())
                 except NotConstant:
-                    parser = replace(self, unknown_team=True)
-        return parser.block(body, replace(place, team=team))
+                    parser = replace(self, unknown_group=True)
+        return parser.block(body, replace(place, group=group))
 
     def _gemm(self, call: GemmCall, place: Place, once: Any) -> Gemm:
-        if self.unknown_team:
+        if self.unknown_group:
             raise ValueError(
                 "a GEMM is under a condition on both the thread index and a run-time value, but "
                 "the waves that share it must be known: test the two in separate `if`s"
             )
-        place.team.check_for_mfma()
+        place.group.check_for_mfma()
         call.check_for_mfma()
         *operands, c = (
             replace(r, origin=tuple(map(once, r.origin))) for r in (*call.operands, call.c)
@@ -140,7 +142,7 @@ class _Parser:
         call = replace(
             call.replacing(operands, c), clear=once(call.clear), k_start=once(call.k_start)
         )
-        return Gemm(replace(place, team=place.team.workers), call)
+        return Gemm(replace(place, group=place.group.workers), call)
 
     def _parallel(self, loop: tirx.For, place: Place) -> Map:
         extents: dict[tirx.Var, Index] = {}
@@ -175,7 +177,7 @@ class _Parser:
         notes = (stmt if isinstance(stmt, tirx.For) else stmt.value).annotations or {}
         if _LOOP_LAYOUT not in notes:
             return node
-        layout = from_fragment(notes[_LOOP_LAYOUT], node.place.team.workers.size)
+        layout = from_fragment(notes[_LOOP_LAYOUT], node.place.group.workers.size)
         if layout is None or layout.shape != node.extents:
             by_thread = node.effects.variables & {self.kernel.thread, *self.by_thread}
             if by_thread or any(access.is_private for access in node.effects.accesses):
@@ -185,7 +187,7 @@ class _Parser:
                 )
             return node  # Nothing could tell that another layout is used.
         given = dict(zip(node.variables, layout.axes, strict=True))
-        return replace(node, given=given).placed(team=node.place.team.workers)
+        return replace(node, given=given).placed(group=node.place.group.workers)
 
 
 def _implied(condition: tirx.PrimExpr, holds: bool) -> Iterator[tirx.PrimExpr]:

@@ -77,7 +77,7 @@ class _Reducer:
             target, value = stmt.value.args
             place = self._partial(node, target) or (self._own, list(target.indices))
             step = ir.store(*place, combiner(self._kind)(ir.load(*place), value))
-            first = self._kernel.thread == min(node.place.team.members)
+            first = self._kernel.thread == min(node.place.group.members)
             return step if isinstance(node, Map) else ir.when([first], step)
 
         return ir.rewrite(code, update, "Evaluate")
@@ -90,7 +90,7 @@ class _Reducer:
             dims.append(dim := free.pop(index, None))
             if size != (1 if dim is None else node.extents[dim]):
                 return None
-        if prod(node.extents) > _MOST_PARTIALS * node.place.team.size:
+        if prod(node.extents) > _MOST_PARTIALS * node.place.group.size:
             return None
         self._partials[partial := self._new(node.extents)] = dims
         return partial, node.variables
@@ -111,8 +111,8 @@ class _Reducer:
     def _finish(self, target: Region, place: Place, in_threads: bool) -> Iterator[Node]:
         partials, (thread, *at) = dict(self._partials), ir.variables(1 + len(self._shape))
         if in_threads:
-            everyone = place.team.size
-            scope = "local.fragment" if place.team == place.team.workers else "shared.dyn"
+            everyone = place.group.size
+            scope = "local.fragment" if place.group == place.group.workers else "shared.dyn"
             each = self._new((everyone, *self._shape), scope)
             given = {thread: Axis.of(threads(everyone, 1)), **dict.fromkeys(at, Axis())}
             body = ir.store(each, [thread, *at], ir.load(self._own, at))

@@ -1,11 +1,11 @@
-"""Spreads reads, barriers and refills among a round's computing steps.
+"""Spreads LDS reads, barriers and prefetches among the computing steps of the steady state.
 
-A tile is published by a barrier, read, released by another barrier, and refilled. Tiles that are
-read at different times use each other's barriers. Where none comes soon enough, the reads are moved
-up to make room for the refill, which costs registers.
+A tile is published by a barrier, read, released by another barrier, and filled again. Tiles that
+are read at different times use each other's barriers. Where none comes soon enough, the reads are
+moved up to make room for the prefetch, which costs registers.
 
-Times are in ticks, and count on across rounds: a trip's own round starts at 0, so what is done for
-it a trip early has a negative time. Whatever must be ordered is at least a tick apart.
+Times are in ticks, and the steady state repeats with a period. An iteration starts at 0, so what is
+done for it earlier has a negative time. Whatever must be ordered is at least a tick apart.
 """
 
 from __future__ import annotations
@@ -16,8 +16,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise, takewhile
 
-from tilelang_mfma.schedule.dependences import Graph
-from tilelang_mfma.schedule.overlap import Round
+from tilelang_mfma.schedule.dependences import Dependences
+from tilelang_mfma.schedule.overlap import Timeline
 from tilelang_mfma.schedule.steps import Cell, Do, Event, Step, Unit
 
 _TICKS = 1 << 12
@@ -25,7 +25,7 @@ _TICKS = 1 << 12
 _APART = 16
 """Ticks between computing steps, at least."""
 
-Timed = tuple[int, Event]
+TimedEvent = tuple[int, Event]
 
 
 @dataclass(frozen=True)
@@ -35,24 +35,24 @@ class Spacing:
     flight: float
     """And by which a load should go ahead of the wait for it."""
     gap: float
-    """The share of a round for which no wave reads a tile."""
+    """The share of a period for which no wave reads a tile."""
     reach: float = 0.25
-    """The share of a round by which a tile may be published early, to save a barrier."""
+    """The share of a period by which a tile may be published early, to save a barrier."""
     in_turns: bool = False
     """The tiles with fewer reads get longer gaps, which spreads the loads out."""
 
 
 @dataclass
-class _Read:
+class _ReadTime:
     time: int
     earliest: int
     """After the last use of what it overwrites, and after what it reads is written."""
 
 
 @dataclass
-class _Tile:
-    refills: list[int] = field(default_factory=list)
-    reads: list[_Read] = field(default_factory=list)
+class _TileTimes:
+    prefetches: list[int] = field(default_factory=list)
+    reads: list[_ReadTime] = field(default_factory=list)
     uses: list[int] = field(default_factory=list)
     """When computing steps read it themselves."""
     published: int = 0
@@ -63,70 +63,78 @@ class _Tile:
 
     @property
     def held_until(self) -> int:
-        """However soon its reads are made."""
+        """The time of its last use, however soon its reads are made."""
         return max([*self.uses, *(read.earliest for read in self.reads)])
 
 
 class Interleaver:
-    """Makes one order."""
+    """Makes one order from a timeline, with one spacing."""
 
-    def __init__(self, steps: Sequence[Step], graph: Graph, turn: Round, spacing: Spacing) -> None:
-        self._steps, self._graph, self._turn, self._spacing = steps, graph, turn, spacing
-        self._period = period = int(turn.length * _TICKS) + _APART * (len(turn.events) + 1)
+    def __init__(
+        self, steps: Sequence[Step], graph: Dependences, timeline: Timeline, spacing: Spacing
+    ) -> None:
+        self._steps, self._graph, self._timeline, self._spacing = steps, graph, timeline, spacing
+        self._period = period = int(timeline.length * _TICKS) + _APART * (len(timeline.events) + 1)
         self._at = {
             event.number: int(time * _TICKS) + _APART * place - event.lead * period
-            for place, (event, time) in enumerate(zip(turn.events, turn.times, strict=True))
+            for place, (event, time) in enumerate(zip(timeline.events, timeline.times, strict=True))
         }
-        units = [steps[event.number].unit for event in turn.events if steps[event.number].cycles]
-        times = [self._at[event.number] for event in turn.events if steps[event.number].cycles]
+        units = [
+            steps[event.number].unit for event in timeline.events if steps[event.number].cycles
+        ]
+        times = [self._at[event.number] for event in timeline.events if steps[event.number].cycles]
         after = zip(times, units, [*units[1:], units[0]], strict=True)
-        products = [(time % period, then) for time, unit, then in after if unit is Unit.MATRIX]
-        idle = [time for time, then in products if then is Unit.MATRIX]
-        self._products = idle if 2 * len(idle) > len(products) else [time for time, _ in products]
-        """Those after which the wave has time to spare."""
+        mfmas = [(time % period, then) for time, unit, then in after if unit is Unit.MATRIX]
+        idle = [time for time, then in mfmas if then is Unit.MATRIX]
+        self._mfmas = idle if 2 * len(idle) > len(mfmas) else [time for time, _ in mfmas]
+        """The times of those after which the wave has time to spare."""
         self._latency = min(int(spacing.latency * _TICKS), period // 3)
         self._barriers: list[int] = []
         self._reads = self._just_in_time()
         self._tiles = self._find_tiles()
         self._taken: set[int] = set()
-        """The products that a refill follows."""
+        """The MFMAs that a prefetch follows."""
 
     def events(self) -> list[Event]:
-        tiles, gap, timed = self._tiles, self._spacing.gap, list[Timed]()
-        if not self._turn.multiplying:  # In phases, to share a barrier is not worth the registers.
+        tiles, gap, timed = self._tiles, self._spacing.gap, list[TimedEvent]()
+        if (
+            not self._timeline.multiplying
+        ):  # In phases, to share a barrier is not worth the registers.
             self._separate_exchanges()
-        # The first to be read after the longest pause can publish those that follow it.
+        # Start with the tile that is read after the longest pause: later tiles reuse its barrier.
         for tile in sorted(tiles, key=self._pause_before, reverse=True):
             self._publish(tile)
         heaviest = max(tiles, key=lambda tile: len(tile.reads), default=None)
         for tile in sorted(tiles, key=lambda tile: tile.published - max(tile.times)):
             early = self._spacing.in_turns and tile is not heaviest
             released = self._release(tile, (1 + gap) / 2 if early else gap)
-            timed += self._refills(tile, released, tile.published)
+            timed += self._prefetches(tile, released, tile.published)
         return self._in_order(timed)
 
-    def _in_order(self, refills: Sequence[Timed]) -> list[Event]:
-        timed = [(self._at[event.number], event) for event in self._turn.events]
+    def _in_order(self, prefetches: Sequence[TimedEvent]) -> list[Event]:
+        timed = [(self._at[event.number], event) for event in self._timeline.events]
         timed += [(read.time, Event(Do.STEP, number)) for number, read in self._reads.items()]
-        timed = [(t, event._replace(lead=-(t // self._period))) for t, event in (*timed, *refills)]
+        timed = [
+            (t, event._replace(lead=-(t // self._period))) for t, event in (*timed, *prefetches)
+        ]
         timed += [*((time, Event(Do.BARRIER)) for time in self._barriers), *self._priorities()]
         return [event for _, event in sorted(timed, key=lambda entry: entry[0] % self._period)]
 
-    def _priorities(self) -> Iterator[Timed]:
-        """Products go ahead of vector work, and the wave that is further through a phase first."""
-        turn, period = self._turn, self._period
-        times = [self._at[event.number] for event in turn.events]
+    def _priorities(self) -> Iterator[TimedEvent]:
+        """Ranks MFMAs over vector work, and the second half of a phase over the first."""
+        timeline, period = self._timeline, self._period
+        times = [self._at[event.number] for event in timeline.events]
         changes = [
             (times[place] - 1 if now else times[place - 1] + 1, now)
-            for place, now in enumerate(turn.multiplying)
-            if now != turn.multiplying[place - 1]
+            for place, now in enumerate(timeline.multiplying)
+            if now != timeline.multiplying[place - 1]
         ]
         for (start, multiplying), (end, _) in pairwise([*changes, *changes[:1]]):
             yield start, Event(Do.PRIORITY, 2 * multiplying)
             yield start + (end - start) % period // 2, Event(Do.PRIORITY, 2 * multiplying + 1)
 
-    def _just_in_time(self) -> dict[int, _Read]:
-        """Each read as late as it can be, given that LDS serves one at a time."""
+    def _just_in_time(self) -> dict[int, _ReadTime]:
+        """Times each read as late as it can be, given that LDS serves one at a time."""
         steps, writers = self._steps, defaultdict(list)
         users = {read: [self._at[i] for i in found] for read, found in self._graph.users.items()}
         for number, time in self._at.items():
@@ -140,15 +148,15 @@ class Interleaver:
             earliest = max([last - self._period, *before]) + 2
             following = min(due - self._latency, following - int(steps[number].cycles * _TICKS))
             following = max(following, due - self._period // 2)
-            reads[number] = _Read(max(following, earliest), earliest)
+            reads[number] = _ReadTime(max(following, earliest), earliest)
         return dict(reversed(reads.items()))
 
-    def _find_tiles(self) -> list[_Tile]:
-        tiles: dict[Cell, _Tile] = {cell: _Tile() for cell in self._graph.tiles}
+    def _find_tiles(self) -> list[_TileTimes]:
+        tiles: dict[Cell, _TileTimes] = {cell: _TileTimes() for cell in self._graph.tiles}
         for number, step in enumerate(self._steps):
             for cell in tiles.keys() & (step.reads | step.writes):
                 if step.unit is Unit.MEMORY:
-                    tiles[cell].refills.append(number)
+                    tiles[cell].prefetches.append(number)
                 elif step.computes:
                     tiles[cell].uses.append(self._at[number])
                 elif number in self._reads:
@@ -158,7 +166,7 @@ class Interleaver:
         return list(tiles.values())
 
     def _separate_exchanges(self) -> None:
-        """A barrier between each write of memory and its next read, which tiles may use too."""
+        """Puts a barrier between each write of memory and its next read. Tiles may use it too."""
         steps, period, spans = self._steps, self._period, []
         times = self._at | {number: read.time for number, read in self._reads.items()}
         for writer in (number for number in self._at if steps[number].shares):
@@ -169,16 +177,16 @@ class Interleaver:
             found = self._barrier_from(start)
             self._barriers += [end] * (found is None or found > end)
 
-    def _pause_before(self, tile: _Tile) -> int:
+    def _pause_before(self, tile: _TileTimes) -> int:
         first = min(tile.times)
         return min((first - min(other.times) - 1) % self._period for other in self._tiles)
 
     def _barrier_from(self, time: int) -> int | None:
-        """The first one at this time or later."""
+        """Finds the first barrier at this time or later."""
         return min((time + (b - time) % self._period for b in self._barriers), default=None)
 
-    def _publish(self, tile: _Tile) -> None:
-        """Just before its first read, unless there is a barrier a little earlier."""
+    def _publish(self, tile: _TileTimes) -> None:
+        """Puts a barrier just before the tile's first read, unless one comes a little earlier."""
         soonest = tile.held_until - self._period + 4
         latest = max(min(tile.times) - 1, soonest)
         found = self._barrier_from(max(latest - int(self._spacing.reach * self._period), soonest))
@@ -188,10 +196,10 @@ class Interleaver:
         for read in tile.reads:
             read.time = max(read.time, found + 1)
 
-    def _release(self, tile: _Tile, gap: float) -> int:
-        """A barrier waits for reads, so those that would come too near it are moved up."""
+    def _release(self, tile: _TileTimes, gap: float) -> int:
+        """Places the barrier after the tile's reads, and moves up those that it would wait for."""
         period, latency, first = self._period, self._latency, min(tile.times)
-        in_place = self._steps[tile.refills[0]].slots < 2
+        in_place = self._steps[tile.prefetches[0]].buffers < 2
         most = period - 2 * in_place
         soonest, last = max(tile.held_until, first) + 1, max(tile.times)
         latest = max(tile.published + min(int((1 - gap) * period), most), soonest)
@@ -201,39 +209,41 @@ class Interleaver:
         self._squeeze(tile, first, last, found - latency)
         return found
 
-    def _squeeze(self, tile: _Tile, first: int, last: int, end: int) -> None:
-        """Move its reads up, so that one at `last` would be at `end` and one at `first` stays."""
+    def _squeeze(self, tile: _TileTimes, first: int, last: int, end: int) -> None:
+        """Moves its reads up, so that one at `last` would be at `end` and one at `first` stays."""
         for read in tile.reads if last > max(end, first) else ():
             sooner = first + (read.time - first) * max(end - first, 0) // (last - first)
             read.time = max(sooner, read.earliest)
 
-    def _refills(self, tile: _Tile, released: int, published: int) -> Iterator[Timed]:
-        """Evenly between two barriers, of which the first is an earlier trip's."""
-        step, period = self._steps[tile.refills[-1]], self._period
-        start = released - max(step.slots, 1) * period + 1
+    def _prefetches(self, tile: _TileTimes, released: int, published: int) -> Iterator[TimedEvent]:
+        """Spreads a tile's prefetches between an earlier release of it and its publishing."""
+        step, period = self._steps[tile.prefetches[-1]], self._period
+        start = released - max(step.buffers, 1) * period + 1
         margin = int(self._spacing.flight * _TICKS) if step.is_direct else self._latency
         end = max(start, min(published - margin, start + period - 1))
-        # What only aims the loads need not wait for the tile, but just for the last trip's loads.
-        aims = len([*takewhile(lambda number: not self._steps[number].cycles, tile.refills)])
-        times = self._spare(end - period + 1, start, aims)[-aims:] if aims else []
-        times = times if len(times) == aims else []
-        left = len(tile.refills) - len(times)
-        holds_up_products = self._turn.multiplying and step.slots < 2
-        spare = [] if holds_up_products else self._spare(start, end, left)
+        # Computing addresses need not wait for the tile, but just for the previous loads.
+        addressing = len(
+            [*takewhile(lambda number: not self._steps[number].cycles, tile.prefetches)]
+        )
+        times = self._spare(end - period + 1, start, addressing)[-addressing:] if addressing else []
+        times = times if len(times) == addressing else []
+        left = len(tile.prefetches) - len(times)
+        holds_up_mfmas = self._timeline.multiplying and step.buffers < 2
+        spare = [] if holds_up_mfmas else self._spare(start, end, left)
         for rank in range(left):
             even = start + rank * (end - start) // left
             times.append(spare[rank * len(spare) // left] if spare else even)
-        for time, number in zip(times, tile.refills, strict=True):
+        for time, number in zip(times, tile.prefetches, strict=True):
             self._taken.add(time % period)
             yield time, Event(Do.STEP, number)
         if step.is_direct:
-            yield published - 1, Event(Do.LAND, tile.refills[-1])
+            yield published - 1, Event(Do.WAIT_VMCNT, tile.prefetches[-1])
 
     def _spare(self, start: int, end: int, wanted: int) -> list[int]:
-        """The times just after products. Only those that no refill has, if there are enough."""
+        """Lists the times just after MFMAs: only those with no prefetch, if there are enough."""
         period = self._period
-        rounds = range(start // period, end // period + 1)
-        every = [time + turn * period + 1 for turn in rounds for time in self._products]
+        repeats = range(start // period, end // period + 1)
+        every = [time + n * period + 1 for n in repeats for time in self._mfmas]
         spare = every[bisect_left(every, start) : bisect_left(every, end)]
         free = [time for time in spare if time % period not in self._taken]
         return free if len(free) >= wanted else spare

@@ -1,32 +1,44 @@
-"""The order of everything in one round of a loop: the first of these that applies and fits.
+"""Orders everything in a loop's steady state, by the first of these kinds that suits it and fits.
 
-- Ping-pong, for eight waves: bursts of memory instructions and of computing take turns, with a
-  barrier after each. Half of the waves run one burst behind, so each SIMD always has one computing.
-- Alternating, for two workgroups on a compute unit: one multiplies while the other does all else.
+- Ping-pong, for eight waves: clusters of memory instructions and of computing take turns, with a
+  barrier after each. Half of the waves run a cluster behind, so one on each SIMD is computing.
+- Alternating, for two workgroups on a compute unit: one issues MFMAs while the other does all else.
   They have no barrier in common, so wave priorities keep them in step.
 - Interleaved, for any loop: memory instructions and vector work are spread among the MFMAs.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
-from tilelang_mfma.arch import ISSUE_CYCLES, LDS_LATENCY, MEMORY_LATENCY, SIMDS_PER_CU
+from tilelang_mfma.arch import ISSUE_CYCLES, LDS_LATENCY, MEMORY_LATENCY, SIMDS_PER_CU, WAVE
 from tilelang_mfma.layout.distribution import ceil_div
-from tilelang_mfma.schedule.bursts import Bursts, branching_later, ping_pong
-from tilelang_mfma.schedule.dependences import Graph, dependences
+from tilelang_mfma.schedule.dependences import Dependences, dependences
 from tilelang_mfma.schedule.interleaving import Interleaver, Spacing
 from tilelang_mfma.schedule.overlap import in_phases, overlap
-from tilelang_mfma.schedule.steps import Do, Event, Machine, Schedule, Step, Unit, peak_registers
+from tilelang_mfma.schedule.ping_pong import Clusters, branching_later, ping_pong
+from tilelang_mfma.schedule.steps import (
+    Do,
+    Event,
+    Simd,
+    Step,
+    Unit,
+    cycles_in,
+    has_vector_work,
+    peak_registers,
+)
+
+KINDS = PING_PONG, ALTERNATING, INTERLEAVED = "ping-pong", "alternating", "interleaved"
 
 _UNEVEN = (0.3, 0.5, 0.7, 1.0)
-"""Where bursts of nothing but MFMAs end. The first and the last have most reads to hide."""
+"""Where clusters of nothing but MFMAs end. The first and the last have most reads to hide."""
 _HALVES, _QUARTERS = (0.5, 1.0), (0.25, 0.5, 0.75, 1.0)
-_SHORTEST_BURST = 256
-"""Cycles of MFMA that it takes to hide a burst of memory instructions."""
-_LONGEST_TURN = 1.05
-"""Over its MFMAs' cycles. Vector work beyond that, with refills through registers beside it, is
-better hidden by a second wave that computes too."""
+_SHORTEST_CLUSTER = 2 * LDS_LATENCY
+"""Cycles of MFMA that it takes to hide a cluster of memory instructions."""
+_MOST_VECTOR_WORK = 1.05
+"""An iteration's cycles over its MFMAs'. Beyond that, with prefetch through registers, vector work
+is better hidden by a second wave that computes too."""
 _SPACINGS = (
     (1, 0.4, True),
     (1, 0.4, False),
@@ -36,88 +48,109 @@ _SPACINGS = (
 )
 """From the quickest to the leanest: a read's share of the latency, then `gap` and `in_turns`."""
 
-
-def schedule(steps: Sequence[Step], machine: Machine) -> Schedule:
-    """For steps in the user's order: the best that fits the registers, or else the leanest."""
-    graph, tried = dependences(steps), []
-    for kind in (_ping_pongs, _alternations, _interleavings):
-        for option in kind(steps, graph, machine):
-            tried.append((peak_registers(steps, option.events), option))
-            if tried[-1][0] <= machine.registers:
-                return option
-    return min(tried, key=lambda entry: entry[0])[1]
+Options = Iterable[list[Event]] | str
+"""One kind's orders from the quickest to the leanest, or why it has none."""
 
 
-def _cycles(steps: Sequence[Step], unit: Unit) -> float:
-    return sum(step.cycles for step in steps if step.unit is unit)
+class Order(NamedTuple):
+    kind: str | None
+    """None if the kind that was asked for cannot be had."""
+    events: Sequence[Event]
+    passed_over: dict[str, str]
+    """The reason against each other kind that was tried."""
 
 
-def _has_rings(steps: Sequence[Step]) -> bool:
-    return all(step.slots for step in steps if step.unit is Unit.MEMORY)
+def best_order(steps: Sequence[Step], simd: Simd, asked: str | None = None) -> Order:
+    """Finds the first order that fits the registers, or else the leanest.
+
+    A kind that is `asked` for is taken wherever it is possible, even if it is expected to be slow.
+    """
+    graph, tried, passed_over = dependences(steps), [], dict[str, str]()
+    makers = dict(zip(KINDS, (_ping_pongs, _alternations, _interleavings), strict=True))
+    for kind in [asked] if asked else KINDS:
+        options = makers[kind](steps, graph, simd, bool(asked))
+        for events in () if isinstance(options, str) else options:
+            tried.append((peak_registers(steps, events), kind, events))
+            if tried[-1][0] <= simd.registers:
+                return Order(kind, events, passed_over)
+        passed_over[kind] = options if isinstance(options, str) else "it needs too many registers"
+    if not tried:
+        return Order(None, (), passed_over)
+    _, kind, events = min(tried, key=lambda entry: entry[0])
+    return Order(kind, events, {other: why for other, why in passed_over.items() if other != kind})
 
 
-def _ping_pongs(steps: Sequence[Step], graph: Graph, machine: Machine) -> Iterator[Schedule]:
-    matrix = _cycles(steps, Unit.MATRIX)
-    if machine.waves != 2 * SIMDS_PER_CU or any(step.shares for step in steps):
-        return
-    is_starved = _cycles(steps, Unit.MEMORY) > 2 * matrix
-    # A ring can be refilled at leisure, so its reads need less hurry.
-    relaxed = not is_starved and _has_rings(steps)
-    shapes = [Bursts(_UNEVEN, hurried, is_starved) for hurried in (1, 2, 3)[relaxed:]]
-    if _cycles(steps, Unit.VECTOR):
-        shapes = [Bursts(_HALVES, 1, is_starved), Bursts(_QUARTERS, 2, is_starved)]
-        shapes.append(Bursts(_QUARTERS, 3, is_starved))
-    if shapes := [shape for shape in shapes if matrix >= len(shape.ends) * _SHORTEST_BURST]:
-        turn = overlap(steps, graph, machine, machine.pace.mfma_hold)
-        if turn.length > _LONGEST_TURN * matrix and not _has_rings(steps):
-            return
-        found = (ping_pong(steps, graph, turn, shape) for shape in shapes)
-        yield from (Schedule("ping-pong", events, staggered=True) for events in found if events)
+def _is_multi_buffered(steps: Sequence[Step]) -> bool:
+    return all(step.buffers for step in steps if step.unit is Unit.MEMORY)
 
 
-def _alternations(steps: Sequence[Step], graph: Graph, machine: Machine) -> Iterator[Schedule]:
-    if machine.waves > SIMDS_PER_CU or not machine.has_neighbour:
-        return
-    if not machine.pace.packs_beside_mfma and any(step.always_packed for step in steps):
-        return  # Each such instruction would wait for one of the other wave's products.
-    if any(step.unit is Unit.VECTOR for step in steps):
-        turn = in_phases(steps, graph, machine.pace)
-        gap = 0 if _has_rings(steps) else 0.2
-        for latency in (LDS_LATENCY, LDS_LATENCY / 2):
-            order = Interleaver(steps, graph, turn, Spacing(latency, MEMORY_LATENCY, gap, 0.5))
-            yield Schedule("alternating", order.events(), in_phases=True)
-    elif machine.waves == SIMDS_PER_CU and _cycles(steps, Unit.MATRIX) >= 2 * _SHORTEST_BURST:
-        yield Schedule("alternating", _in_one_burst(steps, graph, machine))
+def _ping_pongs(steps: Sequence[Step], graph: Dependences, simd: Simd, asked: bool) -> Options:
+    if simd.waves != 2 * SIMDS_PER_CU:
+        return f"it needs two waves on each SIMD, which is threads={2 * SIMDS_PER_CU * WAVE}"
+    if any(step.shares for step in steps):
+        return "the waves write to memory within an iteration, so they cannot run apart"
+    matrix = cycles_in(Unit.MATRIX, steps)
+    is_starved = cycles_in(Unit.MEMORY, steps) > 2 * matrix
+    # A spare buffer can be filled at leisure, so the reads need less hurry.
+    relaxed = not is_starved and _is_multi_buffered(steps)
+    shapes = [Clusters(_UNEVEN, hurried, is_starved) for hurried in (1, 2, 3)[relaxed:]]
+    halves = Clusters(_HALVES, 1, is_starved)
+    if cycles_in(Unit.VECTOR, steps):
+        shapes = [halves, *(Clusters(_QUARTERS, hurried, is_starved) for hurried in (2, 3))]
+    long_enough = [shape for shape in shapes if matrix >= len(shape.ends) * _SHORTEST_CLUSTER]
+    if not (long_enough or asked):
+        return "an iteration has too few MFMAs to hide a cluster of memory instructions"
+    timeline = overlap(steps, graph, simd, simd.pace.mfma_hold)
+    if timeline.length > _MOST_VECTOR_WORK * matrix and not (_is_multi_buffered(steps) or asked):
+        return "an iteration has more vector work than its MFMAs hide"
+    found = [ping_pong(steps, graph, timeline, shape) for shape in long_enough or [halves, *shapes]]
+    return [*filter(None, found)] or "a tile is read in every cluster, so it is never free to fill"
 
 
-def _in_one_burst(steps: Sequence[Step], graph: Graph, machine: Machine) -> list[Event]:
-    """Only the first reads come before the products, which keeps the wait between bursts short."""
-    turn = overlap(steps, graph, machine, machine.pace.mfma_hold)
-    latency = ceil_div(LDS_LATENCY * len(turn.events), int(turn.length))
+def _alternations(steps: Sequence[Step], graph: Dependences, simd: Simd, asked: bool) -> Options:
+    if simd.waves > SIMDS_PER_CU:
+        return f"it needs at most one wave on each SIMD, which is threads={SIMDS_PER_CU * WAVE}"
+    if not simd.has_neighbour:
+        return "it needs two workgroups on a compute unit"
+    if not (simd.pace.packs_beside_mfma or asked) and any(step.always_packed for step in steps):
+        return "each packed instruction would wait for one of the other workgroup's MFMAs"
+    if has_vector_work(steps):
+        timeline, gap = in_phases(steps, graph, simd.pace), 0 if _is_multi_buffered(steps) else 0.2
+        spacings = (Spacing(share * LDS_LATENCY, MEMORY_LATENCY, gap, 0.5) for share in (1, 0.5))
+        return (Interleaver(steps, graph, timeline, spacing).events() for spacing in spacings)
+    is_long = simd.waves == SIMDS_PER_CU and cycles_in(Unit.MATRIX, steps) >= 2 * _SHORTEST_CLUSTER
+    if not (is_long or asked):
+        return "an iteration has too few MFMAs to hide the other workgroup's memory instructions"
+    return [_in_one_cluster(steps, graph, simd)]
+
+
+def _in_one_cluster(steps: Sequence[Step], graph: Dependences, simd: Simd) -> list[Event]:
+    """Puts all MFMAs and reads ahead of all prefetches. Only the first reads precede the MFMAs."""
+    timeline = overlap(steps, graph, simd, simd.pace.mfma_hold)
+    latency = ceil_div(LDS_LATENCY * len(timeline.events), int(timeline.length))
     dues: dict[int, int] = {}
-    for rank, event in enumerate(turn.events):
+    for rank, event in enumerate(timeline.events):
         dues |= {read: rank for read in graph.operands[event.number] if read not in dues}
     first = sum(due <= latency for due in dues.values())
-    timed = [(rank + 0.5, event) for rank, event in enumerate(turn.events)]
+    timed = [(rank + 0.5, event) for rank, event in enumerate(timeline.events)]
     for rank, (read, due) in enumerate(dues.items()):
         timed.append((min(2 * (rank - first), due - latency), Event(Do.STEP, read)))
     timed.append((0.75, Event(Do.PRIORITY, 1)))
     events = [event for _, event in sorted(timed, key=lambda entry: entry[0])]
-    refills = {i: step for i, step in enumerate(steps) if step.unit is Unit.MEMORY}
+    loads = {i: step for i, step in enumerate(steps) if step.unit is Unit.MEMORY}
     events += [Event(Do.PRIORITY, 0), Event(Do.BARRIER)]
-    events += [Event(Do.STEP, number, max(step.slots, 1)) for number, step in refills.items()]
-    events += [Event(Do.LAND, number, 1) for number, step in refills.items() if step.is_direct]
+    events += [Event(Do.STEP, number, max(step.buffers, 1)) for number, step in loads.items()]
+    events += [Event(Do.WAIT_VMCNT, number, 1) for number, step in loads.items() if step.is_direct]
     events.append(Event(Do.BARRIER))
-    # Writing LDS from registers can make the other burst the longer one. In a ring, reads on both
-    # sides of the branch would take two sets of addresses.
-    return events if any(s.slots for s in refills.values()) else branching_later(steps, events)
+    # Writing LDS from registers can make the other cluster the longer one. With several buffers,
+    # reads on both sides of the branch would take two sets of addresses.
+    return events if any(s.buffers for s in loads.values()) else branching_later(steps, events)
 
 
-def _interleavings(steps: Sequence[Step], graph: Graph, machine: Machine) -> Iterator[Schedule]:
-    # Each read takes a turn to issue, and each wait for one does too.
+def _interleavings(steps: Sequence[Step], graph: Dependences, simd: Simd, _: bool) -> Options:
+    # Each read takes an issue slot, and about every other one has a wait that does too.
     others = 1.5 * sum(not s.computes for s in steps) / sum(s.unit is Unit.MATRIX for s in steps)
-    turn = overlap(steps, graph, machine, max(machine.pace.mfma_hold, ISSUE_CYCLES * (1 + others)))
-    sharing = ceil_div(machine.waves, SIMDS_PER_CU) * (1 + machine.has_neighbour)
-    for share, gap, in_turns in _SPACINGS:
-        spacing = Spacing(share * LDS_LATENCY, MEMORY_LATENCY / sharing, gap, in_turns=in_turns)
-        yield Schedule("interleaved", Interleaver(steps, graph, turn, spacing).events())
+    timeline = overlap(steps, graph, simd, max(simd.pace.mfma_hold, ISSUE_CYCLES * (1 + others)))
+    flight = MEMORY_LATENCY / (ceil_div(simd.waves, SIMDS_PER_CU) * (1 + simd.has_neighbour))
+    spacings = (Spacing(s * LDS_LATENCY, flight, gap, in_turns=t) for s, gap, t in _SPACINGS)
+    return (Interleaver(steps, graph, timeline, spacing).events() for spacing in spacings)

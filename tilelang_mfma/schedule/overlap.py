@@ -1,8 +1,8 @@
-"""The order of a trip's products and vector work: a modulo schedule in two stages.
+"""Orders an iteration's MFMAs and vector work, as a modulo schedule in two stages.
 
-The start of a trip, up to some cut, is done a trip early, beside the rest of the trip before. Both
-parts are list-scheduled as one, so that vector work falls in the shadows of products that do not
-wait for it. Several cuts are tried, and the shortest round that fits the registers wins.
+The start of an iteration, up to some cut, runs beside the rest of the iteration before. Both parts
+are list-scheduled as one, so that vector work falls in the shadows of MFMAs that do not wait for
+it. Several cuts are tried, and the shortest steady state that fits the registers wins.
 
 No value is renamed: each is overwritten only after its last use. So the loop needs no copies, and
 leaves everything as the user's would.
@@ -19,59 +19,58 @@ from itertools import accumulate, product
 from math import inf
 
 from tilelang_mfma.arch import ISSUE_CYCLES, Pace
-from tilelang_mfma.schedule.dependences import Edges, Graph
-from tilelang_mfma.schedule.steps import Cell, Do, Event, Machine, Step, Unit, peak_registers
+from tilelang_mfma.schedule.dependences import Dependences, Edges
+from tilelang_mfma.schedule.steps import Cell, Do, Event, Simd, Step, Unit, peak_registers
 
 _CUTS = 16
 _CHOICES = 4
 """Of the most urgent steps, among which one may be found that fits a shadow."""
 _WORTHWHILE = 1.03
-"""Working ahead needs a first and a last round of its own, so it must save more than this."""
+"""Computing ahead needs a prologue and an epilogue, so it must save more than this."""
 _FOR_READS = 16
 """Registers."""
 
 
 @dataclass(frozen=True)
-class Round:
-    """One turn of the loop: its computing events, and when a wave alone would issue each."""
+class Timeline:
+    """The computing events of the steady state, and when a wave alone would issue each."""
 
     events: Sequence[Event]
     times: Sequence[float]
     length: float
     multiplying: Sequence[bool] = ()
-    """If it is in phases: whether each event belongs to one of products."""
+    """If it is in phases: whether each event belongs to a phase of MFMAs."""
 
 
-def overlap(steps: Sequence[Step], graph: Graph, machine: Machine, hold: float) -> Round:
-    """After a product, no vector work is issued for `hold` cycles."""
+def overlap(steps: Sequence[Step], graph: Dependences, simd: Simd, hold: float) -> Timeline:
+    """Finds the best timeline, if no vector work is issued for `hold` cycles after an MFMA."""
 
-    def score(found: Round) -> tuple[float, float]:
+    def score(found: Timeline) -> tuple[float, float]:
         needed = peak_registers(steps, found.events) + _FOR_READS
         ahead = any(event.lead for event in found.events)
-        return max(needed, machine.registers), found.length * (_WORTHWHILE if ahead else 1)
+        return max(needed, simd.registers), found.length * (_WORTHWHILE if ahead else 1)
 
     plain = _on_demand(steps, graph, by_result=False)
     ways = [(plain, set[int](), False)]
     if any(step.unit is Unit.VECTOR and step.cycles for step in steps):
         for flat in dict.fromkeys([plain, _on_demand(steps, graph, by_result=True)]):
             ways += product([flat], _cuts(steps, graph, flat), (True, False))
-    rounds = [_Lister(steps, graph, *way).round(hold) for way in ways]
-    return min(rounds, key=score)
+    return min((_ListScheduler(steps, graph, *way).run(hold) for way in ways), key=score)
 
 
-def in_phases(steps: Sequence[Step], graph: Graph, pace: Pace) -> Round:
-    """Products for as long as any is ready, and then vector work likewise.
+def in_phases(steps: Sequence[Step], graph: Dependences, pace: Pace) -> Timeline:
+    """Issues MFMAs for as long as any is ready, and then vector work likewise.
 
-    Where packed instructions keep products out, they go among the products that they feed, for as
+    Where packed instructions keep MFMAs out, they go among the MFMAs that they feed, for as
     long as the vector work would not fit the shadows of another wave's.
     """
     flat = _on_demand(steps, graph, by_result=False)
-    products = [number for number in flat if steps[number].unit is Unit.MATRIX]
+    mfmas = [number for number in flat if steps[number].unit is Unit.MATRIX]
     excess = sum(steps[number].cycles for number in flat)
-    excess -= sum(2 * steps[number].cycles - pace.mfma_hold for number in products)
+    excess -= sum(2 * steps[number].cycles - pace.mfma_hold for number in mfmas)
     needed = {i for n in flat if steps[n].unit is Unit.VECTOR for i in graph.within[n]}
     among: set[int] = set()
-    for number in dict.fromkeys(i for n in products for i in graph.within[n] if i not in needed):
+    for number in dict.fromkeys(i for n in mfmas for i in graph.within[n] if i not in needed):
         step = steps[number]
         if excess > 0 and not pace.packs_beside_mfma and 2 * step.saving >= step.cycles > 0:
             among.add(number)
@@ -87,14 +86,14 @@ def in_phases(steps: Sequence[Step], graph: Graph, pace: Pace) -> Round:
     spent = (steps[i].cycles - steps[i].saving * (i in packed) for i in order)
     *times, length = accumulate(spent, initial=0)
     events = [Event(Do.PACKED if number in packed else Do.STEP, number) for number in order]
-    return Round(events, times, length, [phases[number] % 2 == 0 for number in order])
+    return Timeline(events, times, length, [phases[number] % 2 == 0 for number in order])
 
 
-def _on_demand(steps: Sequence[Step], graph: Graph, by_result: bool) -> tuple[int, ...]:
-    """The products in turn, each after just the steps that it needs.
+def _on_demand(steps: Sequence[Step], graph: Dependences, by_result: bool) -> tuple[int, ...]:
+    """Lists the MFMAs in turn, each after just the steps that it needs.
 
-    A product goes with the last of an earlier GEMM's that shares a read with it. If `by_result`, a
-    GEMM that starts afresh finishes one block before it begins the next. A step that no product
+    An MFMA goes with the last of an earlier GEMM's that shares a read with it. If `by_result`, a
+    GEMM that starts afresh finishes one block before it begins the next. A step that no MFMA
     needs follows its inputs at once.
     """
     rank: dict[int, tuple[int, int]] = {}
@@ -123,8 +122,8 @@ def _on_demand(steps: Sequence[Step], graph: Graph, by_result: bool) -> tuple[in
     return tuple(sorted(graph.within, key=lambda number: (due[number], number)))
 
 
-def _cuts(steps: Sequence[Step], graph: Graph, flat: Sequence[int]) -> Iterator[set[int]]:
-    """Ever longer starts of the work that need not wait for the last trip's products."""
+def _cuts(steps: Sequence[Step], graph: Dependences, flat: Sequence[int]) -> Iterator[set[int]]:
+    """Yields ever longer starts of the work that needs no MFMA of the iteration before."""
     bound = set(graph.accumulates)
     for number, earlier in graph.within.items():
         if not bound.isdisjoint(earlier):
@@ -137,13 +136,13 @@ def _cuts(steps: Sequence[Step], graph: Graph, flat: Sequence[int]) -> Iterator[
             yield set(free[:count])
 
 
-class _Lister:
-    """Issues each product as soon as it can, and in its shadow the most urgent work that fits."""
+class _ListScheduler:
+    """Issues each MFMA as soon as it can, and in its shadow the most urgent work that fits."""
 
     def __init__(
         self,
         steps: Sequence[Step],
-        graph: Graph,
+        graph: Dependences,
         flat: Sequence[int],
         ahead: set[int],
         ahead_first: bool,
@@ -157,7 +156,7 @@ class _Lister:
             if early:
                 edges |= {i: w for i, w in graph.carried[number].items() if i not in ahead}
             self._before[number] = edges
-        # A wave is done with one trip's tile, or operand, before it starts on the next trip's.
+        # A wave is done with one iteration's tile, or operand, before it starts on the next one's.
         for users in (*graph.tiles.values(), *graph.users.values()) if ahead else ():
             behind = dict.fromkeys((i for i in users if i not in ahead), 0.0)
             for number in ahead.intersection(users):
@@ -170,7 +169,7 @@ class _Lister:
             due = min((self._urgency[i][0] for i in self._after[number]), default=inf)
             if step.unit is Unit.MATRIX:
                 due = min(due, place - len(order) * (ahead_first and number in ahead))
-            # What is left over when a product has to wait should be what packs best.
+            # What is left over when an MFMA has to wait should be what packs best.
             packs = 2 * step.saving >= step.cycles
             self._urgency[number] = -inf if step.loads else due, packs, place
             for earlier in self._before[number]:
@@ -184,19 +183,19 @@ class _Lister:
         self._events: list[Event] = []
         self._times: list[float] = []
 
-    def round(self, hold: float) -> Round:
+    def run(self, hold: float) -> Timeline:
         steps, urgency = self._steps, self._urgency.__getitem__
         for number in [number for number, count in self._waits.items() if not count]:
             self._release(number)
-        products = sorted((i for i in self._waits if steps[i].unit is Unit.MATRIX), key=urgency)
-        products, ready = products[::-1], list[int]()
+        mfmas = sorted((i for i in self._waits if steps[i].unit is Unit.MATRIX), key=urgency)
+        mfmas, ready = mfmas[::-1], list[int]()
         now = free = 0.0
-        while products or ready or self._soon:
+        while mfmas or ready or self._soon:
             while self._soon and self._soon[0][0] <= now:
                 insort(ready, heappop(self._soon)[1], key=urgency)
             due = inf
-            if products and not self._waits[products[-1]]:
-                due = max(free, self._start[products[-1]])
+            if mfmas and not self._waits[mfmas[-1]]:
+                due = max(free, self._start[mfmas[-1]])
             packed = now >= free  # The compiler unpacks what is in the shadow of an MFMA.
             costs = [steps[i].cycles - steps[i].saving * packed for i in ready[:_CHOICES]]
             fitting = (i for i, cycles in enumerate(costs) if now + cycles / 2 < due)
@@ -206,13 +205,13 @@ class _Lister:
             elif self._soon and self._soon[0][0] < due:
                 now = self._soon[0][0]
             else:
-                now, number = max(now, due), products.pop()
+                now, number = max(now, due), mfmas.pop()
                 free = now + steps[number].cycles
                 self._issue(number, now, free, False)
                 now = min(now + hold, free)
         for number in list(self._names):
             self._write(number, now, False)
-        return Round(self._events, self._times, max(now, free))
+        return Timeline(self._events, self._times, max(now, free))
 
     def _release(self, number: int) -> None:
         step = self._steps[number]

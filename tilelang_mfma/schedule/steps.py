@@ -1,4 +1,4 @@
-"""What a schedule is made from, and what it is."""
+"""The steps that a schedule is made from, and the events that it consists of."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ class Unit(Enum):
     LDS = auto()
     """Reads an operand of MATRIX steps into registers."""
     MEMORY = auto()
-    """Refills a tile in LDS from global memory. The other steps only read such a tile."""
+    """Prefetches a tile from global memory into LDS. The other steps only read such a tile."""
 
 
 class Cell(NamedTuple):
-    """The least that two steps can meet in: an element in registers, or a stretch of memory."""
+    """The unit of dependence: an element in registers, or a stretch of memory."""
 
     store: int
     number: int = 0
@@ -30,22 +30,24 @@ class Cell(NamedTuple):
 
 @dataclass(frozen=True)
 class Step:
+    """An MFMA, an LDS read, a part of a prefetch, or a few vector instructions."""
+
     unit: Unit
     reads: frozenset[Cell] = frozenset()
     writes: frozenset[Cell] = frozenset()
     cycles: float = 0
-    """For which it holds its unit. A step of none only names a value."""
+    """For which it holds its unit. A step of none only names a value, or computes addresses."""
     latency: float = 0
     """From its end until what it writes can be used."""
     saving: float = 0
     """The cycles that packed instructions would save."""
     always_packed: bool = False
     result: Cell | None = None
-    """Of a product: the first of the block that it adds to."""
+    """Of an MFMA: the first cell of its accumulator."""
     loads: bool = False
-    """It waits for loads into registers, and starts those of the next trip."""
-    slots: int = 0
-    """Of a refill: the tiles in its ring, if it has one."""
+    """It waits for loads into registers, and starts those of the next iteration."""
+    buffers: int = 0
+    """Of a prefetch: how many its tile has, if it is multi-buffered."""
     is_direct: bool = False
     """It is a load that goes straight into LDS."""
     shares: frozenset[Cell] = frozenset()
@@ -57,7 +59,7 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Machine:
+class Simd:
     """What the loop runs on."""
 
     pace: Pace
@@ -73,10 +75,10 @@ class Do(Enum):
     STEP = auto()
     PACKED = auto()
     """The step, in packed instructions."""
-    LAND = auto()
-    """Wait until the wave's refill has arrived."""
+    WAIT_VMCNT = auto()
+    """Wait until the wave's direct loads of that step have arrived."""
     BARRIER = auto()
-    TURN = auto()
+    HANDOVER = auto()
     """A barrier that only keeps the two halves of a ping-pong in step."""
     PRIORITY = auto()
 
@@ -86,25 +88,23 @@ class Event(NamedTuple):
     number: int = 0
     """The step's, or the priority."""
     lead: int = 0
-    """Trips by which it is ahead of the loop."""
+    """Iterations by which it is ahead of the loop."""
 
     @property
     def is_step(self) -> bool:
         return self.do in (Do.STEP, Do.PACKED)
 
 
-@dataclass(frozen=True)
-class Schedule:
-    name: str
-    events: Sequence[Event]
-    staggered: bool = False
-    """Half of the waves must run one barrier behind the others."""
-    in_phases: bool = False
-    """Its vector work runs in long stretches, whose inner order matters little."""
+def cycles_in(unit: Unit, steps: Sequence[Step]) -> float:
+    return sum(step.cycles for step in steps if step.unit is unit)
+
+
+def has_vector_work(steps: Sequence[Step]) -> bool:
+    return any(step.unit is Unit.VECTOR for step in steps)
 
 
 def peak_registers(steps: Sequence[Step], events: Iterable[Event]) -> float:
-    """The most that values take at once if the events repeat, less what other steps write."""
+    """Finds the register pressure if the events repeat, leaving out what other steps write."""
     backwards = [event.number for event in events if event.is_step][::-1]
     others = (steps[number] for number in set(range(len(steps))).difference(backwards))
     live = {cell for step in others for cell in step.writes}

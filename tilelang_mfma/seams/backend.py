@@ -139,6 +139,7 @@ def _switch(chip: str | None, parts: _Parts = ()) -> None:
 def _compiler(patches: Patches, chip: str) -> None:
     for dialect in ("tilelang.language", "tilelang.rocm.language"):
         patches.add(f"{dialect}:gemm_v2", language.gemm_v2)
+        patches.add(f"{dialect}:annotate_occupancy", language.annotate_occupancy)
         patches.around(f"{dialect}:cast", tracing.cast)
     patches.edit("tilelang.tileop.gemm.registry:_GEMM_IMPLS", _with_our_gemm)
     patches.around("tilelang.tileop.gemm:Gemm._select_gemm_instruction", _select_instruction)

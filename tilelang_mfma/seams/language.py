@@ -1,8 +1,9 @@
-"""`T.gemm_v2`."""
+"""What we add to TileLang's language: `T.gemm_v2` and `T.annotate_occupancy`."""
 
 from __future__ import annotations
 
 import sys
+from numbers import Integral
 from typing import Any
 
 import tilelang.language as T
@@ -12,6 +13,7 @@ from tvm import tirx
 
 from tilelang_mfma.program.call import GemmCall, Region
 from tilelang_mfma.program.errors import blaming
+from tilelang_mfma.program.kernel import OCCUPANCY
 
 
 def gemm_v2(
@@ -79,6 +81,15 @@ def gemm_v2(
     with blaming(where, (region.buffer for region in (*operands, c))):
         call.check()
     return call.to_tir()
+
+
+def annotate_occupancy(workgroups: int | None) -> None:
+    """Asks for so many of this kernel's workgroups on each compute unit. None leaves it to us."""
+    if workgroups is None:
+        return
+    if isinstance(workgroups, bool) or not isinstance(workgroups, Integral) or workgroups < 1:
+        raise ValueError(f"the occupancy is {workgroups!r}: give 1 or more workgroups, or None")
+    T.sblock_attr({OCCUPANCY: int(workgroups)})
 
 
 def _region(operand: Any) -> Region:

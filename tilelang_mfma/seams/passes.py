@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from tilelang import transform as tl
@@ -11,7 +12,7 @@ from tilelang.rocm.pipeline import ROCMPassPipelineBody
 from tvm import IRModule, s_tir, tirx
 from tvm.target import Target
 
-from tilelang_mfma.arch import Arch, find_arch, get_arch
+from tilelang_mfma.arch import Arch, find_arch
 from tilelang_mfma.device import helpers, ir
 from tilelang_mfma.device.arithmetic import FAST, asks_for_fast_math, use_our_arithmetic
 from tilelang_mfma.device.assertions import with_traps
@@ -19,14 +20,12 @@ from tilelang_mfma.device.atomics import use_our_atomics
 from tilelang_mfma.device.constants import with_printable_constants, with_rounded_constants
 from tilelang_mfma.device.divisions import with_opaque_divisors
 from tilelang_mfma.device.names import with_legal_names
-from tilelang_mfma.device.workgroup_order import reordered
+from tilelang_mfma.emit.bodies import LoopBodies
 from tilelang_mfma.emit.bounds import UNCHECKED, check_bounds
 from tilelang_mfma.emit.kernel import emit_kernel
 from tilelang_mfma.emit.storage import fold_lds_addresses
-from tilelang_mfma.plan.balance import longest_first
-from tilelang_mfma.plan.planner import Plan, make_plan
+from tilelang_mfma.plan.planner import Plan, make_plan, with_schedules
 from tilelang_mfma.plan.record import PLAN
-from tilelang_mfma.plan.survey import Survey, survey_of
 from tilelang_mfma.program.call import GEMMS
 from tilelang_mfma.program.canonical import with_signed_limits
 from tilelang_mfma.program.dialect import check_packed_types, in_our_dialect
@@ -43,6 +42,7 @@ from tilelang_mfma.runtime.arguments import (
     only_reading,
     with_wide_floats,
 )
+from tilelang_mfma.runtime.tuning.survey import Survey, survey_of
 from tilelang_mfma.seams.pictures import draw_layouts
 from tilelang_mfma.seams.simplifying import (
     flatten_buffers,
@@ -50,13 +50,14 @@ from tilelang_mfma.seams.simplifying import (
     with_floats_hidden,
     with_hidden_counts,
 )
+from tilelang_mfma.seams.stages import reached
 from tilelang_mfma.tileop.gemm_mfma import check_target, chip_of
 
 Pass = Callable[[IRModule], IRModule]
 
 
 def _front(target: Target) -> list[Pass]:
-    """TileLang's own checks, on the kernel as the user wrote it."""
+    """Lists TileLang's own checks, on the kernel as the user wrote it."""
     return [
         tirx.transform.BindTarget(target),
         tl.MaterializeKernelLaunch(
@@ -69,7 +70,7 @@ def _front(target: Target) -> list[Pass]:
         each(with_roots),
         *[tl.LetInline()] * options.should_force_let_inline(),
         each(with_signed_limits),
-        each(_shielded),
+        each(_hidden_from_simplifier),
         each(with_single_stores),
         tl.LegalizeNegativeIndex(),
         *[tl.VerifyParallelLoop()] * options.should_enable_race_check(),
@@ -82,11 +83,11 @@ def _front(target: Target) -> list[Pass]:
     ]
 
 
-def _middle(target: Target, arch: Arch) -> list[Pass]:
-    """Ours: TIR → Program → Plan → Steps → TIR for one thread, with its barriers and bounds."""
+def _middle(target: Target) -> list[Pass]:
+    """Lists ours, which end in TIR for one thread, with its barriers and bounds checks."""
     return [
-        each(lambda function: _emitted(function, target, arch)),
-        each(_shielded),
+        each(partial(_lowered, target)),
+        each(_hidden_from_simplifier),
         tirx.transform.ConvertSSA(),
         tl.DecoupleTypeCast(),
         tl.LegalizeVectorizedLoop(),
@@ -95,7 +96,7 @@ def _middle(target: Target, arch: Arch) -> list[Pass]:
 
 
 def _back() -> list[Pass]:
-    """TileLang's again. None of these places a barrier, or moves a branch across one."""
+    """Lists TileLang's last passes. None places a barrier, or moves a branch across one."""
     return [
         tl.LowerAccessPtr(),
         tl.HoistNonRestrictParams(),
@@ -120,7 +121,7 @@ def _back() -> list[Pass]:
 
 
 def lower_module(mod: IRModule, target: Target) -> IRModule:
-    """The pass pipeline of every HIP target."""
+    """Runs the pass pipeline of every HIP target."""
     calls = (call for f in mod.functions.values() for call in ir.nodes(f.body, tirx.Call))
     for call in (call for call in calls if ir.op_name(call) in GEMMS):
         check_target(target, call.annotations or {})
@@ -130,24 +131,23 @@ def lower_module(mod: IRModule, target: Target) -> IRModule:
     if (arch := find_arch(chip_of(target))) is None:
         lowered = fit_launcher(ROCMPassPipelineBody(mod, target))
         return each(lambda function: helpers.attach(with_traps(function)))(lowered)
-    lowered = _run(mod, [*_front(target), *_middle(target, arch), *_back()])
+    lowered = _run(mod, [*_front(target), *_middle(target), *_back()])
     return each(lambda function: _finished(function, arch))(fit_launcher(lowered))
 
 
 def for_printing(mod: IRModule) -> IRModule:
-    """The last pass over the host's code and the device's. Nothing may simplify them again."""
+    """Runs last, on the host's code and the device's. Nothing may simplify them again."""
     return each(lambda function: with_legal_names(with_printable_constants(function)))(mod)
 
 
 def plans_of(function: tirx.PrimFunc, target: Target) -> tuple[tirx.PrimFunc, list[Plan]]:
-    """The function as the planner sees it, and each launch's plan."""
+    """Plans each launch without lowering it, and gives the function as the planner saw it."""
     function = _run(IRModule({"main": _prepared(function)}), _front(target))["main"]
-    arch = get_arch(chip_of(target))
-    return function, [_plan(launch, function, arch) for launch in launches_of(function)]
+    return function, [_planned(launch, function, target)[0] for launch in launches_of(function)]
 
 
 def survey(function: tirx.PrimFunc, target: Target) -> Survey:
-    """Plans without lowering, and raises the `ValueError` that lowering would."""
+    """Sums up the plans for the tuner, and raises the `ValueError` that lowering would."""
     return survey_of(*plans_of(function, target))
 
 
@@ -176,7 +176,7 @@ def each(change: Callable[[tirx.PrimFunc], tirx.PrimFunc]) -> Pass:
 
 
 def _on_the_host(run: Pass) -> Pass:
-    """Printing simplifies the device's functions again anyway."""
+    """Skips the device's functions, which printing simplifies again anyway."""
     return each(lambda f: f if is_kernel(f) else run(IRModule({"main": f}))["main"])
 
 
@@ -184,30 +184,36 @@ def is_kernel(function: tirx.PrimFunc) -> bool:
     return bool(function.attrs.get("target").kind.name == "hip")
 
 
-def _shielded(function: tirx.PrimFunc) -> tirx.PrimFunc:
-    return with_floats_hidden(function.with_body(ir.shielded(function.body)))
+def _hidden_from_simplifier(function: tirx.PrimFunc) -> tirx.PrimFunc:
+    return with_floats_hidden(function.with_body(ir.hidden_from_simplifier(function.body)))
 
 
-def _plan(launch: tirx.AttrStmt, function: tirx.PrimFunc, arch: Arch) -> Plan:
-    with blaming(source_of(launch)):
-        return make_plan(read_program(read_kernel(launch, function, arch, _settings())))
+def _planned(
+    launch: tirx.AttrStmt, function: tirx.PrimFunc, target: Target
+) -> tuple[Plan, LoopBodies]:
+    with blaming(source_of(reached("tir", launch))):
+        kernel = read_kernel(launch, function, target, _settings())
+        program = reached("program", read_program(kernel))
+        plan = reached("plan", make_plan(program))
+        bodies = LoopBodies(plan)
+        return reached("schedule", with_schedules(plan, bodies.describe)), bodies
 
 
-def _emitted(function: tirx.PrimFunc, target: Target, arch: Arch) -> tirx.PrimFunc:
+def _lowered(target: Target, function: tirx.PrimFunc) -> tirx.PrimFunc:
+    """Takes each launch through the stages: tir → program → plan → schedule → thread."""
     done = {}
     for launch in launches_of(function):
+        plan, bodies = _planned(launch, function, target)
         with blaming(source_of(launch)):
-            plan = _plan(launch, function, arch)
-            code = emit_kernel(plan, target)
+            code = reached("thread", emit_kernel(plan, bodies))
         draw_layouts(plan)
-        code = reordered(code, arch, longest_first(plan.program), plan.program.kernel.imported)
         done[ir.id_of(launch)] = only_reading(plan.program.kernel.realigned, code)
     body = ir.rewrite(function.body, lambda s: done.get(ir.id_of(s)), "AttrStmt", outermost=True)
     return function.with_body(body)
 
 
 def _finished(function: tirx.PrimFunc, arch: Arch) -> tirx.PrimFunc:
-    """Our casts and our C++ for a device function, and its plan as an attribute."""
+    """Gives a device function our casts and our C++, and its plan as an attribute."""
     if not is_kernel(function):
         return function
     for note in (s for s in ir.nodes(function.body, tirx.AttrStmt) if s.attr_key == PLAN):

@@ -1,13 +1,14 @@
-"""`GemmMFMA`: a plan in, layouts and TIR out."""
+"""`GemmMFMA`: infers a GEMM's layouts from its tiling, and lowers it to MFMA TIR."""
 
 from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from tilelang.layout import Layout
+import numpy as np
+from tilelang.layout import Fragment, Layout
 from tilelang.rocm.op.gemm.gemm_mfma import GemmMFMA as StockGemmMFMA
 from tvm import tirx
 from tvm.ir import Op, Range
@@ -17,15 +18,23 @@ from tilelang_mfma.arch import ARCHS, Arch, find_arch
 from tilelang_mfma.device import helpers, ir
 from tilelang_mfma.device.formats import OPERAND_FORMATS
 from tilelang_mfma.intrinsics import MatrixCoreIntrinEmitter
-from tilelang_mfma.intrinsics.nest import Arrangement, Held, Nest, Source
+from tilelang_mfma.intrinsics.nest import Arrangement, InRegisters, Nest, Source
 from tilelang_mfma.intrinsics.tiling import Problem, Tiling
 from tilelang_mfma.intrinsics.transfer import Window
+from tilelang_mfma.layout.distribution import Distribution
 from tilelang_mfma.layout.swizzle import TileLayout, stacked
 from tilelang_mfma.layout.tiles import plan_tile
-from tilelang_mfma.layout.tir import offset_function, to_layout
-from tilelang_mfma.plan.gemm import candidates, operand_uses, request_for
+from tilelang_mfma.layout.tir import (
+    fragment_tables,
+    from_fragment,
+    offset_function,
+    to_fragment,
+    to_layout,
+)
 from tilelang_mfma.program.call import GEMM, OPTIONS, GemmCall, Region
-from tilelang_mfma.program.team import Team
+from tilelang_mfma.program.thread_group import ThreadGroup
+from tilelang_mfma.tileop.inst import GemmInst
+from tilelang_mfma.tileop.tilings import candidates, following, operand_uses, request_for
 
 _PLAN = "mfma.plan"
 _OLDER_MATRIX_CORES = ("gfx908", "gfx940", "gfx941")
@@ -38,19 +47,20 @@ class WideningWarning(UserWarning):
 
 @dataclass(frozen=True, eq=False)
 class GemmPlan:
+    """One GEMM's part of a kernel's plan."""
+
     call: GemmCall
     tiling: Tiling
-    team: Team
-    tiles: tuple[TileLayout | None, ...]
-    """For each operand, its layout in LDS if that is ours to choose."""
-    registers: Mapping[tirx.Buffer, tirx.Buffer]
+    group: ThreadGroup
+    registers: Mapping[tirx.Buffer, tirx.Buffer] = field(default_factory=dict)
     """The arrays that hold the fragments, where they have any yet."""
     arrange: Arrangement = Nest.in_order
 
-    def node(self) -> Any:
-        """A `tl.Gemm` that carries this plan, in which its scales and options are too."""
-        call = self.call.unscaled().to_tir()
-        return Op.get(GEMM).get_attr("TLOpBuilder")(call.args, {_PLAN: self})
+    def implementation(self, target: Target) -> Any:
+        """Gives a `tl.Gemm` that carries this plan to the class that `GemmInst` picks for it."""
+        arguments = self.call.unscaled().to_tir().args  # Its scales and options are in the plan.
+        node = Op.get(GEMM).get_attr("TLOpBuilder")(arguments, {_PLAN: self})
+        return GemmInst.select(node, self.group.size, target).implementation(target)(node)
 
 
 def chip_of(target: Target) -> str:
@@ -58,7 +68,7 @@ def chip_of(target: Target) -> str:
 
 
 def check_target(target: Target, annotations: Mapping[str, Any]) -> None:
-    """Refuse a GEMM that another backend would compile into something else."""
+    """Refuses a GEMM that another backend would compile into something else."""
     chip = chip_of(target) if target.kind.name == "hip" else target.kind.name
     if chip.startswith("gfx9") and chip not in (*ARCHS, *_OLDER_MATRIX_CORES):
         raise ValueError(
@@ -82,18 +92,26 @@ class GemmMFMA:
         self.gemm_node = gemm_node
 
     def infer_layout(self, target: Target, thread_nums: int) -> dict[tirx.Buffer, Layout]:
-        """The layouts of A, B and C, but for LDS tiles whose layout the user has given."""
+        """Infers the layouts of A, B and C.
+
+        In a kernel's plan the LDS tiles are left out, as each is swizzled for all of its uses.
+        """
         arch = self._arch(target)
         if arch is None:
             return dict(StockGemmMFMA(self.gemm_node).infer_layout(target, thread_nums))
-        plan = self._plan(arch, Team.of(0, int(thread_nums)))
+        plan = self._plan(arch, ThreadGroup.of(0, int(thread_nums)))
         emitter, c = MatrixCoreIntrinEmitter.for_tiling(plan.tiling), plan.call.c.buffer
         layouts = {c: emitter.make_mfma_store_layout(c)}
-        for role, region, tile in zip(plan.call.roles, plan.call.operands, plan.tiles, strict=True):
-            if region.in_registers:
-                layouts[region.buffer] = emitter.make_mfma_load_layout(region.buffer, role)
-            elif tile is not None:
-                layouts[region.buffer] = to_layout(tile, ir.shape_of(region.buffer)[:-2])
+        (a, b, *_), is_alone = plan.call.operands, _PLAN not in self.gemm_node.annotations
+        for side, buffer in enumerate(region.buffer for region in plan.call.operands):
+            if ir.is_fragment(buffer):
+                role = plan.call.roles[side]
+                layouts.setdefault(buffer, emitter.make_mfma_load_layout(buffer, role))
+            elif is_alone and not a.buffer.same_as(b.buffer):
+                *stack, rows, columns = ir.shape_of(buffer)
+                plain = TileLayout((rows, columns), ir.element_size(buffer))
+                tile = plan_tile(plain, tuple(operand_uses(plan.tiling, side, (0, 0))), arch)
+                layouts[buffer] = to_layout(tile, tuple(stack))
         return layouts
 
     def lower(
@@ -104,26 +122,26 @@ class GemmMFMA:
         thread_index: tirx.PrimExpr,
         mbar_phase_expr: tirx.PrimExpr | None = None,
     ) -> tirx.PrimFunc:
-        """The GEMM as MFMA TIR, whichever of A and B are in LDS or in registers."""
+        """Lowers the GEMM on the layouts in `layout_map`, with A and B in LDS or in registers."""
         arch = self._arch(target)
         if arch is None:
             stock = StockGemmMFMA(self.gemm_node)
             return stock.lower(layout_map, target, thread_bounds, thread_index, mbar_phase_expr)
-        plan = self._plan(arch, Team.of(int(thread_bounds.min), int(thread_bounds.extent)))
-        call, tiling = plan.call, plan.tiling
+        plan = self._plan(arch, ThreadGroup.of(int(thread_bounds.min), int(thread_bounds.extent)))
+        call, tiling = plan.call, _tiling_for(plan, layout_map)
         _warn_of_widening(tiling.problem)
 
         def source(index: int, region: Region) -> Source:
             buffer = region.buffer
             if region.in_registers:
-                return Held(plan.registers.get(buffer, buffer), tiling.operand(index))
+                return InRegisters(plan.registers.get(buffer, buffer), tiling.operand(index))
             laid_out = buffer in layout_map
             offset = (
                 offset_function(layout_map[buffer]) if laid_out else stacked(ir.shape_of(buffer))
             )
             return Window(buffer, region.origin, offset)
 
-        emitter = MatrixCoreIntrinEmitter.for_tiling(tiling, plan.team.rank(thread_index))
+        emitter = MatrixCoreIntrinEmitter.for_tiling(tiling, plan.group.rank(thread_index))
         c = plan.registers.get(call.c.buffer, call.c.buffer)
         body = emitter.multiply([source(*o) for o in enumerate(call.operands)], c, plan.arrange)
         if not ir.is_zero(clear := self.gemm_node.clearAccum):
@@ -134,7 +152,7 @@ class GemmMFMA:
             body = ir.sequence(
                 [
                     helpers.BARRIER(),
-                    ir.when(plan.team.has(thread_index), body),
+                    ir.when(plan.group.has(thread_index), body),
                     helpers.BARRIER(),
                 ]
             )
@@ -144,7 +162,7 @@ class GemmMFMA:
         check_target(target, self.gemm_node.annotations)
         return find_arch(chip_of(target))
 
-    def _plan(self, arch: Arch, team: Team) -> GemmPlan:
+    def _plan(self, arch: Arch, group: ThreadGroup) -> GemmPlan:
         node = self.gemm_node
         if _PLAN in node.annotations:
             planned: GemmPlan = node.annotations[_PLAN]
@@ -155,30 +173,53 @@ class GemmMFMA:
             node.annotations
         )
         call.check_for_mfma()
-        team.check_for_mfma()
-        options = candidates(request_for(call, arch, len(team.waves)))
+        group.check_for_mfma()
+        options = candidates(request_for(call, arch, len(group.waves)))
         tiling = next((tiling for _, tiling in options if _takes_as_it_is(call, tiling)), None)
         if tiling is None:
             raise ValueError(
                 "this GEMM needs padding, slicing or conversion of its fragments, which only a "
                 "whole kernel's plan can do: use whole fragments, in multiples of 16"
             )
+        return GemmPlan(call, tiling, group.workers)
 
-        def tile(side: int, buffer: tirx.Buffer) -> TileLayout | None:
-            if ir.is_fragment(buffer) or a.buffer.same_as(b.buffer):
-                return None
-            *_, rows, columns = ir.shape_of(buffer)
-            plain = TileLayout((rows, columns), ir.element_size(buffer))
-            return plan_tile(plain, tuple(operand_uses(tiling, side, (0, 0))), arch)
 
-        return GemmPlan(call, tiling, team.workers, (tile(0, a.buffer), tile(1, b.buffer)), {})
+def _tiling_for(plan: GemmPlan, layout_map: Mapping[tirx.Buffer, Layout]) -> Tiling:
+    """Finds the tiling that takes the fragments as they are laid out."""
+    call, tiling = plan.call, plan.tiling
+
+    def layout_of(region: Region, planned: Distribution) -> Distribution | None:
+        if not region.in_registers or (given := layout_map.get(region.buffer)) is None:
+            return planned if region.in_registers else None
+        return planned if _is_same(given, planned) else from_fragment(given, planned.threads)
+
+    operands = [layout_of(region, tiling.operand(i)) for i, region in enumerate(call.operands)]
+    request = request_for(call, tiling.problem.arch, len(plan.group.waves))
+    tiling = following(request, tiling, layout_of(call.c, tiling.c) or tiling.c, operands)
+    for region, taken in _fragments(call, tiling):
+        if region.buffer in layout_map and not _is_same(layout_map[region.buffer], taken):
+            raise ValueError(
+                f"no MFMA takes {region.buffer.name} as layout_map lays it out, beside the GEMM's "
+                "other fragments: use the layouts that infer_layout gives"
+            )
+    return tiling
+
+
+def _is_same(given: Fragment, layout: Distribution) -> bool:
+    """Whether both put each element in the same threads and register."""
+    own = to_fragment(layout, tuple(map(int, given.get_input_shape())))
+    return own is given or all(map(np.array_equal, fragment_tables(own), fragment_tables(given)))
+
+
+def _fragments(call: GemmCall, tiling: Tiling) -> list[tuple[Region, Distribution]]:
+    held = [(r, tiling.operand(i)) for i, r in enumerate(call.operands) if r.in_registers]
+    return [*held, (call.c, tiling.c)]
 
 
 def _takes_as_it_is(call: GemmCall, tiling: Tiling) -> bool:
-    held = [(r, tiling.operand(i)) for i, r in enumerate(call.operands) if r.in_registers]
     return str(call.c.buffer.dtype) in tiling.problem.accumulator.dtypes and all(
         region.whole and region.extents == found.padded_shape
-        for region, found in (*held, (call.c, tiling.c))
+        for region, found in _fragments(call, tiling)
     )
 
 

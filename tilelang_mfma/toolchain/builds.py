@@ -26,6 +26,9 @@ _STORE = Store("builds")
 _GRID_SYNC = "cooperative_groups::this_grid"
 _OWN_HEADERS = re.compile(r'^\s*#\s*include\s*(?:"|</)', re.MULTILINE)
 _KERNEL = re.compile(r"(?P<opening>__global__ void __launch_bounds__\(\d+)\) (?P<name>\w+)\(")
+_OCCUPANCY = re.compile(
+    r"(__launch_bounds__\(\d+)(?=\)(?:(?!__global__).)*waves_per_simd<(\d+)>)", re.S
+)
 _VGPRS = 256
 _FENCE_FAULT = "illegal VGPR to SGPR copy"
 """What LLVM says of an arithmetic fence of a value that all lanes share."""
@@ -108,7 +111,7 @@ def build_with(compiler: Compiler, source: str, arch: str, flags: Sequence[str])
     """Every build is made here, and its code object is assembled from the padded text."""
 
     def make(source: str, arch: str, flags: Sequence[str]) -> bytes:
-        given = for_hipcc(source, arch, flags) if isinstance(compiler, Hipcc) else source
+        given = for_hipcc(source, arch, flags) if isinstance(compiler, Hipcc) else _bounded(source)
         text = _assembly(compiler, given, arch, flags)
         if ".amdgcn_target" not in text:
             raise CompileError(
@@ -158,7 +161,12 @@ def for_hipcc(source: str, arch: str, flags: Sequence[str]) -> str:
         fits = used is not None and not used.agpr_count and used.vgpr_count <= _VGPRS
         return f"{kernel['opening']}, 2) {kernel['name']}(" if fits else kernel[0]
 
-    return _KERNEL.sub(bounded, source)
+    return _KERNEL.sub(bounded, _bounded(source))
+
+
+def _bounded(source: str) -> str:
+    """Adds the waves on each SIMD that a kernel asks for to its launch bounds. One is no bound."""
+    return _OCCUPANCY.sub(lambda k: k[1] if k[2] == "1" else f"{k[1]}, {k[2]}", source)
 
 
 def _first_build(source: str, arch: str, flags: Iterable[str], for_gpu: bool) -> Build:

@@ -126,9 +126,10 @@ def _decisions(part: Part) -> dict[str, Any]:
     return {
         "gemms": [_gemm(part, gemm) for gemm in plan["gemms"]],
         "loops": [
-            {key: loop[key] for key in ("variable", "stages", "schedule", "fills")}
+            {key: loop.get(key) for key in ("variable", "stages", "schedule", "why", "fills")}
             for loop in plan["loops"]
         ],
+        "concessions": plan.get("concessions", []),
         "conversions": [
             {key: conversion[key] for key in ("buffer", "reason", "bytes", "depth", "route")}
             for conversion in plan["conversions"]

@@ -14,7 +14,7 @@ from tilelang_mfma.arch import Arch
 from tilelang_mfma.device.formats import F16, OPERAND_FORMATS
 from tilelang_mfma.intrinsics.tiling import Problem
 from tilelang_mfma.layout.tir import NotConstant, fragment_tables, offset_function
-from tilelang_mfma.plan import gemm
+from tilelang_mfma.tileop import tilings
 from tilelang_mfma.tools.instructions import find_format
 from tilelang_mfma.tools.views import Holders, Memory, View, as_matrix, default_axes
 
@@ -71,8 +71,8 @@ def read_by_a_gemm(view: View) -> View:
     outer, k = view.shape if k_last else view.shape[::-1]
     problem = Problem(memory.arch, outer, _INSTRUCTION_ROWS, k, (number, number), (k_last, True))
     shape = next(i.shape for i in problem.instructions(False) if i.m == _INSTRUCTION_ROWS)
-    request = gemm.Request(problem, 1, (False, False), instruction=shape, k_major=(k_last, True))
-    uses = tuple(gemm.operand_uses(gemm.candidates(request)[0][1], 0, (0, 0)))
+    request = tilings.Request(problem, 1, (False, False), instruction=shape, k_major=(k_last, True))
+    uses = tuple(tilings.operand_uses(tilings.candidates(request)[0][1], 0, (0, 0)))
     return replace(view, memory=replace(memory, uses=uses)).noting(
         f"The reads are those of a {shape.replace('x', '×')} MFMA on {memory.bits}-bit elements, "
         f"with K along each {'row' if k_last else 'column'}."

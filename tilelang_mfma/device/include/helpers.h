@@ -55,7 +55,7 @@ template <class S> TL_DEVICE void zero_unless(void *array, int at, bool keep) {
 }
 
 // The sums are set before here. Held in AGPRs on both sides of a loop, they stay there throughout.
-template <class S, bool InAgprs> TL_DEVICE void hold_sums(void *array, int at) {
+template <class S, bool InAgprs> TL_DEVICE void keep_accumulator(void *array, int at) {
   auto sums = S::template get<Vector<float, S::bytes / 4>>(array, at);
   if constexpr (InAgprs) asm volatile("" : "+a"(sums));
   else asm volatile("" : "+v"(sums));
@@ -63,13 +63,13 @@ template <class S, bool InAgprs> TL_DEVICE void hold_sums(void *array, int at) {
 }
 
 // This word of the array is computed before here.
-template <class T> TL_DEVICE void pin(const T *array, int word) {
+template <class T> TL_DEVICE void keep_alive(const T *array, int word) {
   asm volatile("" : : "v"(Slice<4, 1, 1>::get<int>(array, word)));
 }
 
 // The same for an MFMA, whose result assembly would wait for. LLVM moves an unused value past any
 // loop that follows, even one that it then unrolls. An annotation is a use, and leaves no instruction.
-template <class T> TL_DEVICE void anchor(const T *array, int at) {
+template <class T> TL_DEVICE void keep_mfma_alive(const T *array, int at) {
   __builtin_annotation(Slice<4, 1, 1>::get<int>(array + at, 0), "");
 }
 
@@ -215,7 +215,7 @@ template <class S> TL_DEVICE void buffer_load(void *array, int at, const void *d
 }
 
 // A whole wave's load, straight into LDS from `address + Offset` on. It is assembly because the
-// compiler would wait for the builtin before every LDS read, so `wait_for_loads` must follow. `s_nop`
+// compiler would wait for the builtin before every LDS read, so `wait_vmcnt` must follow. `s_nop`
 // gives M0 its wait state; the first load with a descriptor also gives five to a VALU that wrote it.
 // With our prelude one of those is left to chance, as the toolchain adds any that are missing.
 // The compiler sets M0: assembly that changed SCC would upset the order of the code around it.
@@ -235,14 +235,14 @@ TL_DEVICE void buffer_load_to_lds(int address, const void *descriptor, int offse
   else TL_MFMA_DIRECT("buffer_load_dword");
 }
 
-template <int InFlight> TL_DEVICE void wait_for_loads() {
+template <int InFlight> TL_DEVICE void wait_vmcnt() {
   constexpr int count = InFlight < 63 ? InFlight : 63, other_counters = 0xf70;
   __builtin_amdgcn_s_waitcnt(count % 16 | count / 16 << 14 | other_counters);
   asm volatile("" : : : "memory");
 }
 
 // The same value, from which the compiler can compute nothing ahead of time.
-TL_DEVICE int concealed(int value) {
+TL_DEVICE int opaque_vgpr(int value) {
   asm volatile("" : "+v"(value));
   return value;
 }
@@ -250,19 +250,19 @@ TL_DEVICE int concealed(int value) {
 // Computed by instructions of its own, not packed with its neighbour's. LLVM cannot compile a fence
 // of a value that all lanes share, and the toolchain then asks for the slightly slower form.
 #ifdef TL_MFMA_NO_FENCES
-TL_DEVICE float alone(float value) {
+TL_DEVICE float unpacked(float value) {
   return __builtin_bit_cast(float, __builtin_annotation(__builtin_bit_cast(int, value), ""));
 }
 #else
 __device__ float fenced(float) __asm("llvm.arithmetic.fence.f32");
-TL_DEVICE float alone(float value) { return fenced(value); }
+TL_DEVICE float unpacked(float value) { return fenced(value); }
 #endif
 
 TL_DEVICE int uniform(int value) { return __builtin_amdgcn_readfirstlane(value); }
 
 // The same uniform value, ready here and not before. LLVM would otherwise gather scalar arithmetic
 // in one place: near its use, or ahead of a comparison that two uses share, as that holds SCC.
-template <class T> TL_DEVICE T here(T value) {
+template <class T> TL_DEVICE T opaque_sgpr(T value) {
   if constexpr (sizeof(T) == 4) {
     value = uniform(value);
     asm volatile("" : "+s"(value));
@@ -270,7 +270,10 @@ template <class T> TL_DEVICE T here(T value) {
   return value;
 }
 
-TL_DEVICE void keep_order() { __builtin_amdgcn_sched_barrier(0); }
+// Has the toolchain bound the kernel's registers for so many waves, and keeps its LDS allocated.
+template <int Waves> TL_DEVICE void waves_per_simd(const void *) {}
+
+TL_DEVICE void sched_barrier() { __builtin_amdgcn_sched_barrier(0); }
 // Waits for a kernel argument. Its scalar load shares a counter with LDS reads and returns out of
 // order, so one still pending at a loop would make the first wait of every trip a wait for all.
 TL_DEVICE void fetch_argument(const void *pointer) { asm volatile("" : : "s"(pointer)); }

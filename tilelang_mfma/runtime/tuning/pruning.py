@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from tilelang_mfma.plan.budget import available
-from tilelang_mfma.plan.survey import Survey
-from tilelang_mfma.runtime.expressions import tvm
-from tilelang_mfma.runtime.lowered import lower_quietly
+from tilelang_mfma.arch import get_arch
+from tilelang_mfma.runtime.lowered import lowering
 from tilelang_mfma.runtime.naming import PARAMETERS
+from tilelang_mfma.runtime.tuning.survey import Survey
 
 from .records import Config, summary
 
@@ -30,15 +28,14 @@ def prune(
     for index, func in funcs.items():
         options = {**pass_configs, **(configs[index].get("pass_configs") or {})}
         try:
-            with tvm.transform.PassContext(opt_level=3, config=options), context.target:
+            with lowering(context, options):
                 survey = plan(func)
-            twin = first.setdefault((survey.fingerprint, str(sorted(options.items()))), index)
-            repeats = twin != index and _lower_alike(func, funcs[twin], context, options)
         except (ValueError, RuntimeError) as error:
             reasons[index] = summary(error)
             continue
-        budget = available(survey.threads)
-        if repeats:
+        twin = first.setdefault((survey.fingerprint, str(sorted(options.items()))), index)
+        budget = get_arch(str(context.target.attrs["mcpu"])).registers_per_lane(survey.threads)
+        if twin != index:
             reasons[index] = _same_code(configs[index], configs[twin])
         elif survey.registers > budget:
             excess[index] = survey.registers - budget
@@ -49,17 +46,6 @@ def prune(
     if excess and len(reasons) == len(funcs):  # A kernel that spills is better than none.
         del reasons[min(excess, key=excess.__getitem__)]
     return reasons
-
-
-def _lower_alike(first: Any, second: Any, context: Any, options: Config) -> bool:
-    """Equal plans are not proof: TileLang's passes may yet take over, and heed `num_stages`."""
-
-    def nameless(function: Any) -> str:
-        lowered = lower_quietly(function, context, options)
-        return re.sub("|".join(map(re.escape, lowered.kernels)), "", lowered.source)
-
-    same_text = first.script(show_meta=True) == second.script(show_meta=True)
-    return same_text or nameless(first) == nameless(second)
 
 
 def _same_code(config: Config, twin: Config) -> str:

@@ -16,8 +16,8 @@ from tqdm.auto import tqdm
 
 from tilelang_mfma import sim, snapshot, toolchain
 from tilelang_mfma.arch import get_arch
-from tilelang_mfma.plan.survey import Survey
 from tilelang_mfma.runtime.adapter import executable_of, package_stamp
+from tilelang_mfma.runtime.tuning.survey import Survey
 from tilelang_mfma.sim import timing
 from tilelang_mfma.toolchain.store import Store, digest
 

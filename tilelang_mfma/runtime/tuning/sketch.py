@@ -159,14 +159,13 @@ class Sketch:
         """Workgroups that fit a compute unit. Tiles in flight take LDS, or else registers."""
         threads, lds = tile.waves * WAVE, _bytes(tile, tile.k, self.in_lds)
         held = budget.registers(_share(tile.m, tile.n, tile.waves), int(max(4, *self.loaded)), WAVE)
-        if budget.spilled(threads, held):
+        if (limits := budget.Budget(self.arch, threads)).spilled(held):
             return 0
         if self._has_rings(tile):
             lds *= tile.stages
         else:
             held += max(1, self._ahead(tile)) * self._staged(tile)
-        registers = budget.available(threads) - budget.for_prefetch(threads, held)
-        return self.arch.workgroups_per_cu(threads, lds, registers)
+        return limits.workgroups(lds, limits.needed(held))
 
     def _has_rings(self, tile: Tile) -> bool:
         direct = WIDEST in self.arch.direct_to_lds_bytes

@@ -1,7 +1,7 @@
-"""Small fragments take a detour through LDS, in a loop whose tiles are loaded straight into it.
+"""Stages small fragments through LDS, in a loop whose tiles are loaded straight into it.
 
-The compiler does not count those loads. So its wait for a load into registers would wait for all of
-them too, on every trip.
+LLVM does not count those loads. So its wait for a load into registers would wait for all of them
+too, on every iteration.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ _READ = 1
 def through_lds(
     program: Program, loop: Loop, copies: Mapping[Node, Copy]
 ) -> tuple[Loop, dict[Node, Copy]] | None:
-    """The loop and its copies afterwards. None unless the fragments are the smaller part."""
+    """Gives the new loop and its copies, or None unless the fragments are the smaller part."""
     small = {node: copy for node, copy in copies.items() if copy.target.in_registers}
     size = sum(copy.bytes for copy in small.values())
     if not small or 2 * size > sum(copy.bytes for copy in copies.values()):
@@ -45,7 +45,7 @@ def through_lds(
 
 
 def _in_two(copy: Copy) -> list[Node]:
-    """A line becomes a row, repeated if a wave's load would not fill it."""
+    """Splits a copy at LDS. A line becomes a row, repeated if it would not fill a wave's load."""
     target, at, extents = copy.target.buffer, copy.variables, copy.extents
     if len(at) > 2 or len(at) != len(target.shape):
         return []
@@ -59,7 +59,7 @@ def _in_two(copy: Copy) -> list[Node]:
 
 
 def _read_back(copy: Copy, tile: tirx.Buffer) -> list[tirx.Stmt]:
-    """A narrow element is taken out of its dword in a step of its own, which can wait.
+    """Reads the fragment back. A narrow element leaves its dword in a statement that can wait.
 
     Where rows are long, a thread has runs of elements, and reads those whole.
     """

@@ -8,11 +8,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import product
 from math import prod
 
-from tilelang_mfma.arch import SIMDS_PER_CU, WAVE, Arch
+from tilelang_mfma.arch import MAX_VGPRS, SIMDS_PER_CU, WAVE, Arch
 from tilelang_mfma.device.formats import F32, SCALE_BLOCK, XF32
 from tilelang_mfma.intrinsics.catalogue import Instruction
 from tilelang_mfma.intrinsics.tiling import (
@@ -32,7 +32,6 @@ from tilelang_mfma.layout.distribution import (
 )
 from tilelang_mfma.layout.moves import WIDEST, Pattern
 from tilelang_mfma.layout.tiles import TileUse
-from tilelang_mfma.plan import budget
 from tilelang_mfma.program.call import GemmCall
 
 _LDS_READ = 2.0
@@ -43,7 +42,7 @@ _SPILL = 64.0
 _EXCHANGE = 32.0
 """One step of a reduction across lanes, with its share of the work on each result."""
 _SUM, _PARTIAL = 450.0, 12.0
-"""A sum across waves along K: two barriers and a trip through LDS, and each register read back."""
+"""A sum across waves along K: two barriers and a pass through LDS, and each register read back."""
 _BLOCK = 16
 
 
@@ -74,24 +73,27 @@ class Request:
     """How many run along each axis of C, for each execution of the GEMM."""
     runs_per_sum: int = 0
     """Executions of the GEMM for each sum across waves along K, or 0 if it may have none."""
+    vgprs: int = MAX_VGPRS
+    """That a lane may use. More are priced as spills."""
 
 
 def request_for(call: GemmCall, arch: Arch, waves: int) -> Request:
     problem = _asking_for_xf32(call.problem(arch), call.instruction)
     in_registers = tuple(region.in_registers for region in call.operands)
     options = Policy(call.policy), call.instruction, call.k_pack
-    return Request(problem, waves, in_registers, *options, k_major=problem.k_last)
+    vgprs = min(arch.registers_per_lane(waves * WAVE), MAX_VGPRS)
+    return Request(problem, waves, in_registers, *options, k_major=problem.k_last, vgprs=vgprs)
 
 
 @lru_cache(maxsize=256)
 def candidates(request: Request) -> tuple[tuple[float, Tiling], ...]:
-    """Every tiling worth a look and its cost, the cheapest first."""
+    """Lists every tiling worth a look with its cost, the cheapest first."""
     found = {tiling: cost(request, tiling) for tiling in _tilings(request)}
     return tuple(sorted(((price, tiling) for tiling, price in found.items()), key=lambda c: c[0]))
 
 
 def with_result(request: Request, c: Distribution) -> Iterator[Tiling]:
-    """The tilings, if any, that leave C in this distribution."""
+    """Yields the tilings, if any, that leave C in this distribution."""
     if c.threads == request.waves * WAVE:
         for swapped, family in _families(request):
             for interleave, waves in product(
@@ -104,7 +106,7 @@ def with_result(request: Request, c: Distribution) -> Iterator[Tiling]:
 
 
 def with_operands(tiling: Tiling, given: Sequence[Distribution | None]) -> Tiling:
-    """Deal K out as an operand already has it, if the instruction can take it that way."""
+    """Deals K out as an operand already has it, if the instruction can take it that way."""
     problem = tiling.problem
     a, b = problem.formats
     if problem.scaled or a.bits != b.bits or a.bits < 8:
@@ -117,6 +119,15 @@ def with_operands(tiling: Tiling, given: Sequence[Distribution | None]) -> Tilin
                     return tiling
                 return replace(tiling, segments=(Segment(0, problem.k, (axis, axis)),))
     return tiling
+
+
+def following(
+    request: Request, tiling: Tiling, c: Distribution, operands: Sequence[Distribution | None]
+) -> Tiling:
+    """Changes a tiling to take its fragments in these layouts, as far as any instruction can."""
+    if c != tiling.c:
+        tiling = min(with_result(request, c), key=partial(cost, request), default=tiling)
+    return with_operands(tiling, operands)
 
 
 def _sharers(axis: Axis) -> Axis:
@@ -149,20 +160,20 @@ def cost(request: Request, tiling: Tiling) -> float:
     for operand, side in enumerate(problem.scaled, 2):
         if not request.in_registers[operand]:
             run = tiling.segments[0].axes[operand].run(WIDEST)
-            reads = tiling.blocks[side] * len(tiling.steps) / run
+            reads = tiling.blocks[side] * len(tiling.k_steps) / run
             operands += _LDS_READ * request.waves * reads
     if request.policy is not Policy.SQUARE:
         against = tiling.waves[int(request.policy is Policy.FULL_ROW)]
         operands = operands / 16 + matrix / 8 * (1 - 1 / against)
-    spills = _SPILL * budget.spilled(request.waves * WAVE, held)
+    spills = _SPILL * max(0, held - request.vgprs)
 
     # Ties go to 16×16, which draws less power, and to results that can be stored in wide rows. But
-    # only 32×32 is sure to add in place, as it must where the sums fill all AGPRs.
+    # only 32×32 is sure to add in place, as it must where accumulators fill all AGPRs.
     favourite = 32 if tiling.fills_agprs else 16
     run = tiling.c.axes[1].run(problem.n) * request.result_size
     ties = (first.m != favourite) * (matrix / 32 + 1) + 1 - min(run, WIDEST) / WIDEST
     if request.unpacked > 1:  # Unpacking fills the vector unit, and each MFMA holds that up.
-        matrix += problem.arch.pace.mfma_hold * len(tiling.steps) * prod(tiling.blocks) * sharing
+        matrix += problem.arch.pace.mfma_hold * len(tiling.k_steps) * prod(tiling.blocks) * sharing
     exchanges = _exchanges(request, tiling.c) * sharing
     if tiling.waves_along_k > 1:
         partials = tiling.waves_along_k * tiling.c.registers * first.accumulator.size / 4
@@ -171,7 +182,7 @@ def cost(request: Request, tiling: Tiling) -> float:
 
 
 def _exchanges(request: Request, c: Distribution) -> float:
-    """The cost of reducing C: each row that a lane has a part of is combined with the others'."""
+    """Prices reducing C: each row that a lane has a part of is combined with the others'."""
     steps = 0
     for dim, count in enumerate(request.reductions):
         sharers = prod(digit.size for digit in c.axes[dim].thread_digits)
@@ -180,7 +191,7 @@ def _exchanges(request: Request, c: Distribution) -> float:
 
 
 def _read_width(request: Request, tiling: Tiling, side: int) -> float:
-    """Elements in one LDS read of this side."""
+    """Counts the elements in one LDS read of this side."""
     problem, outer = request.problem, tiling.outer_axis(side)
     widest = WIDEST // problem.size(side)
     if request.k_major[side]:
@@ -225,7 +236,7 @@ def _tilings(request: Request) -> Iterator[Tiling]:
 
 
 def _along_k(request: Request, c: Distribution) -> Iterator[tuple[Digit, ...]]:
-    """K's wave digits: none, or C's replicas if the tile has too few blocks for the waves."""
+    """Yields K's wave digits: none, or C's replicas if the tile has fewer blocks than waves."""
     yield ()
     blocks = prod(ceil_div(extent, _BLOCK) for extent in c.shape)
     if request.runs_per_sum and blocks < request.waves and c.replicas > 1:
@@ -233,7 +244,7 @@ def _along_k(request: Request, c: Distribution) -> Iterator[tuple[Digit, ...]]:
 
 
 def _interleaves(request: Request, side: int) -> tuple[int, ...]:
-    """A tile that is not K-major can be read along its rows, if a lane's blocks are neighbours."""
+    """Lists how many blocks may interleave, so that an M- or N-major tile is read by rows."""
     problem = request.problem
     by_hardware = problem.arch.transposed_reads and problem.size(side) <= 2
     if request.in_registers[side] or request.k_major[side] or by_hardware:
@@ -242,7 +253,7 @@ def _interleaves(request: Request, side: int) -> tuple[int, ...]:
 
 
 def _families(request: Request) -> Iterator[tuple[bool, tuple[Instruction, ...]]]:
-    """For each way round, the instructions of each M×N shape."""
+    """Yields, for each way round, the instructions of each M×N shape."""
     problem, name = request.problem, request.instruction
     found = False
     for swapped in (True, False):
@@ -281,7 +292,7 @@ def _asking_for_xf32(problem: Problem, instruction: str | None) -> Problem:
 def _segments(
     request: Request, family: tuple[Instruction, ...], swapped: bool, waves: tuple[Digit, ...]
 ) -> tuple[Segment, ...]:
-    """Runs of 128 bits where K allows. Operands in LDS may deal out a tail of K differently."""
+    """Deals K out in runs of 128 bits where it can. Operands in LDS may differ in K's tail."""
     problem, first = request.problem, family[0]
     narrowest = min(f.bits for f in problem.formats)
     shortest = SCALE_BLOCK if narrowest < 8 or problem.scaled else family[-1].depth
@@ -311,7 +322,7 @@ def _waste(tiling: Tiling) -> tuple[int, int]:
 
 
 def reasons(request: Request, tiling: Tiling) -> tuple[str, ...]:
-    """Why a GEMM has this tiling, for its user."""
+    """Tells the user why a GEMM has this tiling."""
     options = [option for _, option in candidates(request)]
     alone, first = options[0], tiling.instructions[0]
     most_along_k = max(option.waves_along_k for option in options)
@@ -319,7 +330,7 @@ def reasons(request: Request, tiling: Tiling) -> tuple[str, ...]:
     if (_grid(alone), alone.instructions) != (_grid(tiling), tiling.instructions):
         found.append(
             "it shares layouts with the fragments around it; alone it would use "
-            f"{alone.steps[0].instruction.shape} on {_grid(alone)}"
+            f"{alone.k_steps[0].instruction.shape} on {_grid(alone)}"
         )
     else:
         alike = [
@@ -337,8 +348,8 @@ def reasons(request: Request, tiling: Tiling) -> tuple[str, ...]:
         found.append("the tile has fewer 16×16 blocks than waves, so waves share K")
     elif tiling.c.replicas > 1 and alone.waves_along_k == 1 < most_along_k:
         found.append("waves along K would save less than adding up their sums costs")
-    if len({step.instruction for step in tiling.steps}) > 1:
-        found.append(f"the tail of K uses the shorter {tiling.steps[-1].instruction.shape}")
+    if len({step.instruction for step in tiling.k_steps}) > 1:
+        found.append(f"the tail of K uses the shorter {tiling.k_steps[-1].instruction.shape}")
     return tuple(found)
 
 

@@ -1,10 +1,11 @@
-"""The body of a pipelined loop as the scheduler's steps, each with its code."""
+"""Describes a pipelined loop's body as the scheduler's steps, and keeps the code of each."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from itertools import chain, count
 
 from tvm import tirx
@@ -19,33 +20,33 @@ from tilelang_mfma.arch import (
     WAVE,
 )
 from tilelang_mfma.device import helpers, ir
+from tilelang_mfma.emit.copies import now
 from tilelang_mfma.emit.costs import Cost
+from tilelang_mfma.emit.items import Work
 from tilelang_mfma.emit.loads import Loads
+from tilelang_mfma.emit.nodes import emit_gemm, emit_leaf
 from tilelang_mfma.emit.pieces import Piece, Touch, cut, joined
-from tilelang_mfma.emit.steps import Work
 from tilelang_mfma.emit.storage import Storage
-from tilelang_mfma.intrinsics.nest import Arrangement, Nest, Packing, Read
+from tilelang_mfma.intrinsics.nest import Nest, Packing, Read
 from tilelang_mfma.intrinsics.transfer import Transfer
-from tilelang_mfma.plan import budget
+from tilelang_mfma.plan.budget import registers
+from tilelang_mfma.plan.planner import Plan
 from tilelang_mfma.plan.prefetch import Pipeline
+from tilelang_mfma.plan.schedules import Iteration
 from tilelang_mfma.program.copies import Copy
 from tilelang_mfma.program.effects import Access, Effects
 from tilelang_mfma.program.nodes import Gemm, Node, Opaque, effects_of, scratch_of
 from tilelang_mfma.schedule.steps import Cell, Step, Unit
 
-Emit = Callable[[Node], list]
-Multiply = Callable[[Gemm, Arrangement], tirx.Stmt]
 _MEMORY = Cell(-1)
 """All that the loop writes in global memory."""
-_AFTER_A_PRODUCT = 16
+_AFTER_AN_MFMA = 16
 """Cycles from the end of an MFMA until the vector unit may read its result."""
-_MOST_LOADED_AHEAD = 16
-"""Registers, for what elementwise loops read of tensors."""
 
 
 @dataclass(frozen=True, eq=False)
-class Part:
-    """A step, and what to write for it. That is about the loop's current trip."""
+class StepCode:
+    """A step, and its code for the loop's current iteration."""
 
     step: Step
     source: str
@@ -55,12 +56,28 @@ class Part:
     copy: Copy | None = None
     """Whose loads it issues."""
     rank: int = 0
-    """Among the copy's refills. Those have no piece, as each trip's is made anew."""
+    """Among the copy's prefetches. Those have no piece, as each iteration's is made anew."""
+
+
+class LoopBodies:
+    """Makes the bodies of a plan's loops when they are asked for, and keeps them."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.storage = Storage(plan)
+        self.of = cache(partial(Body, self.storage))
+
+    def describe(self, loop: Pipeline, late_values: frozenset[int]) -> Iteration:
+        return self.of(loop, late_values).iteration
 
 
 class Body:
-    def __init__(self, storage: Storage, pipeline: Pipeline, loads: Loads) -> None:
-        self._storage, self._pipeline, self._loads = storage, pipeline, loads
+    def __init__(self, storage: Storage, pipeline: Pipeline, late_values: frozenset[int]) -> None:
+        # A fragment is loaded into spare registers, and leaves them before the next load.
+        spared = {c: replace(c, ahead=2) for c in pipeline.copies if c.target.in_registers}
+        body = tuple(spared.get(n, n) if isinstance(n, Copy) else n for n in pipeline.bodies[0])
+        self.loop = pipeline = replace(pipeline, bodies=(body,))
+        self._storage, self.kernel, self.loads = storage, storage.kernel, Loads(storage, pipeline)
+        self.addresses = [s for each in self.loads.staged.values() for s in each.hoist_addresses()]
         self._pace, effects = storage.kernel.arch.pace, pipeline.inner_effects
         self._tiles = {copy.target.buffer.data: copy for copy in pipeline.copies}
         self._steady = (effects.reads - storage.kernel.changed_by(effects)) | self._tiles.keys()
@@ -68,53 +85,58 @@ class Body:
         self._names: dict[tirx.Var, tirx.PrimExpr] = {}
         self._read: set[Cell] = set()
         self._waves_meet = any(map(_writes_lds, {*pipeline.bodies[0]} - {*pipeline.copies}))
-        self._room = _MOST_LOADED_AHEAD
-        self.parts: list[Part] = []
+        self._values, self._late_values = list[int](), late_values
+        self.codes: list[StepCode] = []
         self.before: list[tirx.Stmt] = []
-        """Declarations, and the loads for the first trip."""
+        """Declarations, and the loads for the first iteration."""
         self.staged: dict[Transfer, tirx.Buffer] = {}
         """The registers that the GEMMs' reads fill."""
         self._blocks: dict[tuple[tirx.Buffer, range], None] = {}
+        for node in body:
+            self._add(node)
+        self._unpack_interleaved_accumulators()
+        copies = [[i for i, s in enumerate(self.codes) if s.copy is c] for c in pipeline.copies]
+        staging = sum(each.registers for each in self.loads.staged.values())
+        self.iteration = Iteration(self._steps(), copies, staging, self._values)
 
-    def add(self, node: Node, emit: Emit, multiply: Multiply) -> None:
-        """The loop's next statement."""
-        loads = self._loads
+    def _add(self, node: Node) -> None:
+        loads = self.loads
         if isinstance(node, Gemm):
-            self._gemm(node, multiply)
+            self._gemm(node)
         elif isinstance(node, Opaque) and isinstance(node.stmt, tirx.Bind):
-            self._name(node, emit(node)[0].code)
+            self._name(node, emit_leaf(self._storage, node)[0].code)
         elif not (isinstance(node, Copy) and node.prefetched):
-            for work in emit(node):
+            for work in emit_leaf(self._storage, node):
                 self._work(node, work)
         elif node.target.in_registers:
             self._load(node, ir.sequence(loads.into_registers(node, loads.done + 1)), node)
-            self._work(node, Work(ir.sequence(loads.staged[node].store(lambda code: code))))
+            self._work(node, Work(ir.sequence(loads.staged[node].store(now))))
         else:
-            self._refills(node)
+            self._prefetches(node)
 
-    def _refills(self, copy: Copy) -> None:
+    def _prefetches(self, copy: Copy) -> None:
         tile = frozenset([self._cell(_reading(copy.target.buffer))])
-        codes = self._loads.refills(copy, self._loads.done)
+        codes = self.loads.prefetches(copy, self.loads.done)
         loading = [not copy.direct or helpers.BUFFER_LOAD_TO_LDS.is_called_by(c) for c in codes]
         cycles = MEMORY_LATENCY * copy.bytes / BYTES_IN_FLIGHT / sum(loading)
         for rank, loads in enumerate(loading):
-            slots = self._pipeline.slots * copy.direct
-            step = Step(Unit.MEMORY, writes=tile, cycles=cycles * loads, slots=slots)
+            buffers = self.loop.buffers * copy.direct
+            step = Step(Unit.MEMORY, writes=tile, cycles=cycles * loads, buffers=buffers)
             step = replace(step, is_direct=loads and copy.direct)
-            self.parts.append(Part(step, copy.place.source, copy=copy, rank=rank))
+            self.codes.append(StepCode(step, copy.place.source, copy=copy, rank=rank))
 
-    def unpack_interleaved_sums(self) -> None:
-        """Their neighbours belong to different products, so each pair would have to be moved."""
+    def _unpack_interleaved_accumulators(self) -> None:
+        """Forbids packed arithmetic where neighbours belong to different MFMAs, and would move."""
         apart = {c.data for c, registers in self._blocks if registers.step > 1}
-        for number, part in enumerate(self.parts):
-            if part.piece and any(touch.storage in apart for touch in part.piece.touches):
-                step, piece = replace(part.step, saving=0), replace(part.piece, packed=None)
-                self.parts[number] = replace(part, step=step, piece=piece)
+        for number, made in enumerate(self.codes):
+            if made.piece and any(touch.storage in apart for touch in made.piece.touches):
+                step, piece = replace(made.step, saving=0), replace(made.piece, packed=None)
+                self.codes[number] = replace(made, step=step, piece=piece)
 
-    def steps(self) -> list[Step]:
-        """With their registers. A touch of any element of an array meets all other touches."""
-        users = {a.storage for a in self._pipeline.inner_effects.accesses if a.is_private}
-        touches = [part.piece.touches if part.piece else () for part in self.parts]
+    def _steps(self) -> list[Step]:
+        """Adds registers to the steps. A touch of an unknown element meets all of its array."""
+        users = {a.storage for a in self.loop.inner_effects.accesses if a.is_private}
+        touches = [made.piece.touches if made.piece else () for made in self.codes]
         cells: dict[tirx.Var, dict[int, Cell]] = defaultdict(dict)
         for touch in chain(*touches):
             known, store = cells[touch.storage], self._numbers[touch.storage]
@@ -130,21 +152,21 @@ class Body:
 
         return [
             replace(
-                part.step,
-                reads=part.step.reads.union(met(touch for touch in own if touch.reads)),
-                writes=part.step.writes.union(met(touch for touch in own if touch.writes)),
+                made.step,
+                reads=made.step.reads.union(met(touch for touch in own if touch.reads)),
+                writes=made.step.writes.union(met(touch for touch in own if touch.writes)),
             )
-            for part, own in zip(self.parts, touches, strict=True)
+            for made, own in zip(self.codes, touches, strict=True)
         ]
 
-    def sums(self) -> list[tuple[tirx.Buffer, range]]:
-        """The blocks of results that nothing but products touches."""
-        others = (part.piece for part in self.parts if part.step.unit is Unit.VECTOR)
+    def accumulators(self) -> list[tuple[tirx.Buffer, range]]:
+        """Lists the accumulators that nothing but MFMAs touches."""
+        others = (made.piece for made in self.codes if made.step.unit is Unit.VECTOR)
         touched = {touch.storage for piece in others if piece for touch in piece.touches}
         return [block for block in self._blocks if block[0].data not in touched]
 
     def _name(self, node: Node, bind: tirx.Bind) -> None:
-        """A value that depends on nothing but the trip is worked out wherever it is used."""
+        """Names a value. One that reads nothing is computed wherever it is used."""
         value = ir.substitute(bind.value, self._names)
         if Effects.of(value).accesses:
             array = ir.array(bind.var.name, 1, bind.var.dtype)
@@ -162,9 +184,9 @@ class Body:
         else:
             for array in (d.buffer for d in declarations if isinstance(d, tirx.AllocBuffer)):
                 pieces = self._loaded_ahead(node, array, pieces)
-        self.parts += [self._part(node, piece, accesses) for piece in pieces]
+        self.codes += [self._step_code(node, piece, accesses) for piece in pieces]
 
-    def _part(self, node: Node, piece: Piece, accesses: Sequence[Access] = ()) -> Part:
+    def _step_code(self, node: Node, piece: Piece, accesses: Sequence[Access] = ()) -> StepCode:
         accesses, cost = accesses if piece.in_memory else (), piece.cost
         shared = list(filter(self._changes, accesses))
         written = frozenset(cell for a in accesses if a.writes for cell in self._overwritten(a))
@@ -178,17 +200,17 @@ class Body:
             cost.always_packed,
             shares=written,
         )
-        return Part(step, node.place.source, piece, shared)
+        return StepCode(step, node.place.source, piece, shared)
 
     def _loaded_ahead(self, node: Node, array: tirx.Buffer, pieces: list[Piece]) -> list[Piece]:
-        """If the array is only set from tensors, do that a trip early. The other pieces stay."""
+        """Sets an array an iteration ahead, if tensors alone decide it. Gives the other pieces."""
         fills = [
             p for p in pieces if any(t.writes and t.storage.same_as(array.data) for t in p.touches)
         ]
         code = ir.sequence(piece.code for piece in fills)
         accesses = [a for a in Effects.of(code).accesses if not a.storage.same_as(array.data)]
         others = (t for piece in fills for t in piece.touches if not t.storage.same_as(array.data))
-        size, header = int(array.shape[0]) * ir.element_size(array), self._loads.header
+        size, header = int(array.shape[0]) * ir.element_size(array), self.loads.header
         first = pieces.index(fills[0]) if fills else 0
         if (
             not any(access.scope == "global" for access in accesses)
@@ -196,13 +218,14 @@ class Body:
             or any(access.in_lds for access in accesses)
             or any(others)
             or pieces[first : first + len(fills)] != fills
-            or budget.registers([size], 1) > self._room
         ):
             return pieces
-        self._room -= budget.registers([size], 1)
+        self._values.append(registers([size], 1))
+        if len(self._values) - 1 in self._late_values:
+            return pieces
         spare = ir.array(f"{array.name}_next", int(array.shape[0]), array.dtype)
         code = ir.substitute(ir.redirect(code, {array: ir.onto(spare)}), {array.data: spare.data})
-        if self._loads.direct:
+        if self.loads.direct:
             code = ir.rewrite(code, self._as_scalar, "BufferLoad")
         following = tirx.min(header.loop_var + 1, header.min + header.extent - 1)
         self.before += [tirx.AllocBuffer(spare), ir.substitute(code, {header.loop_var: header.min})]
@@ -213,7 +236,7 @@ class Body:
         return [piece for piece in pieces if piece not in fills]
 
     def _as_scalar(self, load: tirx.BufferLoad) -> tirx.PrimExpr | None:
-        """The scalar unit counts its own loads, so that waiting for one leaves direct loads be."""
+        """Makes a uniform load a scalar one, so that waiting for it leaves direct loads be."""
         program, tensor = self._storage.plan.program, load.buffer
         constant = tensor.data not in program.kernel.changed_by(effects_of(program.nodes))
         whole = program.kernel.is_plain_tensor(tensor) and str(load.dtype) in ("float32", "int32")
@@ -222,13 +245,13 @@ class Body:
         return None
 
     def _load(self, node: Node, code: tirx.Stmt, copy: Copy | None = None) -> None:
-        """Code that takes this trip's values out of spare registers, and loads the next one's."""
+        """Adds a step that takes values out of spare registers, and loads the next iteration's."""
         declarations, pieces = cut(code, self._pace)
         self.before += declarations
-        part = self._part(node, joined(pieces))
-        self.parts.append(replace(part, step=replace(part.step, loads=True), copy=copy))
+        made = self._step_code(node, joined(pieces))
+        self.codes.append(replace(made, step=replace(made.step, loads=True), copy=copy))
 
-    def _gemm(self, node: Gemm, multiply: Multiply) -> None:
+    def _gemm(self, node: Gemm) -> None:
         nests: list[Nest] = []
 
         def kept(nest: Nest) -> tirx.Stmt:
@@ -239,51 +262,52 @@ class Body:
             c = self._storage.arrays[node.call.c.buffer]
             self._work(node, Work(ir.loop(int(c.shape[0]), lambda r: ir.store(c, [r], 0))))
             node = replace(node, call=replace(node.call, clear=False))
-        self._work(node, Work(multiply(node, kept), Effects.of(node.call.clear).accesses))
+        clearing = emit_gemm(self._storage, node, kept)
+        self._work(node, Work(clearing, Effects.of(node.call.clear).accesses))
         (nest,) = nests
         # What an earlier GEMM has read of a tile is still there, if the tile cannot have changed.
         nest.share({t: r for t, r in self.staged.items() if not self._changes(_reading(t.buffer))})
-        for transfer, registers in nest.staged.items():
+        for transfer, array in nest.staged.items():
             if transfer not in self.staged:
-                self.staged[transfer] = registers
-                self.before += [tirx.AllocBuffer(registers), transfer.declare()]
+                self.staged[transfer] = array
+                self.before += [tirx.AllocBuffer(array), transfer.declare()]
 
         operands: dict[int, dict[int, set[Cell]]] = defaultdict(lambda: defaultdict(set))
         for read in nest.reads:
             cell = self._operand(read, node.place.source)
             for user in read.users:
                 operands[user][read.operand].add(cell)
-        packs: dict[int, list[Part]] = defaultdict(list)
+        packs: dict[int, list[StepCode]] = defaultdict(list)
         for packing in nest.pack_apart() if self._waves_meet else ():
             cells, *_ = [operands[user].pop(packing.operand) for user in packing.users]
             packs[packing.users[0]].append(self._pack(node, packing, frozenset(cells)))
-        step = Step(Unit.MATRIX, cycles=nest.tiling.cycles / len(nest.products))
-        for number, product in enumerate(nest.products):
-            (c, sums), reads = product.result, frozenset(chain(*operands[number].values()))
-            self._blocks[c, sums] = None
-            own = replace(step, reads=reads, writes=reads if product.masks else frozenset())
+        step = Step(Unit.MATRIX, cycles=nest.tiling.cycles / len(nest.mfmas))
+        for number, mfma in enumerate(nest.mfmas):
+            (c, results), reads = mfma.result, frozenset(chain(*operands[number].values()))
+            self._blocks[c, results] = None
+            own = replace(step, reads=reads, writes=reads if mfma.masks else frozenset())
             own = replace(
-                own, latency=_AFTER_A_PRODUCT, result=Cell(self._numbers[c.data], sums[0])
+                own, latency=_AFTER_AN_MFMA, result=Cell(self._numbers[c.data], results[0])
             )
-            used = [*((*operand, product.masks) for operand in product.operands), (c, sums, True)]
+            used = [*((*operand, mfma.masks) for operand in mfma.operands), (c, results, True)]
             touches = [
                 Touch(array.data, frozenset(at), ir.element_size(array), True, writes)
                 for array, at, writes in used
             ]
-            piece = Piece(product.code, touches, anchor=helpers.ANCHOR(c, sums[0]))
-            self.parts += [*packs[number], Part(own, node.place.source, piece)]
+            piece = Piece(mfma.code, touches, keeper=helpers.KEEP_MFMA_ALIVE(c, results[0]))
+            self.codes += [*packs[number], StepCode(own, node.place.source, piece)]
 
-    def _pack(self, node: Gemm, packing: Packing, reads: frozenset[Cell]) -> Part:
-        """As a step of its own, it can fill a wait for other waves. It then takes registers."""
+    def _pack(self, node: Gemm, packing: Packing, reads: frozenset[Cell]) -> StepCode:
+        """Makes a step of repacking an operand, so that it can fill a wait for other waves."""
         words, size = packing.words, ir.element_size(packing.words)
         touch = Touch(words.data, frozenset(range(int(words.shape[0]))), size, False, True)
-        cost = Cost(ISSUE_CYCLES * budget.registers(ir.shape_of(words), size))
+        cost = Cost(ISSUE_CYCLES * registers(ir.shape_of(words), size))
         step = Step(Unit.VECTOR, reads, cycles=cost.cycles)
         self.before.append(tirx.AllocBuffer(words))
-        return Part(step, node.place.source, Piece(packing.code, [touch], cost))
+        return StepCode(step, node.place.source, Piece(packing.code, [touch], cost))
 
     def _operand(self, read: Read, source: str) -> Cell:
-        """What a read of LDS fills. It becomes a step when first asked for."""
+        """Gives the cell that an LDS read fills, and makes the read a step when first asked."""
         kernel, access = self._storage.kernel, _reading(read.transfer.buffer)
         size = read.move.count * ir.element_size(read.registers)
         cell = Cell(self._numbers[read.registers.data], read.move.register, size / BANK_BYTES)
@@ -293,14 +317,14 @@ class Body:
             cycles = len(phases.groups) * min(kernel.threads // WAVE, SIMDS_PER_CU)
             step = Step(Unit.LDS, frozenset([self._cell(access)]), frozenset([cell]), cycles)
             copy = self._tiles.get(access.storage)
-            direct = self._loads.direct.get(copy) if copy else None
+            direct = self.loads.direct.get(copy) if copy else None
             shift = copy.target.origin[0] * direct.pitch if copy and direct else 0
             shared = [access] * self._changes(access)
-            self.parts.append(Part(step, source, Piece(read.issue(shift)), shared))
+            self.codes.append(StepCode(step, source, Piece(read.issue(shift)), shared))
         return cell
 
     def _changes(self, access: Access) -> bool:
-        """Whether the loop may write there, other than by a refill."""
+        """Whether the loop may write there, other than by a prefetch."""
         return access.storage not in self._steady
 
     def _cell(self, access: Access) -> Cell:
@@ -308,7 +332,7 @@ class Body:
         return Cell(self._numbers[access.storage]) if is_apart else _MEMORY
 
     def _overwritten(self, access: Access) -> list[Cell]:
-        """Its own, and those of whatever has the same bytes of LDS at another time."""
+        """Lists its cell, and those of whatever has the same bytes of LDS at another time."""
         spaces = self._storage.plan.spaces
         if (own := spaces.get(access.storage)) is None:
             return [self._cell(access)]

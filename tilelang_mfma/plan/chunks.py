@@ -1,4 +1,4 @@
-"""A fragment that is too large to mirror in LDS passes through it a band at a time."""
+"""A fragment that is too large for an LDS copy passes through LDS a chunk at a time."""
 
 from __future__ import annotations
 
@@ -14,30 +14,30 @@ from tilelang_mfma.program.effects import Effects
 from tilelang_mfma.program.nodes import Loop, Map, Node, Reduce
 
 
-class _Refill(Map):
-    """Brings in a round's band. What the last round left in it is never read again."""
+class _ChunkLoad(Map):
+    """Brings in a round's chunk. What the last round left in it is never read again."""
 
     def overwrites(self, buffer: tirx.Buffer) -> bool:
         return buffer.data in self.effects.writes
 
 
 @dataclass(frozen=True)
-class Bands:
+class Chunks:
     fragment: tirx.Buffer
     layout: Distribution
-    band: tirx.Buffer
+    chunk: tirx.Buffer
     subscripts: Sequence[Index]
     """Of the one element that an iteration touches."""
 
     def redirect(self, at: Sequence[Index]) -> tuple[tirx.Buffer, Sequence[Index]]:
-        return self.band, [ir.ravel(at, ir.shape_of(self.fragment)) % self.band.shape[0]]
+        return self.chunk, [ir.ravel(at, ir.shape_of(self.fragment)) % self.chunk.shape[0]]
 
-    def around(self, node: Map, *inner: Bands) -> Loop:
-        """Each iteration of the node runs once, in the round that has its element.
+    def around(self, node: Map, *inner: Chunks) -> Loop:
+        """Makes the loop of rounds. Each iteration runs once, in the round that has its element.
 
         The rounds of other fragments that it writes go within each of these.
         """
-        shape, (length,) = ir.shape_of(self.fragment), ir.shape_of(self.band)
+        shape, (length,) = ir.shape_of(self.fragment), ir.shape_of(self.chunk)
         count, number = ceil_div(prod(shape), length), tirx.Var("round", "int32")
         at = ir.variables(len(shape))
 
@@ -50,10 +50,10 @@ class Bands:
 
         due = replace(node, body=in_turn(self.subscripts, node.body))
         steps: list[Node] = [
-            copy(_Refill, ir.store(*self.redirect(at), ir.load(self.fragment, at))),
+            copy(_ChunkLoad, ir.store(*self.redirect(at), ir.load(self.fragment, at))),
             inner[0].around(due, *inner[1:]) if inner else due,
         ]
-        if self.band.data in node.effects.writes:
+        if self.chunk.data in node.effects.writes:
             steps.append(copy(Map, ir.store(self.fragment, at, ir.load(*self.redirect(at)))))
         header = tirx.For(number, 0, count, tirx.ForKind.SERIAL, tirx.Evaluate(0))
         return Loop(node.place, header, (tuple(steps),))
@@ -64,7 +64,7 @@ def _subscripts(node: Map, fragment: tirx.Buffer) -> list[Sequence[Index]]:
 
 
 def inner_loops(node: Map, at: Sequence[Index]) -> dict[tirx.Var, int]:
-    """Those of fixed length on which the subscripts depend."""
+    """Finds the inner loops of fixed length on which the subscripts depend."""
     used, loops = Effects.of(*at).variables, ir.nodes(node.body, tirx.For)
     fixed = (f for f in loops if ir.is_zero(f.min) and isinstance(f.extent, tirx.IntImm))
     return {loop.loop_var: loop.extent.value for loop in fixed if loop.loop_var in used}
@@ -79,7 +79,7 @@ def known_beforehand(node: Map, fragment: tirx.Buffer) -> bool:
 
 
 def only_element(node: Map, fragment: tirx.Buffer) -> Sequence[Index]:
-    """The subscripts of the one element that an iteration touches. Empty if it touches more."""
+    """Gives the subscripts of the one element that an iteration touches, or else none."""
     first, *others = _subscripts(node, fragment)
     alike = all(len(at) == len(first) and all(map(ir.same, at, first)) for at in others)
     return first if alike and not inner_loops(node, first) and not isinstance(node, Reduce) else ()

@@ -12,17 +12,17 @@ from tilelang_mfma.layout.distribution import Index
 
 
 @dataclass(frozen=True)
-class Team:
+class ThreadGroup:
     members: frozenset[int]
     block: int
     """Threads in the workgroup."""
 
     @staticmethod
-    def of(first: int, count: int) -> Team:
-        return Team(frozenset(range(first, first + count)), first + count)
+    def of(first: int, count: int) -> ThreadGroup:
+        return ThreadGroup(frozenset(range(first, first + count)), first + count)
 
-    def keeping(self, members: Iterable[int]) -> Team:
-        return Team(self.members & frozenset(members), self.block)
+    def keeping(self, members: Iterable[int]) -> ThreadGroup:
+        return ThreadGroup(self.members & frozenset(members), self.block)
 
     @property
     def size(self) -> int:
@@ -48,7 +48,7 @@ class Team:
         return tuple(block.start // WAVE for block in self._aligned(WAVE))
 
     @cached_property
-    def workers(self) -> Team:
+    def workers(self) -> ThreadGroup:
         """Those that can hold a fragment: the whole waves, or else an aligned part of one."""
         if self.waves:
             return self.keeping(t for t in self.members if t // WAVE in self.waves)
