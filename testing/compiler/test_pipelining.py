@@ -76,14 +76,14 @@ def test_one_kernel_serves_every_size(chip, stages, tb):
 @pytest.mark.parametrize("flow", ["SR", "SS"])
 def test_short_trips_keep_several_tiles_in_flight(flow):
     kernel = compiled(matmul((16, 64, 64), (16, 64, T.dynamic("k")), flow=flow, tb=True, stages=4))
-    assert "3 trips ahead" in plan_of(kernel)["loops"][0]["fills"][1]["reason"]
+    assert "3 iterations ahead" in plan_of(kernel)["loops"][0]["fills"][1]["reason"]
     for k in (0, 64, 128, 200, 256, 448, 576):
         run_matmul(kernel, (16, 64, k), tb=True)
 
 
 def test_rings_take_only_the_lds_that_there_is():
     kernel = check_matmul("gfx950", (256, 128, 64), (256, 128, 320), tb=True, stages=4)
-    assert "ring of 3" in plan_of(kernel)["loops"][0]["fills"][0]["reason"]
+    assert "in 3 buffers" in plan_of(kernel)["loops"][0]["fills"][0]["reason"]
 
 
 @pytest.mark.parametrize("chip", BOTH)

@@ -75,7 +75,7 @@ def test_a_plan_is_serialised():
 @pytest.mark.parametrize(("stages", "slots"), [(2, 2), (3, 3), (9, 5)])
 def test_a_ring_has_as_many_slots_as_lds_has_room_for(stages, slots):
     found = plan(matmul((128, 128, 64), (1024, 1024, 1024), tb=True, stages=stages), "gfx950")
-    assert [loop.slots for loop in nodes_of(found, Pipeline)] == [slots]
+    assert [loop.buffers for loop in nodes_of(found, Pipeline)] == [slots]
     assert found.lds_bytes == slots * (32 << 10)
 
 
