@@ -7,15 +7,16 @@ bank conflicts and races are worked out once for a pattern and remembered.
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tilelang_mfma.arch import BANK_BYTES
+from tilelang_mfma.arch import BANK_BYTES, WAVE
 from tilelang_mfma.sim.banks import access_cycles
 from tilelang_mfma.sim.counters import ALL, Rows
 from tilelang_mfma.sim.errors import Fault, Finding
-from tilelang_mfma.sim.memory import Bytes, Span, first_lane
+from tilelang_mfma.sim.memory import Bytes, Span, first_lane, is_aligned
 from tilelang_mfma.sim.sanitizer.overlaps import Kind
 from tilelang_mfma.sim.sanitizer.races import Access, RaceCheck
 from tilelang_mfma.sim.sanitizer.taint import GARBAGE, GARBAGE_TAINT
@@ -44,6 +45,24 @@ class Pattern:
         self.low, self.high = (0, 0) if self.empty else (int(used.min()), int(used.max()))
         self.address_bits = int(np.bitwise_or.reduce(used, axis=None))
         self.costs: dict[tuple[int, int, bool], tuple[np.ndarray, int]] = {}
+        self._indices: dict[int, np.ndarray] = {}
+
+    def indices(self, width: int) -> np.ndarray:
+        """`flat` in units of `width` bytes."""
+        if width not in self._indices:
+            self._indices[width] = self.flat // width
+        return self._indices[width]
+
+    @property
+    def lane_rows(self) -> np.ndarray:
+        """The cohort's row for each active lane."""
+        lanes = WAVE if self.active is None else self.active.sum(axis=1)
+        return np.arange(len(self.waves)).repeat(lanes)
+
+    @cached_property
+    def lane_waves(self) -> np.ndarray:
+        """The wave of each active lane."""
+        return self.waves.astype(np.int16)[self.lane_rows]
 
 
 @dataclass
@@ -95,11 +114,11 @@ class Lds:
 
     def begin(self, c: Cohort, pattern: Pattern, offset: int, width: int, kind: Kind) -> Access:
         """Checks an access and counts its cycles. It lasts until `Access.retire`."""
-        access = Access(pattern, offset, width, kind, c.instruction)
+        start, end = pattern.low + offset, pattern.high + offset + width
+        access = Access(pattern, offset, width, kind, c.instruction, start, end)
         limit = self._launch.lds_bytes
-        below = pattern.low + offset < 0
-        if not pattern.empty and (below or pattern.high + offset + width > limit):
-            address = pattern.low if below else pattern.high
+        if not pattern.empty and (start < 0 or end > limit):
+            address = pattern.low if start < 0 else pattern.high
             row, lane = first_lane(pattern.addresses == address, pattern.active)
             buffer, place = self.describe(address + offset)
             detail = f"lane {lane} accesses {width} bytes at {place}; the workgroup has {limit}"
@@ -176,10 +195,15 @@ class Lds:
 
 
 def _gather(memory: Bytes, access: Access) -> np.ndarray:
-    pattern = access.pattern
+    pattern, offset, width = access.place
+    if pattern.empty:
+        return np.zeros((*pattern.addresses.shape, width), np.uint8)
+    if min(pattern.low, offset) >= 0 and is_aligned(pattern.address_bits | offset, width):
+        found = memory.read_aligned(offset, pattern.indices(width), width)
+    else:
+        found = memory.read(pattern.flat + offset, width)
     if pattern.active is None:
-        return memory.read(pattern.flat + access.offset, access.width)
-    values = np.zeros((*pattern.active.shape, access.width), np.uint8)
-    if not pattern.empty:
-        values[pattern.active] = memory.read(pattern.flat + access.offset, access.width)
+        return found
+    values = np.zeros((*pattern.active.shape, width), np.uint8)
+    values[pattern.active] = found
     return values

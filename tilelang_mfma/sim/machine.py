@@ -17,6 +17,7 @@ from tilelang_mfma.arch import MAX_VGPRS, REGISTERS_PER_LANE, WAVE
 from tilelang_mfma.sim.counters import MAX_LGKMCNT, MAX_VMCNT, UNORDERED, Counter
 from tilelang_mfma.sim.errors import Fault, Finding, SanitizerError
 from tilelang_mfma.sim.lds import Lds, PatternCache
+from tilelang_mfma.sim.matrices import OperandCache
 from tilelang_mfma.sim.memory import Bytes, GlobalMemory
 from tilelang_mfma.sim.program import EXEC, Instruction, Kernel
 from tilelang_mfma.sim.registers import SCALAR_SLOTS
@@ -72,6 +73,7 @@ class Machine:
         self.vm = Counter("vmcnt", self.size, MAX_VMCNT)
         self.ds = Counter("lgkmcnt", self.size, MAX_LGKMCNT)
         self.smem = Counter("lgkmcnt(0)", self.size, UNORDERED)
+        self.mfma_operands = OperandCache()
         self.watched = 0
         """Registers that await a load or hold tainted data: using one takes the careful path."""
         self.taint = Taint(self)

@@ -17,6 +17,8 @@ from tilelang_mfma.sim.sanitizer.overlaps import Kind
 if TYPE_CHECKING:
     from tilelang_mfma.sim.machine import Cohort
 
+_ITEM_TYPES = {1: "u1", 2: "u2", 4: "u4", 8: "u8", 16: "c16"}
+"""Types that NumPy gathers and scatters several times faster than raw bytes of the same width."""
 # A tensor starts in the middle of its range, so a stray access on either side still names it.
 _RANGE_BITS = 40
 _MIDDLE = 1 << _RANGE_BITS - 1
@@ -41,12 +43,17 @@ class Tensor:
     """How many bytes past a well-aligned address it starts."""
 
 
+def is_aligned(address_bits: int, width: int) -> bool:
+    """Whether addresses with only these bits set can index an array of `width`-byte items."""
+    return width in _ITEM_TYPES and not address_bits % width
+
+
 class Bytes:
     """An array of bytes, gathered and scattered `width` bytes at a time at any alignment."""
 
     def __init__(self, data: np.ndarray) -> None:
         self.data = data
-        self._windows: dict[int, np.ndarray] = {}
+        self._views: dict[tuple[int, int], np.ndarray] = {}
         self.overhung = False
         """Whether accesses may pass its ends. They read zeros there, and write nothing."""
 
@@ -55,11 +62,21 @@ class Bytes:
         """Where the array starts in the host's memory."""
         return self.data.ctypes.data
 
-    def _window(self, width: int) -> np.ndarray:
-        if width not in self._windows:
-            shape = (self.data.size - width + 1,)
-            self._windows[width] = np.ndarray(shape, f"V{width}", self.data, strides=(1,))
-        return self._windows[width]
+    def _view(self, width: int, step: int) -> np.ndarray:
+        """The array as items of `width` bytes that start `step` bytes apart."""
+        if (width, step) not in self._views:
+            count = (self.data.size - width) // step + 1
+            dtype = (
+                _ITEM_TYPES[width] if step == width and not self.address % width else f"V{width}"
+            )
+            self._views[width, step] = np.ndarray(count, dtype, self.data, strides=(step,))
+        return self._views[width, step]
+
+    def _indexed(self, offsets: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray]:
+        """A view as items of `width` bytes, and the index in it of each offset."""
+        if is_aligned(int(np.bitwise_or.reduce(offsets, axis=None)), width):
+            return self._view(width, width), offsets >> width.bit_length() - 1
+        return self._view(width, 1), offsets
 
     def _each_byte(self, offsets: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray]:
         """Its offset, and whether that is within the array."""
@@ -70,15 +87,22 @@ class Bytes:
         if self.overhung:
             at, inside = self._each_byte(offsets, width)
             return self.data.take(at, mode="clip") * inside
-        return self._window(width)[offsets].view(np.uint8).reshape(*offsets.shape, width)
+        items, indices = self._indexed(offsets, width)
+        found = items.take(indices) if items.flags.c_contiguous else items[indices]
+        return found.view(np.uint8).reshape(*offsets.shape, width)
+
+    def read_aligned(self, start: int, indices: np.ndarray, width: int) -> np.ndarray:
+        """Reads at `start + indices * width`. `start` must be aligned, and neither negative."""
+        found = self._view(width, width)[start // width :].take(indices)
+        return found.view(np.uint8).reshape(*indices.shape, width)
 
     def write(self, offsets: np.ndarray, values: np.ndarray) -> None:
         if self.overhung:
             at, inside = self._each_byte(offsets, values.shape[-1])
             self.data[at[inside]] = np.broadcast_to(values, at.shape)[inside]
             return
-        window = self._window(values.shape[-1])
-        window[offsets] = np.ascontiguousarray(values).view(window.dtype)[..., 0]
+        items, indices = self._indexed(offsets, values.shape[-1])
+        items[indices] = np.ascontiguousarray(values).view(items.dtype)[..., 0]
 
 
 @dataclass(frozen=True)

@@ -125,11 +125,11 @@ def _raw(d: Decoder, operands: Sequence[str], width: int) -> Locate:
         offsets, soffset = c.spread((lanes(c) + constant).astype(np.int64)), read_soffset(c)
         if words[0, 3] & SCRATCH_FLAG:  # Here the base and soffset count a whole wave's bytes.
             return [Piece(Space.SCRATCH, offsets + (base + soffset) // WAVE, c.mask, 0, width)]
-        addresses, room = offsets + (base + soffset), words[:, 2:3] - offsets
-        fits = room - soffset >= width
+        addresses, last = offsets + (base + soffset), words[:, 2:3] - soffset - width
+        fits = offsets <= last
         if fits.all():
             return [Piece(Space.GLOBAL, addresses, c.mask, 0, width)]
-        active = c.active
+        active, room = c.active, words[:, 2:3] - offsets
         counted, ignored = (np.clip(n, 0, width) // unit for n in (room - soffset, room))
         if c.machine.launch.sanitize and ((counted != ignored) & active).any():
             row, lane = first_lane(counted != ignored, active)

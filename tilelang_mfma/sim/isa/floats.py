@@ -55,7 +55,8 @@ def is_denormal(a: Array) -> Array:
 
 
 def flush(a: Array) -> Array:
-    return np.where(np.abs(a) < np.finfo(a.dtype).tiny, a * 0, a)
+    tiny = np.abs(a) < np.finfo(a.dtype).tiny
+    return np.where(tiny, a * 0, a) if tiny.any() else a
 
 
 def transcendental(function: Callable[[Array], Array]) -> Callable[[Array], Array]:

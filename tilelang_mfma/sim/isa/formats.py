@@ -62,18 +62,30 @@ def encode(values: np.ndarray, dtype: np.dtype, saturate: Any = False) -> np.nda
     return values.astype(dtype).view(f"u{dtype.itemsize}")
 
 
-def unpack(words: np.ndarray, width: int) -> np.ndarray:
-    """Registers (count, waves, lanes) as codes (waves, lanes, elements), low bits first."""
-    lanes = np.ascontiguousarray(words.transpose(1, 2, 0))
+def by_lane(words: np.ndarray) -> np.ndarray:
+    """Copies registers (count, waves, lanes) to a new array (waves, lanes, count)."""
+    lanes = np.empty((*words.shape[1:], len(words)), words.dtype)
+    for n, word in enumerate(words):  # One transposed copy would have a far shorter inner loop.
+        lanes[..., n] = word
+    return lanes
+
+
+def split(words: np.ndarray, width: int) -> np.ndarray:
+    """Splits the last axis into codes of `width` bits, low bits first."""
     if width >= 8:
-        return lanes.view(f"u{width // 8}")
-    octets = lanes.view(np.uint8)
+        return words.view(f"u{width // 8}")
+    octets = words.view(np.uint8)
     if width == 4:
         codes = [octets & 15, octets >> 4]
     else:
         a, b, c = (octets[..., n::3] for n in range(3))
         codes = [a & 63, a >> 6 | (b & 15) << 2, b >> 4 | (c & 3) << 4, c >> 2]
-    return np.stack(codes, axis=-1).reshape(*octets.shape[:2], -1)
+    return np.stack(codes, axis=-1).reshape(*octets.shape[:-1], -1)
+
+
+def unpack(words: np.ndarray, width: int) -> np.ndarray:
+    """Splits registers (count, waves, lanes) into codes (waves, lanes, elements)."""
+    return split(by_lane(words), width)
 
 
 def pack(codes: np.ndarray, width: int) -> np.ndarray:

@@ -7,7 +7,7 @@ and its rows come in runs of four. Products are summed in float64 and rounded on
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import TYPE_CHECKING
@@ -18,6 +18,7 @@ from tilelang_mfma.arch import ARCHS, WAVE, Arch
 from tilelang_mfma.sim.isa import floats, formats
 from tilelang_mfma.sim.isa.alu import Table
 from tilelang_mfma.sim.isa.operands import DTYPES, LANES, Decoder, Execute, Reader
+from tilelang_mfma.sim.matrices import Decode, Matrices, multiply
 from tilelang_mfma.sim.program import Instruction, register
 
 if TYPE_CHECKING:
@@ -27,6 +28,7 @@ Array = np.ndarray
 SELECTABLE = ("fp8", "bf8", "fp6", "bf6", "fp4")
 """The formats that `cbsz` and `blgp` choose for the f8f6f4 instructions."""
 _SCALE_BLOCK = 32
+_XF32_BITS = np.uint32(0xFFFFE000)
 _FLUSHES_DENORMALS = ("gfx90a",)
 # The lane from which each lane takes B, for each value of `blgp`.
 _B_LANES = (
@@ -130,34 +132,22 @@ def result_map(size: int, blocks: int, width: int) -> tuple[Array, Array, Array]
 
 
 @cache
-def _gather_order(size: int, k: int, blocks: int, width: int) -> Array:
-    """For each block, row and k: the place of that element among a wave's."""
-    places = operand_map(size, k, blocks, width)
-    order = np.empty((blocks, size, k), np.intp)
-    order[places] = np.arange(order.size).reshape(WAVE, -1)
-    return order
+def _word_order(size: int, k: int, blocks: int, width: int) -> tuple[Array, Array]:
+    """The register and the lane of each dword of A, indexed by block, row and place along K."""
+    elements = np.empty((blocks, size, k), np.intp)
+    elements[operand_map(size, k, blocks, width)] = np.arange(elements.size).reshape(WAVE, -1)
+    first, bit = divmod(np.arange(0, k * width, 32), width)
+    lane, row = divmod(
+        (elements[..., first] * width + bit) // 32, elements.size * width // 32 // WAVE
+    )
+    return row, lane
 
 
 @cache
-def _scatter_order(size: int, blocks: int, width: int) -> Array:
-    """For each element and lane: its place in D."""
-    return np.ravel_multi_index(result_map(size, blocks, width), (blocks, size, size)).T.copy()
-
-
-def _matrix(d: Decoder, mfma: Mfma, operand: str, name: str, order: Array, flushes: bool) -> Reader:
-    """Reads an operand as (waves, blocks, rows, columns) in float64."""
-    dtype, width = formats.dtype_of(name, d.arch), formats.width_of(name)
-    count = mfma.size * mfma.k * mfma.blocks // WAVE * width // 32
-    words = _words(d, operand, count, name)
-    if dtype.itemsize > 2:
-        kept = np.array(0xFFFFE000 if name == "xf32" else 2**width - 1, f"u{dtype.itemsize}")
-        return lambda c: formats.decode(
-            formats.unpack(words(c), width).reshape(c.size, -1).take(order, axis=1) & kept, dtype
-        )
-    table = _flushed_values(dtype) if flushes else formats.values_of(dtype)
-    return lambda c: table.take(
-        formats.unpack(words(c), width).reshape(c.size, -1).take(order, axis=1)
-    )
+def _row_order(size: int, blocks: int, width: int) -> tuple[tuple[int, ...], ...]:
+    """The row of D, counted through all blocks, that each `size` lanes of each register hold."""
+    block, row, _ = result_map(size, blocks, width)
+    return tuple(map(tuple, (block * size + row)[::size].T.tolist()))
 
 
 @cache
@@ -167,8 +157,26 @@ def _flushed_values(dtype: np.dtype) -> Array:
     return np.where(np.abs(values) < tiny, 0, values)
 
 
+def _flushes(name: str, arch: Arch) -> bool:
+    return arch.name in _FLUSHES_DENORMALS and name in ("f16", "bf16")
+
+
+def _converter(name: str, arch: Arch) -> Callable[[Array], Array]:
+    """Converts dwords to the float64 values packed in them, along the last axis."""
+    dtype, width = formats.dtype_of(name, arch), formats.width_of(name)
+    if name == "xf32":
+        return lambda words: formats.decode(words & _XF32_BITS, dtype)
+    if width > 16:
+        return lambda words: formats.decode(words, dtype)
+    table = _flushed_values(dtype) if _flushes(name, arch) else formats.values_of(dtype)
+    if width == 4:
+        pairs = table[formats.split(np.arange(256, dtype=np.uint8), 4)].reshape(256, 2)
+        return lambda words: pairs.take(words.view(np.uint8), axis=0).reshape(*words.shape[:-1], -1)
+    return lambda words: table.take(formats.split(words, width))
+
+
 def _words(d: Decoder, operand: str, count: int, name: str) -> Reader:
-    """`count` registers, or an inline constant repeated in them."""
+    """Reads `count` registers, or an inline constant repeated in them."""
     if register(operand):
         first = d.rows(operand).start
         return lambda c: c.v[first : first + count, c.sel]
@@ -178,77 +186,89 @@ def _words(d: Decoder, operand: str, count: int, name: str) -> Reader:
     )
 
 
-def _scales(d: Decoder, mfma: Mfma, position: int) -> Reader:
-    """The scale of each row and k of A, or of B transposed."""
-    read = d.bits(d.operands[4 + position])
-    shift = 8 * (d.flag("op_sel", position) + 2 * d.flag("op_sel_hi", position))
-    lanes = np.arange(mfma.size)[:, None] + np.arange(mfma.k) // _SCALE_BLOCK * mfma.size
-    return lambda c: formats.power_of_two(c.spread(read(c)) >> shift & 0xFF).take(
-        lanes[None], axis=1
+@cache
+def _decoder(
+    shape: tuple[int, int, int], name: str, chip: str, scaled: bool, broadcast: tuple[int, int, int]
+) -> Decode:
+    """Builds the `Decode` for an operand of this (size, k, blocks) and format.
+
+    If it is `scaled`, a last register holds each lane's E8M0 scale. `broadcast` is `cbsz` and
+    `abid`, which share A among blocks, and `blgp`, which shares B among lanes.
+    """
+    (size, k, blocks), (cbsz, abid, blgp) = shape, broadcast
+    rows, lanes = _word_order(size, k, blocks, formats.width_of(name))
+    if 1 < 1 << cbsz <= blocks:
+        lanes = lanes[(np.arange(blocks) >> cbsz << cbsz) + abid]
+    order, convert = rows * WAVE + _B_LANES[blgp][lanes], _converter(name, ARCHS[chip])
+    if not scaled:
+        return lambda words: convert(words.take(order, axis=1))
+
+    scale_lanes = np.arange(size)[None, :, None] + np.arange(k) // _SCALE_BLOCK * size
+    return lambda words: (
+        convert(words.take(order, axis=1))
+        * formats.power_of_two(words[:, -WAVE:]).take(scale_lanes, axis=1)
     )
+
+
+def _operand(d: Decoder, mfma: Mfma, position: int) -> Callable[[Cohort], Matrices]:
+    """Reads A (position 0) or B transposed (position 1), with its MX scales applied."""
+    operand, name = d.operands[1 + position], operand_formats(mfma, d.instruction)[position]
+    cbsz, abid, blgp = (d.modifiers.get(modifier, 0) for modifier in ("cbsz", "abid", "blgp"))
+    broadcast = (0, 0, blgp) if position else (cbsz, abid, 0)
+    if mfma.a in ("f8f6f4", "f64"):  # These give the modifiers other meanings.
+        broadcast = 0, 0, 0
+    scaled = len(d.operands) > 4
+    decode = _decoder((mfma.size, mfma.k, mfma.blocks), name, d.arch.name, scaled, broadcast)
+    count = mfma.size * mfma.k * mfma.blocks // WAVE * formats.width_of(name) // 32
+    read = _words(d, operand, count, name)
+    if scaled:
+        read = _with_scales(d, position, read)
+    return lambda c: c.machine.mfma_operands.get(position, operand, read(c), decode)
+
+
+def _with_scales(d: Decoder, position: int, read: Reader) -> Reader:
+    scales = d.bits(d.operands[4 + position])
+    shift = 8 * (d.flag("op_sel", position) + 2 * d.flag("op_sel_hi", position))
+    return lambda c: np.concatenate([read(c), c.spread(scales(c) >> shift & 0xFF)[None]])
 
 
 def _decode(d: Decoder) -> Execute:
     mfma = find(d.instruction, d.arch)
     if mfma is None:
         raise d.unsupported(d.arch.name)
-    a_name, b_name = operand_formats(mfma, d.instruction)
-    a_order, b_order = (
-        _gather_order(mfma.size, mfma.k, mfma.blocks, formats.width_of(name))
-        for name in (a_name, b_name)
-    )
-    if mfma.a not in ("f8f6f4", "f64"):
-        shared = 1 << d.modifiers.get("cbsz", 0)
-        if shared > 1 and shared <= mfma.blocks:
-            a_order = a_order[
-                np.arange(mfma.blocks) // shared * shared + d.modifiers.get("abid", 0)
-            ]
-        if blgp := d.modifiers.get("blgp", 0):
-            lane, element = divmod(b_order, b_order.size // WAVE)
-            b_order = _B_LANES[blgp][lane] * (b_order.size // WAVE) + element
-    flushes = d.arch.name in _FLUSHES_DENORMALS and a_name in ("f16", "bf16")
-    read_a = _matrix(d, mfma, d.operands[1], a_name, a_order, flushes)
-    read_b = _matrix(d, mfma, d.operands[2], b_name, b_order, flushes)
-    scales = [_scales(d, mfma, position) for position in range(len(d.operands) - 4)]
+    read_a, read_b = _operand(d, mfma, 0), _operand(d, mfma, 1)
     rows = d.rows(d.operands[0], write=True)
     read_c = _words(d, d.operands[3], rows.stop - rows.start, mfma.d)
-    order = _scatter_order(mfma.size, mfma.blocks, formats.width_of(mfma.d))
+    order = _row_order(mfma.size, mfma.blocks, formats.width_of(mfma.d))
     accumulate = partial(_ACCUMULATE[mfma.d], d)
-
-    factors = (*d.operands[1:3], *d.operands[4:])
-    in_vectors = all(found and found.file != "s" for found in map(register, factors))
-    inputs = [d.rows(operand) for operand in factors if in_vectors]
-
-    def product(c: Cohort) -> Array:
-        # Reports and tuning run on zeros, and decoding them would take most of their time.
-        if inputs and not any(c.v[held, c.sel].any() for held in inputs):
-            return np.zeros((c.size, *order.shape))
-        a, b = read_a(c), read_b(c)
-        if scales:
-            a, b = a * scales[0](c), b * scales[1](c)
-        return (a @ b.swapaxes(2, 3)).reshape(c.size, -1).take(order, axis=1)
+    stored = np.float32 if mfma.d == "f32" else np.uint32
+    flushes = _flushes(mfma.a, d.arch)
 
     def run(c: Cohort) -> None:
-        result = accumulate(product(c).swapaxes(0, 1), read_c(c))
+        ab = multiply(read_a(c), read_b(c), order).reshape(-1, c.size, WAVE)
+        result = accumulate(ab, read_c(c))
         if flushes:
-            result = floats.flush(result.view(np.float32)).view(np.uint32)
-        c.v[rows, c.sel] = result  # The matrix cores ignore EXEC.
+            result = floats.flush(result.astype(np.float32))
+        c.v.view(stored)[rows, c.sel] = result  # The matrix cores ignore EXEC.
 
     return run
 
 
-def _accumulate_f64(d: Decoder, product: Array, words: Array) -> Array:
+def _accumulate_f32(d: Decoder, ab: Array, words: Array) -> Array:
+    """Returns float64, which the store rounds."""
+    return np.add(ab, words.view(np.float32), out=ab)
+
+
+def _accumulate_i32(d: Decoder, ab: Array, words: Array) -> Array:
+    return ab.astype(np.int32).view(np.uint32) + words
+
+
+def _accumulate_f64(d: Decoder, ab: Array, words: Array) -> Array:
     addend = formats.unpack(words, 64).view(DTYPES["f64"]) * (-1) ** d.flag("neg", 2)
     sign = (-1) ** (d.flag("neg", 0) + d.flag("neg", 1))
-    return formats.pack(sign * product.transpose(1, 2, 0) + addend, 64)
+    return formats.pack(sign * ab.transpose(1, 2, 0) + addend, 64)
 
 
-_ACCUMULATE = {
-    "f32": lambda d, product, words: (
-        (product + words.view(np.float32)).astype(np.float32).view(np.uint32)
-    ),
-    "i32": lambda d, product, words: product.astype(np.int32).view(np.uint32) + words,
-    "f64": _accumulate_f64,
-}
+_ACCUMULATE = {"f32": _accumulate_f32, "i32": _accumulate_i32, "f64": _accumulate_f64}
 
 TABLE: Table = {mnemonic: _decode for _, mnemonic in CATALOGUE}

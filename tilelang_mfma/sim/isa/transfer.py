@@ -9,6 +9,7 @@ import numpy as np
 
 from tilelang_mfma.sim.counters import ALL, Rows
 from tilelang_mfma.sim.errors import Finding
+from tilelang_mfma.sim.isa import formats
 from tilelang_mfma.sim.isa.operands import Decoder
 
 if TYPE_CHECKING:
@@ -48,7 +49,7 @@ class Source:
         self._bytes = slice(start, start + shape.width if shape else None)
 
     def _as_bytes(self, words: Array) -> Array:
-        return words.transpose(1, 2, 0).copy().view(np.uint8)[..., self._bytes]
+        return formats.unpack(words, 8)[..., self._bytes]
 
     def read(self, c: Cohort) -> Array:
         return np.ascontiguousarray(self._as_bytes(c.v[self._rows, c.sel]))

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 _LOGGED_LANES = 1 << 21
 """An epoch that logs more than this is examined in parts, to bound memory."""
+_WIDEST_ACCESS = 16
 
 
 @dataclass(slots=True, eq=False)
@@ -33,6 +34,9 @@ class Access:
     width: int
     kind: Kind
     instruction: Instruction
+    start: int
+    end: int
+    """The range of addresses that holds every lane's bytes."""
     values: np.ndarray | None = None
     open: bool | np.ndarray = True
     """Whether it has yet to retire: for all of its waves, or for each."""
@@ -51,28 +55,35 @@ class Access:
         self.open = False if rows is ALL else self.open & ~np.asarray(rows)
 
 
-def _cells(access: Access, order: int, unit: int, rows: np.ndarray | None) -> Cells:
+def _places(access: Access, unit: int, rows: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+    """Each cell of `unit` bytes that the waves in `rows` touch (None: all), and the wave."""
     pattern, count = access.pattern, access.width // unit
-    lanes = np.ones(pattern.addresses.shape, bool) if pattern.active is None else pattern.active
-    cell = ((pattern.flat.reshape(-1, 1) + access.offset) // unit + np.arange(count)).ravel()
-    row = np.repeat(np.arange(len(lanes)), lanes.sum(axis=1) * count)
+    first, wave = (pattern.flat.ravel() + access.offset) // unit, pattern.lane_waves
+    if rows is not None:
+        chosen = rows[pattern.lane_rows]
+        first, wave = first[chosen], wave[chosen]
+    if count == 1:
+        return first, wave
+    return (first[:, None] + np.arange(count)).ravel(), wave.repeat(count)
+
+
+def _cells(access: Access, order: int, unit: int) -> Cells:
+    pattern, (cell, wave) = access.pattern, _places(access, unit, access.live)
     value = np.zeros(cell.size, f"u{unit}")
     if access.values is not None:
+        lanes = np.ones(pattern.addresses.shape, bool) if pattern.active is None else pattern.active
+        if access.live is not None:
+            lanes = lanes & access.live[:, None]
         value = access.values[lanes].view(value.dtype).ravel()
-    cells = Cells(cell, pattern.waves[row], np.full(cell.size, order, np.int32), value)
-    return cells if rows is None else cells.where(rows[row])
+    return Cells(cell, wave, np.full(cell.size, order, np.int32), value)
 
 
 def _unit(accesses: list[Access]) -> int:
-    """The largest cell, up to a dword, that none of these accesses splits."""
-    bits = BANK_BYTES
+    """The largest cell that none of these accesses splits."""
+    bits = _WIDEST_ACCESS
     for access in accesses:
         bits |= access.pattern.address_bits | access.offset | access.width
     return bits & -bits
-
-
-def _extent(access: Access) -> tuple[int, int]:
-    return access.pattern.low + access.offset, access.pattern.high + access.offset + access.width
 
 
 class RaceCheck:
@@ -98,25 +109,23 @@ class RaceCheck:
 
     def _check_own_loads(self, access: Access) -> None:
         """A direct load is not ordered with its own wave's other LDS accesses either."""
-        start, end = _extent(access)
         for load in self._direct:
-            load_start, load_end = _extent(load)
             rows = None if isinstance(load.open, bool) else load.open
             if rows is not None and not rows.any():
                 load.open = False
                 continue
-            if end <= load_start or load_end <= start:
+            if access.end <= load.start or load.end <= access.start:
                 continue
             key = access.place, load.place, None if rows is None else rows.tobytes()
             if key in self._race_free:
                 continue
             unit, waves = _unit([access, load]), self._machine.size
-            mine, loaded = _cells(access, 0, unit, None), _cells(load, 0, unit, rows)
-            clash = np.isin(mine.cell * waves + mine.wave, loaded.cell * waves + loaded.wave)
+            (cell, wave), loaded = _places(access, unit, None), _places(load, unit, rows)
+            clash = np.isin(cell * waves + wave, loaded[0] * waves + loaded[1])
             if clash.any():
                 at = int(clash.argmax())
                 why = f"its own load {load.instruction} has not been waited for"
-                finding = self._finding(access, mine.wave[at], mine.cell[at] * unit, why)
+                finding = self._finding(access, wave[at], cell[at] * unit, why)
                 raise self._machine.error(finding)
             self._race_free.add(key)
 
@@ -139,28 +148,22 @@ class RaceCheck:
 
     def examine(self) -> Finding | None:
         """The first race among the accesses logged so far."""
-        extents = [_extent(access) for access in self._log if access.writes]
-        if not extents:
+        writes = [access for access in self._log if access.writes]
+        if not writes:
             return None
-        start, end = min(low for low, _ in extents), max(high for _, high in extents)
-        log = [a for a in self._log if _extent(a)[0] < end and start < _extent(a)[1]]
+        start, end = min(a.start for a in writes), max(a.end for a in writes)
+        log = [a for a in self._log if a.start < end and start < a.end]
         key = tuple((*a.place, a.kind, None if a.live is None else a.live.tobytes()) for a in log)
         if key in self._race_free:
             return None
         unit = _unit(log)
-        size = self._machine.lds.stride * len(self._machine.workgroups) // unit
-        parts = [_cells(access, order, unit, access.live) for order, access in enumerate(log)]
-        owner = np.full(size, -1, np.int16)
-        for access, part in zip(log, parts, strict=True):
-            if access.writes:
-                owner[part.cell] = part.wave
-        contested = np.zeros(size, bool)
-        for part in parts:
-            writer = owner[part.cell]
-            contested[part.cell[(writer >= 0) & (writer != part.wave)]] = True
+        contested = self._contested(log, unit)
         if not contested.any():
             self._race_free.add(key)
             return None
+        if unit > BANK_BYTES:  # Values are compared a dword at a time.
+            unit, contested = BANK_BYTES, contested.repeat(unit // BANK_BYTES)
+        parts = (_cells(access, order, unit) for order, access in enumerate(log))
         cells = Cells.join(part.where(contested[part.cell]) for part in parts)
         race = find_race([access.kind for access in log], cells)
         if race is None:
@@ -173,6 +176,20 @@ class RaceCheck:
             "with no wait and barrier between the two"
         )
         return self._finding(log[cells.order[at]], cells.wave[at], cells.cell[at] * unit, why)
+
+    def _contested(self, log: list[Access], unit: int) -> np.ndarray:
+        """Flags each cell of the batch's LDS that one wave writes and another touches."""
+        size = self._machine.lds.stride * len(self._machine.workgroups) // unit
+        places = [_places(access, unit, access.live) for access in log]
+        owner = np.full(size, -1, np.int16)
+        for access, (cell, wave) in zip(log, places, strict=True):
+            if access.writes:
+                owner[cell] = wave
+        contested = np.zeros(size, bool)
+        for cell, wave in places:
+            writer = owner.take(cell)
+            contested[cell[(writer >= 0) & (writer != wave)]] = True
+        return contested
 
     def _finding(self, access: Access, wave: int, flat: int, why: str) -> Finding:
         buffer, place = self._machine.lds.describe(int(flat) % self._machine.lds.stride)
