@@ -5,7 +5,7 @@ import pytest
 
 from tilelang_mfma.arch import ARCHS, GFX942
 from tilelang_mfma.intrinsics.catalogue import BY_NAME
-from tilelang_mfma.layout.banks import Access
+from tilelang_mfma.layout.banks import LdsAccess
 from tilelang_mfma.layout.distribution import Axis, Distribution, registers, threads
 from tilelang_mfma.layout.moves import Pattern, find_moves
 from tilelang_mfma.layout.swizzle import TileLayout
@@ -58,7 +58,7 @@ def test_equal_axes_are_equal_however_they_are_written():
 @pytest.mark.parametrize("factor", [2, 4, 8, 16, 64])
 def test_a_coarsened_axis_holds_the_quotients(factor):
     axis = Axis.of(registers(4), threads(4, 16))
-    coarse, thread = axis.coarsened(factor), np.arange(64)[:, None]
+    coarse, thread = axis.part(factor), np.arange(64)[:, None]
     wanted = axis.coordinate(thread, np.arange(axis.count(128))) // factor
     held = coarse.coordinate(thread, np.arange(coarse.count(128 // factor))) + 0 * thread
     assert [set(row) for row in wanted] == [set(row) for row in held]
@@ -86,9 +86,9 @@ def test_moves_narrow_only_where_the_layout_forces_them_to():
 
 def test_bank_conflicts_are_counted_by_lane_group():
     lanes = np.arange(64)[None]
-    assert Access(lanes * 4, 4).conflicts(GFX942) == 0
-    assert Access(lanes * 0, 4).conflicts(GFX942) == 0
-    assert Access(lanes * 128, 4).conflicts(GFX942) == 2 * 31
+    assert LdsAccess(lanes * 4, 4).conflicts(GFX942) == 0
+    assert LdsAccess(lanes * 0, 4).conflicts(GFX942) == 0
+    assert LdsAccess(lanes * 128, 4).conflicts(GFX942) == 2 * 31
 
 
 @pytest.mark.parametrize("arch", ARCHS.values(), ids=ARCHS)

@@ -14,22 +14,21 @@ from dataclasses import dataclass
 from typing import Any
 
 from tvm import tirx
-from tvm.tirx.stmt_functor import ir_transform
 
 from tilelang_mfma.arch import Arch
 from tilelang_mfma.device import ir
-from tilelang_mfma.device.formats import OPERAND_FORMATS, Format, format_of
-from tilelang_mfma.device.helpers import Helper, called, define
+from tilelang_mfma.device.formats import FLOAT8_FORMATS, Format, format_of
+from tilelang_mfma.device.helpers import FAST_MATHS, Helper, called, define
 from tilelang_mfma.device.integers import element, is_integer, values
 from tilelang_mfma.device.packing import UNPACK_FLOAT8, pack_stores
 
-_WIDEN_BF16 = define("num::Bf16::widen", "float16", pure=True, lanes=1)
-_NARROW_BF16 = define("num::Bf16::narrow", "float16", pure=True, lanes=2)
-_ROUND_BF16 = define("num::Bf16::round", "float16", pure=True, lanes=2)
-_EXACT_BF16 = define("num::exact_bf16", "float16", pure=True, lanes=2)
+_WIDEN_BF16 = define("num::widen_bf16", "float16", pure=True, lanes=1)
+_NARROW_BF16 = define("num::narrow_bf16", "float16", pure=True, lanes=2)
+_ROUND_BF16 = define("num::round_bf16", "float16", pure=True, lanes=2)
+_EXACT_BF16 = _NARROW_BF16[Helper("num::exact")]
 _WIDEN_FLOAT8 = define("num::widen_float8", "float8", pure=True, lanes=4)
 _NARROW_FLOAT8 = define("num::narrow_float8", "float8", pure=True, lanes=4)
-_CHOICE = define("num::Choice::of", "lanes", pure=True, lanes=1)
+_CHOOSE = define("num::choose", "lanes", pure=True, lanes=1)
 _SAME = define("num::same", "lanes", pure=True)
 RECIPROCAL = define("num::reciprocal", "lanes", pure=True)
 FAST = {
@@ -42,15 +41,15 @@ _FAST_FLAGS = ("-ffast-math", "--use_fast_math", "-Ofast")
 _ARITHMETIC = (tirx.Add, tirx.Sub, tirx.Mul, tirx.Div, tirx.Min, tirx.Max)
 _COMPARISONS = (tirx.EQ, tirx.NE, tirx.LT, tirx.LE, tirx.GT, tirx.GE)
 _NODES = (*_ARITHMETIC, *_COMPARISONS, tirx.Cast, tirx.Call, tirx.Broadcast, tirx.Select)
-_KINDS = ["ir.FloatImm", *(f"tirx.{node.__name__}" for node in _NODES)]
+_KINDS = ["FloatImm", *(node.__name__ for node in _NODES)]
 _FUNCTIONS = {
     *FAST,
+    *FAST_MATHS,
     *(f"tirx.{name}" for name in ("exp10", "log", "log10", "log1p", "pow", "sqrt", "rsqrt")),
     *(f"tirx.{name}" for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh", "atan", "erf")),
     *(f"tirx.{name}" for name in ("floor", "ceil", "trunc", "round", "nearbyint", "fabs", "fmod")),
     *(f"tirx.{name}" for name in ("asin", "acos", "asinh", "acosh", "atanh", "atan2", "hypot")),
     *(f"tirx.{name}" for name in ("copysign", "sigmoid", "ldexp")),
-    *(f"tl.__{name}" for name in ("exp", "exp10", "log", "log2", "log10", "sin", "cos", "tan")),
     *(f"tl.warp_reduce_{name}" for name in ("sum", "max", "min")),
 }
 """On narrower types they go through float32. ROCm's headers have few of them for float16."""
@@ -59,7 +58,7 @@ _POWER = define("num::power", "maths", pure=True)
 _SUPPLIED = {
     "tl.pow_of_int": _POWER,
     "tl.fma": define("num::fused", "maths", pure=True),
-    "tl.fmul": define("num::product", "maths", pure=True),
+    "tl.fmul": define("num::unfused_mul", "maths", pure=True),
 }
 _NEXT_AFTER = define("num::next_after", "maths", pure=True)
 
@@ -71,10 +70,10 @@ def asks_for_fast_math(settings: Mapping[str, Any]) -> bool:
 
 def use_our_arithmetic(function: tirx.PrimFunc, arch: Arch, fast: Collection[str]) -> tirx.PrimFunc:
     """Rewrites a lowered device function. `fast` lists those of `FAST` that it may use."""
-    eight = [f.dtypes[0] for f in OPERAND_FORMATS if f.bits == 8 and f.minifloat]
-    formats = {dtype: format_of("", dtype, arch) for dtype in ("bfloat16", "float8_e4m3", *eight)}
-    body = ir_transform(function.body, None, _Widening(arch, formats, fast).visit, _KINDS)
-    return function.with_body(ir.rewrite(pack_stores(body), _in_words, "Broadcast"))
+    narrow = ("bfloat16", "float8_e4m3", *(f.dtypes[0] for f in FLOAT8_FORMATS))
+    widening = _Widening(arch, {dtype: format_of("", dtype, arch) for dtype in narrow}, fast)
+    widened = ir.rewrite(function, widening.visit, *_KINDS)
+    return ir.rewrite(pack_stores(widened), _in_words, "Broadcast")
 
 
 @dataclass(frozen=True)
@@ -148,9 +147,9 @@ class _Widening:
         if format.minifloat:
             helper = UNPACK_FLOAT8 if format.native_on(self.arch) else _WIDEN_FLOAT8
             return helper[self._class_of(format)].value(_float32(expr), expr)
-        if _EXACT_BF16.is_called_by(expr):
+        if (made_by := called(expr)) == _EXACT_BF16:
             return expr.args[1]
-        if (made_by := called(expr)) and _NARROW_BF16.is_called_by(expr):
+        if made_by and _NARROW_BF16.is_called_by(expr):
             return _ROUND_BF16[made_by.parameters].value(_float32(expr), expr.args[1])
         return _WIDEN_BF16.value(_float32(expr), expr)
 
@@ -205,7 +204,7 @@ def _without_a_branch(select: tirx.Select) -> tirx.PrimExpr | None:
         ir.in_memory(x.buffer) for x in loads
     ):
         return None
-    return _CHOICE.value(select.dtype, select.condition.astype("int32"), *arms)
+    return _CHOOSE.value(select.dtype, select.condition.astype("int32"), *arms)
 
 
 def _at_declared_width(reinterpret: tirx.Call) -> tirx.Call | None:

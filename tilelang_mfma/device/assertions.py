@@ -32,7 +32,7 @@ def with_traps(function: tirx.PrimFunc) -> tirx.PrimFunc:
         fail = helpers.define(name, "", definition=f"TL_DEVICE void {name}() {{ {body} }}")
         return ir.when([tirx.Not(condition.astype("bool"))], fail())
 
-    return function.with_body(ir.rewrite(function.body, trap, "Evaluate"))
+    return ir.rewrite(function, trap, "Evaluate")
 
 
 def message_on(line: str) -> str:

@@ -13,14 +13,10 @@ import numpy as np
 from tvm import tirx
 
 from tilelang_mfma.device import ir
+from tilelang_mfma.device.formats import BF16, F16, F32, F64, FLOAT4, FLOAT8_FORMATS
 
-_EIGHT_BITS = ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz")
-_NUMPY = {
-    "float64": np.float64,
-    "float32": np.float32,
-    "float16": np.float16,
-    **{name: getattr(ml_dtypes, name) for name in ("bfloat16", *_EIGHT_BITS, "float4_e2m1fn")},
-}
+_FLOATS = (*(f.dtypes[0] for f in (F64, F32, F16, BF16, *FLOAT8_FORMATS)), FLOAT4)
+_NUMPY = {name: np.dtype(name).type for name in _FLOATS}
 
 
 def constant(value: Any, dtype: Any) -> tirx.PrimExpr | None:
@@ -71,7 +67,7 @@ def with_rounded_constants(function: tirx.PrimFunc) -> tirx.PrimFunc:
             return None
         return constant(operand, node.dtype)
 
-    return function.with_body(ir.rewrite(function.body, fold, "FloatImm", "Cast", "Bind"))
+    return ir.rewrite(function, fold, "FloatImm", "Cast", "Bind")
 
 
 def with_printable_constants(function: tirx.PrimFunc) -> tirx.PrimFunc:
@@ -85,4 +81,4 @@ def with_printable_constants(function: tirx.PrimFunc) -> tirx.PrimFunc:
         wanted, printed = kind(value), kind(f"{value:e}")
         return None if wanted.tobytes() == printed.tobytes() else _from_bits(wanted, dtype)
 
-    return function.with_body(ir.rewrite(function.body, exact, "FloatImm"))
+    return ir.rewrite(function, exact, "FloatImm")

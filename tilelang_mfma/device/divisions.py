@@ -7,8 +7,6 @@ the divisor's sign.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 from tvm import tirx
@@ -22,23 +20,18 @@ _LARGE = 1 << 30
 
 
 def with_opaque_divisors(function: tirx.PrimFunc) -> tirx.PrimFunc:
-    guard = partial(_guarded, function.params)
-    return function.with_body(
-        ir.rewrite(function.body, guard, "Div", "Mod", "FloorDiv", "FloorMod")
-    )
+    """Skips types under 32 bits, which divide exactly, and parameters, whose range is unknown."""
 
+    def change(division: Any) -> tirx.PrimExpr | None:
+        divisor, lanes = division.b, division.b.dtype.lanes
+        common = divisor.value if isinstance(divisor, tirx.Broadcast) else divisor
+        if not is_integer(divisor) or divisor.dtype.bits < 32 or isinstance(common, tirx.IntImm):
+            return None
+        if any(map(common.same_as, function.params)):
+            return None
+        one = ir.lane_of(common, 0)
+        zero = _OPAQUE_ZERO.value(one.dtype, one) & _LARGE
+        opaque = divisor + (tirx.Broadcast(zero, lanes) if lanes > 1 else zero)
+        return type(division)(division.a, opaque)
 
-def _guarded(parameters: Sequence[tirx.Var], division: Any) -> tirx.PrimExpr | None:
-    """Types under 32 bits divide exactly in float32, and a parameter's range is not known."""
-    divisor = division.b
-    common = divisor.value if isinstance(divisor, tirx.Broadcast) else divisor
-    if not is_integer(divisor) or divisor.dtype.bits < 32 or isinstance(common, tirx.IntImm):
-        return None
-    if any(common.same_as(parameter) for parameter in parameters):
-        return None
-    one = ir.lane_of(common, 0)
-    zero = _OPAQUE_ZERO.value(one.dtype, one) & _LARGE
-    lanes = divisor.dtype.lanes
-    return type(division)(
-        division.a, divisor + (tirx.Broadcast(zero, lanes) if lanes > 1 else zero)
-    )
+    return ir.rewrite(function, change, "Div", "Mod", "FloorDiv", "FloorMod")

@@ -65,21 +65,8 @@ E2M3 = Format("e2m3", 6, (), "fp6", Minifloat(2, 3, 1), 2)
 E3M2 = Format("e3m2", 6, (), "bf6", Minifloat(3, 2, 3), 3)
 E2M1 = Format("e2m1", 4, (), "fp4", Minifloat(2, 1, 1), 4)
 
-OPERAND_FORMATS = (
-    F64,
-    F32,
-    XF32,
-    F16,
-    BF16,
-    I8,
-    E4M3,
-    E5M2,
-    E4M3_FNUZ,
-    E5M2_FNUZ,
-    E2M3,
-    E3M2,
-    E2M1,
-)
+FLOAT8_FORMATS = (E4M3, E5M2, E4M3_FNUZ, E5M2_FNUZ)
+OPERAND_FORMATS = (F64, F32, XF32, F16, BF16, I8, *FLOAT8_FORMATS, E2M3, E3M2, E2M1)
 
 FLOAT4 = "float4_e2m1fn"
 """TileLang's type for e2m1. The compiler turns it into packed bytes as it reads a kernel."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 from importlib.resources import files
@@ -27,8 +26,9 @@ _LANE_BOUND = {
     f"tl.{name}"
     for name in ("get_lane_idx", "get_warp_idx", "get_warp_idx_sync", "get_warp_group_idx")
 } | {"tl.tl_shuffle_elect", "tl.ds_read_tr16_b64", "tl.ds_read_tr8_b64"}
-_FAST_MATHS = {f"tl.__{f}" for f in ("exp", "exp10", "log", "log2", "log10", "sin", "cos", "tan")}
-"""TileLang lists the former as pure, though they depend on the lane, and the latter as opaque."""
+"""TileLang lists these as pure, though they depend on the lane."""
+FAST_MATHS = {f"tl.__{f}" for f in ("exp", "exp10", "log", "log2", "log10", "sin", "cos", "tan")}
+"""TileLang lists these as opaque, though they are pure."""
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,6 @@ def define(name: str, header: str = "helpers", **facts: Any) -> Helper:
     return _KNOWN[name]
 
 
-SLICE = Helper("Slice")
 WIDENED = Helper("Widened")
 
 COPY_ALL = define("copy_all", writes=(0,), reads=(1,))
@@ -130,7 +129,7 @@ WAVES_PER_SIMD = define("waves_per_simd")
 
 
 def register_slice(size: int, count: int, stride: int = 1) -> Helper:
-    return SLICE[size, count, stride if count > 1 else 1]
+    return Helper("Slice")[size, count, stride if count > 1 else 1]
 
 
 def called(node: Any) -> Helper | None:
@@ -158,29 +157,25 @@ def is_pure(call: tirx.Call) -> bool:
         return (helper := called(call)) is not None and helper.pure
     effect = call.op.get_attr("TCallEffectKind") if isinstance(call.op, Op) else None
     listed = effect is not None and effect.value <= tirx.CallEffectKind.Pure.value
-    return name in _FAST_MATHS or (listed and name not in _LANE_BOUND)
+    return name in FAST_MATHS or (listed and name not in _LANE_BOUND)
 
 
 def attach(function: tirx.PrimFunc) -> tirx.PrimFunc:
     """Give a lowered function the C++ that it calls, so that its source needs nothing of ours."""
     used = {helper.name for helper in map(called, ir.nodes(function.body, tirx.Call)) if helper}
-    # Several kernels can share one source file.
-    source = "".join(
-        f"#ifndef TL_MFMA_{name}\n#define TL_MFMA_{name}\n{text}#endif\n"
-        for name, text in dict(_sources(sorted(used))).items()
-    )
-    if not source:
-        return function
-    body = tirx.AttrStmt(0, IMPORT, tirx.StringImm(source), function.body)
-    return function.with_body(body)
-
-
-def _sources(names: list[str]) -> Iterator[tuple[str, str]]:
-    for helper in (_KNOWN[name] for name in names):
-        for header in (*_NEEDS.get(helper.header, ()), helper.header):
-            yield from [(header, _header(header))] if header else ()
+    texts: dict[str, str] = {}
+    for helper in (_KNOWN[name] for name in sorted(used)):
+        headers = (*_NEEDS.get(helper.header, ()), helper.header)
+        texts |= {header: _header(header) for header in headers if header}
         if helper.definition:
-            yield helper.name, f"namespace tl_mfma {{ {helper.definition} }}\n"
+            texts[helper.name] = f"namespace tl_mfma {{ {helper.definition} }}\n"
+    if not texts:
+        return function
+    source = "".join(  # Guarded, as several kernels can share one source file.
+        f"#ifndef TL_MFMA_{name}\n#define TL_MFMA_{name}\n{text}#endif\n"
+        for name, text in texts.items()
+    )
+    return function.with_body(tirx.AttrStmt(0, IMPORT, tirx.StringImm(source), function.body))
 
 
 @cache

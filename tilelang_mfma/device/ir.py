@@ -118,6 +118,10 @@ def is_zero(value: Index) -> bool:
     return isinstance(number, int | float) and number == 0 and copysign(1, number) > 0
 
 
+def is_one(value: tirx.PrimExpr) -> bool:
+    return isinstance(value, tirx.IntImm) and value.value == 1
+
+
 def zero(dtype: Any) -> tirx.PrimExpr:
     if str(dtype) == "handle":
         return tirx.reinterpret("handle", zero("uint64"))
@@ -201,6 +205,8 @@ def rewrite(root: Any, change: Callable[[Any], Any], *kinds: str, outermost: boo
         return root
     if isinstance(root, tirx.PrimExpr):
         return rewrite(tirx.Evaluate(root), change, *kinds, outermost=outermost).value
+    if isinstance(root, tirx.PrimFunc):
+        return root.with_body(rewrite(root.body, change, *kinds, outermost=outermost))
 
     def keeping_line(node: Any) -> Any:
         return written_like(node, new) if isinstance(new := change(node), tirx.Stmt) else new
@@ -213,10 +219,9 @@ def rewrite(root: Any, change: Callable[[Any], Any], *kinds: str, outermost: boo
 
 def moved(access: Any, buffer: tirx.Buffer, indices: Sequence[Index]) -> Any:
     """The same load or store, of another place."""
-    at = [as_expr(index) for index in indices]
     if isinstance(access, tirx.BufferLoad):
-        return tirx.BufferLoad(buffer, at)
-    return tirx.BufferStore(buffer, access.value, at)
+        return load(buffer, indices)
+    return tirx.BufferStore(buffer, access.value, [as_expr(index) for index in indices])
 
 
 def redirect(root: Any, targets: Mapping[tirx.Buffer, Redirect]) -> Any:
@@ -327,7 +332,7 @@ def hidden_from_simplifier(root: Any) -> Any:
         inner = (terms(part.a) for part in left if isinstance(part, tirx.FloorDiv))
         return any(n < 0 for n in left.values()) or any(map(negates, inner))
 
-    def shield(node: Any) -> Any:
+    def hide(node: Any) -> Any:
         if isinstance(node, tirx.Bind):
             values[node.var] = node.value
             return None
@@ -340,4 +345,4 @@ def hidden_from_simplifier(root: Any) -> Any:
             )
         return type(node)(node.a ^ zero(node.dtype), node.b) if misleads else None
 
-    return rewrite(root, shield, "Bind", "FloorMod", "Mod", "FloorDiv", "Div")
+    return rewrite(root, hide, "Bind", "FloorMod", "Mod", "FloorDiv", "Div")

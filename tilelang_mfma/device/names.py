@@ -34,7 +34,6 @@ _PRINTED = """
 """The types and built-in variables that TileLang's source names."""
 _RESERVED = re.compile("|".join((_KEYWORDS + _MACROS + _PRINTED).split()))
 _NOT_IN_A_NAME = re.compile(r"[^\w.]|^(?=\d)", re.ASCII)
-_CALLED_BY = {tirx.Max: "max", tirx.Min: "min"}
 
 
 def with_legal_names(function: tirx.PrimFunc) -> tirx.PrimFunc:
@@ -48,20 +47,12 @@ def with_legal_names(function: tirx.PrimFunc) -> tirx.PrimFunc:
 
 
 def _illegal(function: tirx.PrimFunc) -> list[tirx.Var]:
-    variables, called = list(function.params), set()
-    for node in ir.nodes(function.body):
-        if isinstance(node, tirx.Var):
-            variables.append(node)
-        elif isinstance(node, tirx.For):
-            variables.append(node.loop_var)
-        elif isinstance(node, tirx.Bind | tirx.Let):
-            variables.append(node.var)
-        elif isinstance(node, tirx.AllocBuffer):
-            variables.append(node.buffer.data)
-        elif isinstance(node, tirx.StringImm):
-            called.add(node.value)
-        elif type(node) in _CALLED_BY:
-            called.add(_CALLED_BY[type(node)])
+    found = ir.nodes(function.body)
+    variables = [*function.params, *ir.defined(function.body)]
+    variables += [node for node in found if isinstance(node, tirx.Var)]
+    variables += [node.buffer.data for node in found if isinstance(node, tirx.AllocBuffer)]
+    called = {node.value for node in found if isinstance(node, tirx.StringImm)}
+    called |= {type(n).__name__.lower() for n in found if isinstance(n, tirx.Max | tirx.Min)}
     return [
         variable
         for variable in dict.fromkeys(variables)

@@ -3,7 +3,7 @@
 A vector store is a group already. An unrolled loop over registers becomes one:
 
     for i in unroll(32):                     for i in unroll(16):
-        p[i] = bf16(s[i] * c)        ->          store(&p[2i], Bf16::narrow(lanes(
+        p[i] = bf16(s[i] * c)        ->          store(&p[2i], narrow_bf16(lanes(
                                                      s[2i] * c, s[2i + 1] * c)))
 
 The calls pass native C++ vectors to one another. TIR cannot name those, and sees handles.
@@ -29,10 +29,11 @@ from tilelang_mfma.device.integers import (
     values,
     within,
 )
+from tilelang_mfma.layout.moves import WIDEST
 
 UNPACK_FLOAT8 = define("num::unpack_float8", "float8", pure=True, lanes=4)
 """Widens the chip's own float8, whose values arrive as float32."""
-_NARROW_F16 = define("num::F16::narrow", "float16", pure=True)
+_EXACT_F16 = define("num::exact_f16", "float16", pure=True)
 _LANES, _AS, _TO = (define(f"num::{name}", "lanes", pure=True) for name in ("lanes", "as", "to"))
 _BYTES_TO_F16, _FIELDS_TO_F16, _FIELDS_TO_F32 = (
     define(f"num::{name}", "integers", pure=True)
@@ -45,14 +46,13 @@ _OPERATORS = {
 }
 _LANE_TYPES = {"float16": "_Float16", "float32": "float"}
 _INTEGER_TYPES = {8: "char", 16: "short", 32: "int", 64: "long long"}
-_WIDEST_STORE = 16
 
 
-def pack_stores(body: tirx.Stmt) -> tirx.Stmt:
+def pack_stores(function: tirx.PrimFunc) -> tirx.PrimFunc:
     def visit(stmt: tirx.Stmt) -> tirx.Stmt | None:
         return _pack_loop(stmt) if isinstance(stmt, tirx.For) else _pack_vector(stmt)
 
-    return ir.rewrite(body, visit, "For", "BufferStore", outermost=True)
+    return ir.rewrite(function, visit, "For", "BufferStore", outermost=True)
 
 
 def _group_size(expr: tirx.PrimExpr) -> int:
@@ -122,14 +122,10 @@ class _Group:
             a, b = (self.vector(tirx.Cast(expr.dtype, side)) for side in (source.a, source.b))
             return _OPERATORS[tirx.Sub].value("handle", a, b)
         if isinstance(expr, tirx.Cast):
-            return self._cast(expr)
+            is_exact = UNPACK_FLOAT8.is_called_by(expr.value)
+            helper = _EXACT_F16 if is_exact else _TO[_LANE_TYPES[element(expr)]]
+            return helper.value("handle", self.vector(expr.value))
         return _OPERATORS[type(expr)].value("handle", self.vector(expr.a), self.vector(expr.b))
-
-    def _cast(self, expr: tirx.Cast) -> tirx.PrimExpr:
-        helper = _TO[_LANE_TYPES[element(expr)]]
-        if UNPACK_FLOAT8.is_called_by(expr.value):
-            helper = _NARROW_F16[Helper("num::exact")]
-        return helper.value("handle", self.vector(expr.value))
 
     def _half_of_integer(self, expr: tirx.PrimExpr) -> tirx.PrimExpr:
         if _is_difference(expr):
@@ -148,7 +144,7 @@ class _Group:
 
     def store(self, store: tirx.BufferStore, first: tirx.PrimExpr) -> tirx.Stmt:
         size = self.size * store.value.dtype.bits // 8
-        alignment = 1 if store.buffer.scope() == "local" else min(size, _WIDEST_STORE)
+        alignment = 1 if store.buffer.scope() == "local" else min(size, WIDEST)
         address = tirx.address_of(tirx.BufferLoad(store.buffer, [first]))
         return _STORE[alignment](address, self.vector(store.value))
 
@@ -161,7 +157,7 @@ def _pack_vector(store: tirx.BufferStore) -> tirx.Stmt | None:
     size, (index,) = store.value.dtype.lanes, store.indices
     if size not in (2, 4, 8, 16) or store.predicate is not None or _group_size(store.value) == 1:
         return None
-    if isinstance(index, tirx.Ramp) and _is_constant(index.stride, 1):
+    if isinstance(index, tirx.Ramp) and ir.is_one(index.stride):
         index = index.base
     return _Group(size, _carried).store(store, index) if index.dtype.lanes == 1 else None
 
@@ -177,37 +173,35 @@ def _carried(expr: tirx.PrimExpr) -> tirx.PrimExpr:
 def _pack_loop(loop: tirx.For) -> tirx.Stmt | None:
     if loop.kind != tirx.ForKind.UNROLLED or not isinstance(loop.extent, tirx.IntImm):
         return None
-    if not _is_constant(loop.min, 0) or not (loop.step is None or _is_constant(loop.step, 1)):
+    if not ir.is_zero(loop.min) or not (loop.step is None or ir.is_one(loop.step)):
         return None
     statements = ir.statements(loop.body)
     declarations = [stmt for stmt in statements if isinstance(stmt, tirx.DeclBuffer)]
-    stores = _register_stores(
-        [stmt for stmt in statements if not isinstance(stmt, tirx.DeclBuffer)]
-    )
+    stores = _register_stores(statements)
     best = max((_group_size(store.value) for store in stores), default=1)
     if best == 1 or not _are_independent(stores):
         return None
 
     for size in range(best, 0, -2):
-        if loop.extent.value % size == 0 and (packed := _pack_trips(loop.loop_var, stores, size)):
+        if loop.extent.value % size == 0 and (packed := _packed_body(loop.loop_var, stores, size)):
             extent = tirx.const(loop.extent.value // size, loop.extent.dtype)
             return ir.with_loop(loop, extent=extent, body=ir.sequence([*declarations, *packed]))
     return None
 
 
-def _pack_trips(var: tirx.Var, stores: list[tirx.BufferStore], size: int) -> list[tirx.Stmt]:
-    """The body for `size` trips at once; nothing unless they write neighbouring elements."""
+def _packed_body(var: tirx.Var, stores: list[tirx.BufferStore], size: int) -> list[tirx.Stmt]:
+    """The body for `size` iterations at once; nothing unless they write neighbouring elements."""
 
-    def trips(node: tirx.PrimExpr | tirx.Stmt) -> list[tirx.PrimExpr]:
+    def by_lane(node: tirx.PrimExpr | tirx.Stmt) -> list[tirx.PrimExpr]:
         return [substitute(node, {var: var * size + lane}) for lane in range(size)]
 
-    group, analyzer = _Group(size, lambda expr: _lanes(trips(expr))), arith.Analyzer()
+    group, analyzer = _Group(size, lambda expr: _lanes(by_lane(expr))), arith.Analyzer()
     body = []
     for store in stores:
-        places = trips(store.indices[0])
+        places = by_lane(store.indices[0])
         if not all(analyzer.can_prove_equal(at, places[0] + i) for i, at in enumerate(places)):
             return []
-        body += [group.store(store, places[0])] if _group_size(store.value) > 1 else trips(store)
+        body += [group.store(store, places[0])] if _group_size(store.value) > 1 else by_lane(store)
     return body
 
 
@@ -220,7 +214,7 @@ def _register_stores(statements: list[tirx.Stmt]) -> list[tirx.BufferStore]:
             bound[stmt.var] = substitute(stmt.value, bound)
         elif isinstance(stmt, tirx.BufferStore) and stmt.buffer.scope() == "local":
             stores.append(substitute(stmt, bound) if bound else stmt)
-        else:
+        elif not isinstance(stmt, tirx.DeclBuffer):
             return []
     if any(store.value.dtype.lanes > 1 or store.predicate is not None for store in stores):
         return []
@@ -253,7 +247,3 @@ def _loads(root: tirx.PrimExpr | tirx.Stmt) -> list[tirx.BufferLoad] | None:
     calls = ir.nodes(root, tirx.Call)
     pure = all(is_pure(call) and element(call) != "handle" for call in calls)
     return ir.nodes(root, tirx.BufferLoad) if pure else None
-
-
-def _is_constant(expr: tirx.PrimExpr, value: int) -> bool:
-    return isinstance(expr, tirx.IntImm) and expr.value == value

@@ -12,14 +12,14 @@ from dataclasses import dataclass, field
 from itertools import product
 
 from tilelang_mfma.arch import ARCHS, WAVE, Arch
-from tilelang_mfma.device.formats import F32, F64, I32, SCALE_BLOCK, Format
+from tilelang_mfma.device.formats import F32, F64, I32, OPERAND_FORMATS, SCALE_BLOCK, Format
 from tilelang_mfma.layout.distribution import Axis, Distribution, registers, threads
 
 MIXED = "f8f6f4"
 """The operand kind of the instructions that take any 8-, 6- or 4-bit float."""
 
 _C_TYPES = {"f64": "double", "f32": "float", "xf32": "float", "f16": "_Float16", "i32": "int"}
-_BITS = {"f64": 64, "f32": 32, "xf32": 32, "f16": 16, "bf16": 16}
+_BITS = {f.kind: f.bits for f in OPERAND_FORMATS}
 
 
 @dataclass(frozen=True)

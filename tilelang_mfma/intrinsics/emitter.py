@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import add
 from typing import Any
 
 import tilelang.language as T
@@ -95,17 +96,14 @@ class MatrixCoreIntrinEmitter:
             )
         c = _contiguous_waves(family[0], waves, tile, bool(is_m_first))
         segment = Segment(0, problem.k, deal_k(problem, family[0], problem.k // family[0].groups))
-        self._adopt(Tiling(problem, family, True, c, (segment,)), chunk, k_pack, thread_var)
-
-    def _adopt(self, *values: object) -> None:
-        for name, value in zip(self.__dataclass_fields__, values, strict=True):
-            object.__setattr__(self, name, value)
+        tiling = Tiling(problem, family, True, c, (segment,))
+        vars(self).update(_tiling=tiling, chunk=chunk, k_pack=k_pack, thread_var=thread_var)
 
     @classmethod
     def for_tiling(cls, tiling: Tiling, thread: Index | None = None) -> MatrixCoreIntrinEmitter:
         """The emitter of a planned GEMM, whose one slice is all of K."""
         emitter = cls.__new__(cls)
-        emitter._adopt(tiling, tiling.problem.k, 1, thread)
+        vars(emitter).update(_tiling=tiling, chunk=tiling.problem.k, k_pack=1, thread_var=thread)
         return emitter
 
     @property
@@ -214,10 +212,8 @@ class MatrixCoreIntrinEmitter:
         sources = []
         for side, buffer in enumerate((A_local_buf, B_local_buf)):
             one_slice = self._tiling.operand(side)
-            if buffer.scope() == "local.fragment":
-                start = one_slice.counts[self._tiling.problem.k_dim(side)] * (
-                    0 if k_inner is None else k_inner
-                )
+            if ir.is_fragment(buffer):
+                start = _start(one_slice.counts[self._tiling.problem.k_dim(side)], k_inner)
                 sources.append(nest.InRegisters(buffer, self._operand(side, buffer), start))
             else:
                 sources.append(nest.InRegisters(_checked(buffer, one_slice), one_slice))
@@ -242,10 +238,7 @@ class MatrixCoreIntrinEmitter:
     ) -> None:
         """Store C to a matrix, or to [M / 16, N / 16, 16, 16]; at a block's place if given."""
         c = self._tiling.c
-        corner = [
-            extent * (0 if pid is None else pid)
-            for extent, pid in zip(c.shape, (pid_m, pid_n), strict=True)
-        ]
+        corner = [_start(c.shape[0], pid_m), _start(c.shape[1], pid_n)]
         self._move(c, _checked(C_local_buf, c), C_buf, corner, store=True)
 
     def _operand(self, operand: int, buffer: tirx.Buffer) -> Distribution:
@@ -268,10 +261,7 @@ class MatrixCoreIntrinEmitter:
         self, side: int, local: tirx.Buffer, source: Any, ki: Index, rk: Index, pid: Index | None
     ) -> None:
         problem, one_slice = self._tiling.problem, self._tiling.operand(side)
-        corner = [
-            problem.outer(side) * (0 if pid is None else pid),
-            rk * self.chunk + ki * problem.k,
-        ]
+        corner = [_start(problem.outer(side), pid), rk * self.chunk + ki * problem.k]
         corner = corner if problem.k_dim(side) else corner[::-1]
         self._move(one_slice, _checked(local, one_slice), source, corner, store=False)
 
@@ -287,7 +277,7 @@ class MatrixCoreIntrinEmitter:
         """The memory's layout is not known yet, so this is left to TileLang's vectoriser."""
         region = to_buffer_region(memory)
         origin = [r.min for r in region.region]
-        in_blocks = len(origin) >= 4 and not all(_is_one(r.extent) for r in region.region[-4:-2])
+        in_blocks = len(origin) >= 4 and not all(ir.is_one(r.extent) for r in region.region[-4:-2])
         minor = distribution.order[-1]
         run = distribution.axes[minor].run(distribution.shape[minor])
         with T.unroll(distribution.registers // run) as vector, T.vectorized(run) as lane:
@@ -298,12 +288,9 @@ class MatrixCoreIntrinEmitter:
             ]
             if in_blocks:
                 at = blocked(at, [int(n) for n in list(region.buffer.shape)[-2:]])
-            indices = [
-                *origin[: -len(at)],
-                *(o + i for o, i in zip(origin[-len(at) :], at, strict=True)),
-            ]
+            indices = [*origin[: -len(at)], *map(add, origin[-len(at) :], at)]
             mine: list[Index] = [vector * run + lane]
-            if local.scope() == "local.fragment":
+            if ir.is_fragment(local):
                 mine = list(distribution.coordinates(0, mine[0]))
             ends = [(local, [as_expr(i) for i in mine]), (region.buffer, indices)]
             (source, where), (target, place) = ends if store else ends[::-1]
@@ -333,8 +320,8 @@ def _contiguous_waves(
     return Distribution((waves[0] * tile[0], waves[1] * tile[1]), axes, WAVE * waves[0] * waves[1])
 
 
-def _is_one(extent: tirx.PrimExpr) -> bool:
-    return isinstance(extent, tirx.IntImm) and extent.value == 1
+def _start(extent: int, block: Index | None) -> Index:
+    return extent * (0 if block is None else block)
 
 
 def _checked(buffer: tirx.Buffer, distribution: Distribution) -> tirx.Buffer:

@@ -98,13 +98,9 @@ class Nest:
         self._held: dict[tuple[int, int], InRegisters] = {}
         self._transfers: dict[tuple[int, int], Transfer] = {}
         """By operand and segment of K."""
-        for operand, source in enumerate(sources):
-            for segment in range(len(tiling.segments)):
-                self._held[operand, segment] = (
-                    source
-                    if isinstance(source, InRegisters)
-                    else self._stage(operand, segment, source)
-                )
+        for (operand, source), segment in product(enumerate(sources), range(len(tiling.segments))):
+            held = self._stage(operand, segment, source) if isinstance(source, Window) else source
+            self._held[operand, segment] = held
         self._packed: dict[OperandSlice, tirx.Buffer] = {}
         self._users: dict[OperandSlice, list[int]] = {}
         for number, mfma in enumerate(tiling.mfmas()):
@@ -199,11 +195,8 @@ class Nest:
     def in_order(self) -> tirx.Stmt:
         """The whole GEMM, each read a little ahead of its use."""
         body = [tirx.AllocBuffer(registers) for registers in self.staged.values()]
-        body += [
-            stmt
-            for transfer in self.staged
-            for stmt in (transfer.declare(), transfer.compute_addresses())
-        ]
+        for transfer in self.staged:
+            body += [transfer.declare(), transfer.compute_addresses()]
         reads = self.reads[::-1]
         for number, mfma in enumerate(self.mfmas):
             while reads and min(reads[-1].users) <= number + _LOOKAHEAD:
@@ -281,9 +274,11 @@ class Nest:
             types.append(_widened(part, problem, side))
             arguments += [array, register]
 
-        sums = self._results(mfma)
-        types.append(helpers.register_slice(instruction.accumulator.size, sums.count, sums.stride))
-        arguments += [self._c, sums.register]
+        results = self._results(mfma)
+        types.append(
+            helpers.register_slice(instruction.accumulator.size, results.count, results.stride)
+        )
+        arguments += [self._c, results.register]
 
         if MIXED in instruction.kinds:
             types += [problem.formats[side].selector for side in sides]
@@ -321,21 +316,21 @@ def multiply(
     problem, first = tiling.problem, tiling.segments[0]
     periods = (f.numbers(a.period) for f, a in zip(problem.formats, first.axes, strict=False))
     stride = lcm(tiling.instructions[0].k, *periods)
-    trips = first.extent // stride
-    if trips < 2 or not tiling.is_long:
+    iterations = first.extent // stride
+    if iterations < 2 or not tiling.is_long:
         return arrange(Nest(tiling, sources, c, thread))
 
-    def stretch(trip: Index, extent: int) -> tirx.Stmt:
+    def stretch(i: Index, extent: int) -> tirx.Stmt:
         moved: list[Source] = []
         for operand, source in enumerate(sources):
             distance = problem.stored(operand, stride)
             if isinstance(source, InRegisters):
-                moved.append(replace(source, start=trip * (distance // first.axes[operand].width)))
+                moved.append(replace(source, start=i * (distance // first.axes[operand].width)))
             else:
-                moved.append(source.moved(problem.k_dim(operand), trip * distance))
+                moved.append(source.moved(problem.k_dim(operand), i * distance))
         return arrange(Nest(tiling.with_k(extent), moved, c, thread))
 
-    body = [ir.loop(trips, lambda trip: stretch(trip, stride), tirx.ForKind.SERIAL)]
-    if rest := problem.k - trips * stride:
-        body.append(stretch(trips, rest))
+    body = [ir.loop(iterations, lambda i: stretch(i, stride), tirx.ForKind.SERIAL)]
+    if rest := problem.k - iterations * stride:
+        body.append(stretch(iterations, rest))
     return ir.sequence(body)

@@ -38,8 +38,6 @@ def preshuffle(
     transposes. Leading axes, such as experts, are kept. `version` is the stored format's.
     With `scales`, they are MX scales, for `scale_a_preshuffled` or `scale_b_preshuffled`.
     """
-    import torch
-
     if version != VERSION:
         raise ValueError(f"preshuffle format version {version!r} is unknown: use {VERSION}")
     if weight.dim() < 2 or k_dim not in (-1, -2, weight.dim() - 1, weight.dim() - 2):
@@ -56,11 +54,7 @@ def preshuffle(
     *leading, rows, k = matrix.shape
     width = BLOCK_SCALES if scales else WIDEST // matrix.element_size()
     blocks = (ceil_div(rows, BLOCK_ROWS), BLOCK_ROWS, ceil_div(k, width), width)
-    padded = torch.zeros(
-        (*leading, blocks[0] * BLOCK_ROWS, blocks[2] * width),
-        dtype=matrix.dtype,
-        device=matrix.device,
-    )
+    padded = matrix.new_zeros((*leading, blocks[0] * BLOCK_ROWS, blocks[2] * width))
     padded[..., :rows, :k] = matrix
     return padded.view(*leading, *blocks).transpose(*_SWAPPED).contiguous()
 
@@ -72,7 +66,5 @@ def unshuffled(blocks: torch.Tensor) -> torch.Tensor:
 
 def blocked(indices: Sequence[Index], block: Sequence[int]) -> list[Index]:
     """The four indices of a matrix's element, when it is stored in blocks of this shape."""
-    pairs = list(zip(indices, block, strict=True))
-    return [index // extent for index, extent in pairs] + [
-        index % extent for index, extent in pairs
-    ]
+    (row, column), (rows, columns) = indices, block
+    return [row // rows, column // columns, row % rows, column % columns]

@@ -16,7 +16,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import groupby
+from itertools import groupby, product
+from math import prod
 
 from tilelang_mfma.arch import BANK_BYTES, MAX_VGPRS, WAVE, Arch
 from tilelang_mfma.device.formats import BF16, F16, F32, F64, I8, I32, SCALE_BLOCK, XF32, Format
@@ -29,6 +30,7 @@ from tilelang_mfma.layout.distribution import (
     registers,
     threads,
 )
+from tilelang_mfma.layout.moves import WIDEST
 
 _MOST_UNROLLED = 1024
 
@@ -192,7 +194,7 @@ class Tiling:
 
     @property
     def waves(self) -> tuple[int, int]:
-        m, n = (axis.width // axis.without_waves(WAVE).width for axis in self.c.axes)
+        m, n = (prod(d.size for d in axis.split(WAVE) if d.stride >= WAVE) for axis in self.c.axes)
         return m, n
 
     @property
@@ -275,18 +277,16 @@ class Tiling:
     def mfmas(self) -> list[Mfma]:
         """Ordered to use up each loaded vector soon: the side with more blocks streams by."""
         streamed = int(self.blocks[1] > self.blocks[0])
-        order = []
-        for _, group in groupby(self.k_steps, key=self._vector):
-            steps = list(group)
-            for i in range(self.blocks[streamed]):
-                for step in steps:
-                    for j in range(self.blocks[1 - streamed]):
-                        order.append(Mfma(step, (j, i) if streamed else (i, j)))
-        return order
+        outer, inner = range(self.blocks[streamed]), range(self.blocks[1 - streamed])
+        return [
+            Mfma(step, (j, i) if streamed else (i, j))
+            for _, steps in groupby(self.k_steps, key=self._vector)
+            for i, step, j in product(outer, steps, inner)
+        ]
 
     def _vector(self, step: KStep) -> tuple[int, int]:
         """Steps with the same value share a 128-bit read."""
-        return step.segment, step.position * self.problem.formats[0].bits // 128
+        return step.segment, step.position * self.problem.formats[0].bits // (8 * WIDEST)
 
     def result_position(self, block: int) -> int:
         """Where along C's axis a lane's first result for this block of X is."""

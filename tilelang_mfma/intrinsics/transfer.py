@@ -69,7 +69,7 @@ class Transfer:
         distribution = pattern.distribution
         starts = window.starts(pattern.shape)
         cases = prod(map(len, starts))
-        self._anchor: list[int] | None = None
+        self._reference: list[int] | None = None
         """An origin whose addresses differ from any other's by the same amount in all threads."""
         if cases * distribution.threads * distribution.registers > _MOST_ADDRESSES:
             self.moves = tuple(Move(r, 1, 1) for r in range(distribution.registers))
@@ -83,7 +83,7 @@ class Transfer:
             )
             self._share_addresses(offsets)
             if cases > 1 and not np.ptp(offsets - offsets[:1], axis=(1, 2)).any():
-                self._anchor = [start[0] for start in starts]
+                self._reference = [start[0] for start in starts]
         self._bases = ir.array(f"{window.buffer.name}_at", len(self._leaders), "int32")
 
     def _share_addresses(self, offsets: np.ndarray) -> None:
@@ -109,11 +109,11 @@ class Transfer:
         start = helpers.LDS_ADDRESS.value("int32", window.buffer)
 
         def address(place: Sequence[Index]) -> tirx.PrimExpr:
-            if self._anchor is None:
+            if self._reference is None:
                 return start + window.at(origin, *place) * self._size
             # The thread's part is then the same on every trip of a loop, and is worked out once.
-            shift = window.at(origin, 0, 0) - window.at(self._anchor, 0, 0)
-            own = start + window.at(self._anchor, *place) * self._size
+            shift = window.at(origin, 0, 0) - window.at(self._reference, 0, 0)
+            own = start + window.at(self._reference, *place) * self._size
             return helpers.MOVED.value("int32", own, shift * self._size)
 
         return ir.sequence(

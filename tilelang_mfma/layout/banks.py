@@ -10,17 +10,17 @@ from tilelang_mfma.arch import BANK_BYTES, Arch, LdsPhases
 
 
 @dataclass(frozen=True, eq=False)
-class Access:
+class LdsAccess:
     """LDS instructions of one kind: the byte `addresses` of [instruction, lane]."""
 
     addresses: np.ndarray
     width: int
     write: bool = False
 
-    def cut(self, width: int) -> Access:
+    def cut(self, width: int) -> LdsAccess:
         """The same bytes, by instructions that are no wider."""
         parts = [self.addresses + start for start in range(0, self.width, width)]
-        return Access(np.vstack(parts), min(self.width, width), self.write)
+        return LdsAccess(np.vstack(parts), min(self.width, width), self.write)
 
     def phases(self, arch: Arch) -> LdsPhases:
         return (arch.lds_writes if self.write else arch.lds_reads)[max(self.width, BANK_BYTES)]

@@ -40,9 +40,6 @@ class Digit:
     size: int
     stride: int = 0
 
-    def of(self, thread: Index) -> Index:
-        return thread // self.stride % self.size
-
 
 def registers(size: int) -> Digit:
     return Digit(size)
@@ -104,7 +101,7 @@ class Axis:
         total, place = 0, 1
         for digit in self.digits:
             if digit.stride:
-                total = total + digit.of(thread) * place
+                total = total + thread // digit.stride % digit.size * place
             else:
                 total = total + register % digit.size * place
                 register = register // digit.size
@@ -123,34 +120,26 @@ class Axis:
                 place *= digit.size
         return thread, register + coordinate * place
 
-    def coarsened(self, factor: int) -> Axis | None:
-        """The axis of `coordinate // factor`, or None if that cuts a digit unevenly."""
-        digits = list(self.digits)
-        while digits and factor % digits[0].size == 0:
-            factor //= digits.pop(0).size
-        if digits and factor > 1:
-            if digits[0].size % factor:
-                return None
-            digits[0] = Digit(digits[0].size // factor, digits[0].stride * factor)
-        return Axis.of(*digits)
-
     def part(self, divisor: int, modulus: int = 0) -> Axis | None:
         """The axis of `coordinate // divisor % modulus`, or None if that cuts a digit unevenly."""
-        above = self.coarsened(divisor)
-        if above is None or not modulus:
-            return above
+        high = list(self.digits)
+        while high and divisor % high[0].size == 0:
+            divisor //= high.pop(0).size
+        if high and divisor > 1:
+            if high[0].size % divisor:
+                return None
+            high[0] = Digit(high[0].size // divisor, high[0].stride * divisor)
+        quotient = Axis.of(*high)
+        if not modulus:
+            return quotient
         digits = []
-        for digit in above.digits:
+        for digit in quotient.digits:
             size = min(digit.size, modulus)
             if digit.size % size or modulus % size:
                 return None
             digits.append(Digit(size, digit.stride))
             modulus //= size
         return Axis.of(*digits)
-
-    def without_waves(self, wave: int) -> Axis:
-        """The same axis with the digits that tell waves apart turned into registers."""
-        return Axis.of(*(registers(d.size) if d.stride >= wave else d for d in self.split(wave)))
 
     def split(self, stride: int) -> Iterator[Digit]:
         """The digits, with the one that straddles thread `stride` cut in two there."""

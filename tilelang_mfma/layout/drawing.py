@@ -1,6 +1,6 @@
 """Draws grids of labelled cells. What the cells mean is the caller's business.
 
-A grid too large to label is drawn twice: whole, in colour alone, and a window of it with labels.
+A grid too large to label is drawn twice: whole, in colour alone, and a viewport of it with labels.
 Lengths are in inches. Labels are outlines stamped from one path a character, because a matplotlib
 `Text` for each cell takes seconds.
 """
@@ -26,8 +26,7 @@ from matplotlib.path import Path
 from matplotlib.textpath import TextPath, text_to_path
 from matplotlib.transforms import Affine2D
 
-Window = tuple[range, range]
-Label = tuple[float, float, str]
+Viewport = tuple[range, range]
 
 INK = "#1a1a1a"
 ALARM = "#a50f15"
@@ -47,7 +46,7 @@ _CORNER = Path([(0.5, -0.5), (0.5, -0.14), (0.14, -0.5), (0.5, -0.5)], closed=Tr
 
 
 @dataclass(frozen=True, eq=False)
-class Grid:
+class CellGrid:
     title: str
     notes: Sequence[str]
     axes: tuple[str, str]
@@ -78,7 +77,7 @@ class Picture(Figure):
         return stream.getvalue()
 
 
-def default_window(shape: tuple[int, int], around: tuple[int, int] = (0, 0)) -> Window:
+def default_viewport(shape: tuple[int, int], around: tuple[int, int] = (0, 0)) -> Viewport:
     """All of a small grid, or the part of a large one that holds the cell `around`."""
     rows, columns = shape
     if rows * columns > _WHOLE_CELLS or max(shape) > _WHOLE_SIDE:
@@ -87,10 +86,10 @@ def default_window(shape: tuple[int, int], around: tuple[int, int] = (0, 0)) -> 
     return range(top, min(top + rows, shape[0])), range(left, min(left + columns, shape[1]))
 
 
-def draw(panels: Sequence[tuple[Grid, Window]]) -> Picture:
+def draw(panels: Sequence[tuple[CellGrid, Viewport]]) -> Picture:
     """Side by side while they fit, and then on a new row."""
     placed, x, y, width, height = [], 0.0, 0.0, 0.0, 0.0
-    for panel in (_Panel(grid, window) for grid, window in panels):
+    for panel in (_Panel(grid, viewport) for grid, viewport in panels):
         if x and x + panel.width > _WIDEST_ROW:
             x, y = 0.0, height
         placed.append((panel, x, y))
@@ -106,14 +105,14 @@ def draw(panels: Sequence[tuple[Grid, Window]]) -> Picture:
 class _Panel:
     """A grid with its title above, and its legend and notes below."""
 
-    def __init__(self, grid: Grid, window: Window) -> None:
-        self._grid, self._window = grid, window
+    def __init__(self, grid: CellGrid, viewport: Viewport) -> None:
+        self._grid, self._viewport = grid, viewport
         rows, columns = grid.shape
-        detail = (len(window[1]) * _CELL, len(window[0]) * _CELL)
+        detail = (len(viewport[1]) * _CELL, len(viewport[0]) * _CELL)
         top = 2 * _LINE + _ABOVE
         self._overview = None
         self._detail = (_LEFT, top, *detail)
-        if (len(window[0]), len(window[1])) != grid.shape:
+        if (len(viewport[0]), len(viewport[1])) != grid.shape:
             wide = columns >= 4 * rows
             scale = min(_CELL, (detail[0] if wide else _OVERVIEW) / max(rows, columns))
             across, down = max(columns * scale, 1.6), max(rows * scale, 0.5)
@@ -151,9 +150,9 @@ class _Panel:
             figure.text(*at(_LEFT, top), text, style, va="top", parse_math=False, usetex=False)
 
         write(0.14, grid.title, 12, "bold")
-        _draw_detail(axes(*self._detail), grid, self._window)
+        _draw_detail(axes(*self._detail), grid, self._viewport)
         if self._overview:
-            _draw_overview(axes(*self._overview), grid, self._window, self._overview[2:])
+            _draw_overview(axes(*self._overview), grid, self._viewport, self._overview[2:])
         if grid.legend:
             count = self._legend_columns  # Matplotlib fills a legend column by column.
             entries = [entry for column in range(count) for entry in grid.legend[column::count]]
@@ -174,9 +173,9 @@ class _Panel:
         write(self._bottom + (self._legend_lines + 0.3) * _LINE, "\n".join(self._notes), 9)
 
 
-def _draw_detail(axes: Axes, grid: Grid, window: Window) -> None:
-    _frame(axes, grid, window, (1, 1))
-    rows, columns = window
+def _draw_detail(axes: Axes, grid: CellGrid, viewport: Viewport) -> None:
+    _frame(axes, grid, viewport, (1, 1))
+    rows, columns = viewport
     part = np.ix_(rows, columns)
     colours = grid.colours[part].reshape(len(rows), -1, 3)
     axes.pcolormesh(
@@ -185,10 +184,10 @@ def _draw_detail(axes: Axes, grid: Grid, window: Window) -> None:
         colours,
     )
     every = np.arange(len(rows) * len(columns)).reshape(len(rows), -1)
-    _borders(axes, every, window, "white", 0.4)
-    _borders(axes, grid.groups[part], window, "#555555", 0.6)
+    _borders(axes, every, viewport, "white", 0.4)
+    _borders(axes, grid.groups[part], viewport, "#555555", 0.6)
     if grid.outlined is not None:
-        _borders(axes, grid.outlined[part], window, INK, 2.2, closed=True)
+        _borders(axes, grid.outlined[part], viewport, INK, 2.2, closed=True)
     if grid.flagged is not None:
         corners = np.argwhere(grid.flagged[part])[:, ::-1] + (columns.start, rows.start)
         _stamp(axes, _CORNER, corners, (_CELL, -_CELL), ALARM)
@@ -197,7 +196,9 @@ def _draw_detail(axes: Axes, grid: Grid, window: Window) -> None:
         _write(axes, ((x, y + drop, label[line]) for x, y, label in cells), size)
 
 
-def _draw_overview(axes: Axes, grid: Grid, window: Window, size: tuple[float, float]) -> None:
+def _draw_overview(
+    axes: Axes, grid: CellGrid, viewport: Viewport, size: tuple[float, float]
+) -> None:
     rows, columns = grid.shape
     steps = (size[1] / rows, size[0] / columns)
     ticks = [1 << max(int(np.ceil(np.log2(0.3 / step))), 0) for step in steps]
@@ -219,9 +220,9 @@ def _draw_overview(axes: Axes, grid: Grid, window: Window, size: tuple[float, fl
         _borders(axes, grid.outlined, whole, INK, 0.9, closed=True)
     if grid.regions is not None:
         _number_regions(axes, grid.regions, steps)
-    corner = (window[1].start - 0.5, window[0].start - 0.5)
+    corner = (viewport[1].start - 0.5, viewport[0].start - 0.5)
     for colour, width in (("white", 3.5), (INK, 1.5)):
-        box = Rectangle(corner, len(window[1]), len(window[0]), fill=False, ec=colour, lw=width)
+        box = Rectangle(corner, len(viewport[1]), len(viewport[0]), fill=False, ec=colour, lw=width)
         axes.add_patch(box).set(clip_on=False, zorder=5)
 
 
@@ -237,15 +238,15 @@ def _number_regions(axes: Axes, regions: np.ndarray, steps: tuple[float, float])
         _write(axes, labels, 0.12)
 
 
-def _frame(axes: Axes, grid: Grid, window: Window, steps: Sequence[int]) -> None:
-    rows, columns = window
+def _frame(axes: Axes, grid: CellGrid, viewport: Viewport, steps: Sequence[int]) -> None:
+    rows, columns = viewport
     axes.set(
         xlim=(columns.start - 0.5, columns.stop - 0.5), ylim=(rows.stop - 0.5, rows.start - 0.5)
     )
     axes.xaxis.tick_top()
     axes.xaxis.set_label_position("top")
     for axis, name, cells, step in zip(
-        (axes.yaxis, axes.xaxis), grid.axes, window, steps, strict=True
+        (axes.yaxis, axes.xaxis), grid.axes, viewport, steps, strict=True
     ):
         if len(cells) > 16 and step == 1:
             step = 4
@@ -258,11 +259,16 @@ def _frame(axes: Axes, grid: Grid, window: Window, steps: Sequence[int]) -> None
 
 
 def _borders(
-    axes: Axes, groups: np.ndarray, window: Window, colour: str, width: float, closed: bool = False
+    axes: Axes,
+    groups: np.ndarray,
+    viewport: Viewport,
+    colour: str,
+    width: float,
+    closed: bool = False,
 ) -> None:
     """Lines between cells that differ. If `closed`, the cells outside count as 0."""
     groups = np.pad(groups, 1, "constant" if closed else "edge")
-    corner = np.array([window[1].start, window[0].start]) - 0.5
+    corner = np.array([viewport[1].start, viewport[0].start]) - 0.5
     lines = []
     for changes, direction in (
         (groups[1:, 1:-1] != groups[:-1, 1:-1], (1, 0)),
@@ -275,36 +281,26 @@ def _borders(
 
 
 @cache
-def _glyph(character: str) -> tuple[Path, float]:
-    """Its outline at size 1, with its left edge and half height at the origin, and its advance."""
-
-    def measure(text: str) -> float:
-        font = _FONT.copy()
-        font.set_size(100)
-        return text_to_path.get_text_width_height_descent(text, font, False)[0] / 100
-
-    advance = measure(f"|{character}|") - measure("||")
-    if character.isspace():
-        return Path(np.zeros((0, 2))), advance
-    return TextPath((0, -0.36), character, prop=_FONT), advance
+def _advance(character: str) -> float:
+    """Measures a character at size 1. Bars on both sides make its side bearings count."""
+    measure = text_to_path.get_text_width_height_descent
+    return measure(f"|{character}|", _FONT, False)[0] - measure("||", _FONT, False)[0]
 
 
-def _write(axes: Axes, labels: Iterable[Label], size: float) -> None:
+def _write(axes: Axes, labels: Iterable[tuple[float, float, str]], size: float) -> None:
     """Centres each text on its point, made smaller if it is wider than a cell."""
     inches = axes.transData + axes.figure.dpi_scale_trans.inverted()
-    points: dict[str, list[tuple[float, float]]] = defaultdict(list)
-    for x, y, text in labels:
-        points[text].append((x, y))
     stamps: dict[tuple[str, float], list[np.ndarray]] = defaultdict(list)
-    for text, centres in points.items():
-        edges = np.cumsum([0, *(_glyph(character)[1] for character in text)])
+    for x, y, text in labels:
+        centre = inches.transform((x, y))
+        edges = np.cumsum([0, *map(_advance, text)])
         fitted = min(size, np.floor(0.86 * _CELL / max(edges[-1], 1) * 200) / 200)
         for character, edge in zip(text, edges - edges[-1] / 2, strict=False):
-            stamps[character, fitted].append(np.add(inches.transform(centres), (edge * fitted, 0)))
+            stamps[character, fitted].append(np.add(centre, (edge * fitted, 0)))
     for (character, fitted), places in stamps.items():
         if not character.isspace():
-            offsets = inches.inverted().transform(np.vstack(places))
-            _stamp(axes, _glyph(character)[0], offsets, (fitted, fitted), INK)
+            glyph = TextPath((0, -0.36), character, prop=_FONT)  # Half of a digit's height down.
+            _stamp(axes, glyph, inches.inverted().transform(places), (fitted, fitted), INK)
 
 
 def _stamp(

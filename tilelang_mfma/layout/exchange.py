@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from math import prod
 
-from tilelang_mfma.arch import WAVE, Arch
+from tilelang_mfma.arch import BANK_BYTES, WAVE, Arch
 from tilelang_mfma.layout.distribution import Distribution, Index, ceil_div
 from tilelang_mfma.layout.moves import Pattern
 from tilelang_mfma.layout.swizzle import TileLayout
@@ -134,6 +134,6 @@ def _layouts(uses: tuple[TileUse, ...], size: int, arch: Arch) -> Iterator[TileL
     rows, columns = uses[0].pattern.shape
     for transposed in (False, True):
         yield plan_tile(TileLayout((rows, columns), size, transposed), uses, arch)
-    for pad in (max(4 // size, 1), max(8 // size, 1)):
+    for pad in (max(banks * BANK_BYTES // size, 1) for banks in (1, 2)):
         yield TileLayout((rows, columns + pad), size)
         yield TileLayout((rows + pad, columns), size, True)

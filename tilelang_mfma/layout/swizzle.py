@@ -22,10 +22,11 @@ from operator import mul
 import numpy as np
 
 from tilelang_mfma.arch import BANK_BYTES, Arch, LdsPhases
-from tilelang_mfma.layout.banks import Access
+from tilelang_mfma.layout.banks import LdsAccess
 from tilelang_mfma.layout.distribution import Index
+from tilelang_mfma.layout.moves import WIDEST
 
-CHUNK_BYTES = 16
+CHUNK_BYTES = WIDEST
 _BEAM = 48
 
 
@@ -88,7 +89,7 @@ def stacked(shape: Sequence[int], tile: TileLayout | None = None) -> Callable[..
 
 
 def solve_swizzle(
-    plain: TileLayout, accesses: Iterable[Access], arch: Arch, for_writes: bool = False
+    plain: TileLayout, accesses: Iterable[LdsAccess], arch: Arch, for_writes: bool = False
 ) -> TileLayout:
     """Swizzle `plain` for these accesses to it, with as few conflicts as can be found.
 
@@ -120,7 +121,7 @@ def _line_bytes(plain: TileLayout, bank_bytes: int) -> int:
 
 
 def _collisions(
-    access: Access, arch: Arch, size: int, chunks: int, span: int
+    access: LdsAccess, arch: Arch, size: int, chunks: int, span: int
 ) -> Counter[tuple[int, int, int]]:
     """(line₁ ^ line₂, chunk₁ ^ chunk₂, the bits that matter) for each pair that could collide."""
     phases = access.phases(arch)

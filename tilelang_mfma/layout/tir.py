@@ -86,7 +86,7 @@ def as_expr(index: Index) -> tirx.PrimExpr:
     return index if isinstance(index, tirx.PrimExpr) else tirx.IntImm("int32", int(index))
 
 
-class _Spread(Fragment):
+class _DistributedFragment(Fragment):
     """Remembers its distribution, which then need not be found again."""
 
     __slots__ = ("distribution",)
@@ -96,7 +96,7 @@ class _Spread(Fragment):
 def to_fragment(distribution: Distribution, shape: tuple[int, ...] | None = None) -> Fragment:
     """`shape` may take in the padding."""
     rank = len(distribution.shape)
-    fragment = _Spread(
+    fragment = _DistributedFragment(
         list(shape or distribution.shape),
         forward_thread_fn=lambda *at: as_expr(distribution.locate(at[:rank], *at[rank:])[0]),
         forward_index_fn=lambda *at: as_expr(distribution.locate(at)[1]),
@@ -106,7 +106,7 @@ def to_fragment(distribution: Distribution, shape: tuple[int, ...] | None = None
     return fragment
 
 
-class _Stack(Layout):
+class _StackedLayout(Layout):
     """Remembers its tile, whose offsets are simpler than those of TileLang's expression."""
 
     __slots__ = ("tile",)
@@ -120,14 +120,14 @@ def to_layout(tile: TileLayout, leading: tuple[int, ...] = ()) -> Layout:
     def place(*at: Index) -> list[Index]:
         return [stacked(shape, tile)(*at)] if tile.band else [*at[:-2], tile.offset(*at[-2:])]
 
-    layout = _Stack(shape, place)
+    layout = _StackedLayout(shape, place)
     layout.tile = tile
     return layout
 
 
 def offset_function(layout: Layout) -> Callable[..., Index]:
     """The element offset that `layout` gives to indices, be they arrays or expressions."""
-    if isinstance(layout, _Stack):
+    if isinstance(layout, _StackedLayout):
         return stacked([int(n) for n in layout.get_input_shape()], layout.tile)
     variables = list(layout.get_forward_vars())[-len(layout.get_input_shape()) :]
     extents = [int(extent) for extent in layout.get_output_shape()]
@@ -188,7 +188,7 @@ def from_fragment(fragment: Fragment, group_size: int) -> Distribution | None:
 
     Threads of the team that the fragment does not reach become replicas.
     """
-    if isinstance(fragment, _Spread) and fragment.distribution.threads == group_size:
+    if isinstance(fragment, _DistributedFragment) and fragment.distribution.threads == group_size:
         return cast(Distribution, fragment.distribution)
     thread, _ = fragment_tables(fragment)
     threads = 1 << int(thread.max()).bit_length()
@@ -204,8 +204,6 @@ def from_fragment(fragment: Fragment, group_size: int) -> Distribution | None:
     found = Distribution(shape, axes, threads)
     replica, *coordinates = np.indices((found.replicas, *shape))
     ours = found.locate(coordinates, replica)[0] + 0 * replica
-    return (
-        Distribution(shape, axes, group_size)
-        if np.array_equal(ours, np.sort(thread, axis=0))
-        else None
-    )
+    if not np.array_equal(ours, np.sort(thread, axis=0)):
+        return None
+    return Distribution(shape, axes, group_size)

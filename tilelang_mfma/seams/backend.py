@@ -36,7 +36,7 @@ from tilelang_mfma.runtime.lowered import Lowered
 from tilelang_mfma.runtime.naming import name_kernels
 from tilelang_mfma.seams import language, passes, tracing
 from tilelang_mfma.seams.failures import interruptible, refusing
-from tilelang_mfma.seams.patches import Patches
+from tilelang_mfma.seams.patches import Patches, Stock
 from tilelang_mfma.tileop.gemm_mfma import check_target
 from tilelang_mfma.toolchain import processes
 from tilelang_mfma.toolchain.store import digest
@@ -163,38 +163,34 @@ def _with_our_gemm(entries: list[Any]) -> list[Any]:
     return entries
 
 
-def _select_instruction(stock: Callable[..., Any], self: Any, thread_nums: Any, target: Any) -> Any:
+def _select_instruction(stock: Stock, self: Any, thread_nums: Any, target: Any) -> Any:
     """Every backend's GEMM passes here, so none can ignore an argument that only MFMA takes."""
     check_target(target, self.annotations or {})
     return stock(self, thread_nums, target)
 
 
-def _lower_and_print(
-    stock: Callable[..., Any], func_or_mod: Any, context: Any, **options: Any
-) -> Any:
+def _lower_and_print(stock: Stock, func_or_mod: Any, context: Any, **options: Any) -> Any:
     if context.name != "rocm":
         return stock(func_or_mod, context, **options)
     with interruptible(), refusing(func_or_mod, "TileLang cannot compile this kernel"):
         return stock(tracing.as_written(func_or_mod), context, **options)
 
 
-def _prepare_for_printing(stock: Callable[..., Any], device_mod: Any) -> Any:
+def _prepare_for_printing(stock: Stock, device_mod: Any) -> Any:
     prepared = stock(device_mod)
     for_hip = all(map(passes.is_kernel, prepared.functions.values()))
     return passes.for_printing(prepared) if for_hip else prepared
 
 
-def _print_host(stock: Callable[..., Any], self: Any, mod: Any) -> Any:
+def _print_host(stock: Stock, self: Any, mod: Any) -> Any:
     return stock(self, passes.for_printing(mod) if self.name == "rocm" else mod)
 
 
-def _look_up(
-    stock: Callable[..., Any], self: Any, func: Any = None, *args: Any, **options: Any
-) -> Any:
+def _look_up(stock: Stock, self: Any, func: Any = None, *args: Any, **options: Any) -> Any:
     return stock(self, tracing.as_written(func), *args, **options)
 
 
-def _expand_macro(stock: Callable[..., Any], self: Any, /, *args: Any, **options: Any) -> Any:
+def _expand_macro(stock: Stock, self: Any, /, *args: Any, **options: Any) -> Any:
     """What one of TileLang's own macros writes, as `T.reduce_max` does, gets the caller's line."""
     builder, file = Builder.current(), Path(self.orig_func.__code__.co_filename)
     if builder is None or not file.is_relative_to(Path(tilelang.__file__).parent):
@@ -241,7 +237,8 @@ def _runtime(patches: Patches, chip: str) -> None:
     caches = {adapter.SIMULATOR.name: adapter.CACHE}
     patches.edit("tilelang.cache:_dispatch_map", lambda stock: {**stock, **caches})
     patches.around("tilelang.jit.kernel:JITKernel._create_adapter_from_artifact", _create_adapter)
-    patches.around("tilelang.jit.kernel:JITKernel._compile_and_create_adapter", _compile)
+    keeping_errors = gpu.keeping_compile_errors()  # As a decorator.
+    patches.replace("tilelang.jit.kernel:JITKernel._compile_and_create_adapter", keeping_errors)
     patches.around("tilelang.jit.kernel:JITKernel._set_adapter", _set_adapter)
     patches.replace("tilelang.jit.kernel:JITKernel.resource_usage", _resource_usage)
     patches.around("tilelang.jit.kernel:JITKernel.export_library", _export)
@@ -272,12 +269,12 @@ class _Backend(BackendModule):
         return chosen if targets.runs_on_gpu(target) else adapter.SIMULATOR
 
 
-def _with_rocm_home(stock: Callable[..., Any], *args: Any) -> list[str]:
+def _with_rocm_home(stock: Stock, *args: Any) -> list[str]:
     home = os.environ.get("ROCM_HOME")
     return [*stock(*args), *([os.path.join(home, "bin", "hipcc")] if home else [])]
 
 
-def _compile_host(stock: Callable[..., Any], host_mod: Any, context: Any) -> Any:
+def _compile_host(stock: Stock, host_mod: Any, context: Any) -> Any:
     if context.name == "rocm":
         host_mod = passes.each(arguments.with_torch_workspaces)(host_mod)
     return stock(host_mod, context)
@@ -286,7 +283,7 @@ def _compile_host(stock: Callable[..., Any], host_mod: Any, context: Any) -> Any
 _FORK_SAFE_SUBPROCESS = SimpleNamespace(**{**vars(subprocess), "Popen": processes.start})
 
 
-def _compile_library(stock: Callable[..., Any], self: Any, *args: Any, **options: Any) -> None:
+def _compile_library(stock: Stock, self: Any, *args: Any, **options: Any) -> None:
     if self.target.kind.name == "hip":
         gpu.compile_library(self)
     else:
@@ -302,12 +299,7 @@ def _is_simulated(kernel: Any) -> bool:
 
 
 def _create_adapter(
-    stock: Callable[..., Any],
-    self: Any,
-    tilelang_func: Any,
-    out_idx: Any,
-    artifact: Any,
-    *more: Any,
+    stock: Stock, self: Any, tilelang_func: Any, out_idx: Any, artifact: Any, *more: Any
 ) -> Any:
     if _is_ours(self):
         artifact.params = adapter.params_of(self)
@@ -318,12 +310,7 @@ def _create_adapter(
     return stock(self, tilelang_func, out_idx, artifact, *more)
 
 
-def _compile(stock: Callable[..., Any], self: Any, tilelang_func: Any, out_idx: Any) -> Any:
-    with gpu.keeping_compile_errors():
-        return stock(self, tilelang_func, out_idx)
-
-
-def _set_adapter(stock: Callable[..., Any], self: Any, adapter: Any) -> None:
+def _set_adapter(stock: Stock, self: Any, adapter: Any) -> None:
     if _is_ours(self) and not _is_simulated(self):
         adapter.func = gpu.caller(self, adapter)
     stock(self, adapter)
@@ -341,7 +328,7 @@ def _resource_usage(stock: property) -> property:
     return property(read)
 
 
-def _export(stock: Callable[..., Any], self: Any, kernel_file: Any) -> None:
+def _export(stock: Stock, self: Any, kernel_file: Any) -> None:
     (libraries.export if _is_ours(self) else stock)(self, kernel_file)
 
 
@@ -351,14 +338,14 @@ _NEEDS_GPU = (
 )
 
 
-def _profile(stock: Callable[..., Any], self: Any, *args: Any, **options: Any) -> Any:
+def _profile(stock: Stock, self: Any, *args: Any, **options: Any) -> Any:
     timed = options.get("func", args[0] if args else None) or self.adapter
     if isinstance(getattr(timed, "adapter", timed), adapter.SimulatorAdapter):
         raise RuntimeError(_NEEDS_GPU)
     return stock(self, *args, **options)
 
 
-def _bench(stock: Callable[..., Any], fn: Any, **options: Any) -> Any:
+def _bench(stock: Stock, fn: Any, **options: Any) -> Any:
     if not (targets.local_chips() or devices.has_gpu()):
         raise RuntimeError(_NEEDS_GPU)
     return stock(fn, **options)
@@ -410,7 +397,7 @@ def _context(tuner: Any) -> Any:
     return create_backend_context(options.target, options.target_host, options.execution_backend)
 
 
-def _call_tuned(stock: Callable[..., Any], self: Any, /, *args: Any, **options: Any) -> Any:
+def _call_tuned(stock: Stock, self: Any, /, *args: Any, **options: Any) -> Any:
     """A tuned function forgets its winners when what they were checked by changes."""
     check = _CHECK(self)
     if self._tuner_cache.setdefault(_NAME, check) != check:
@@ -419,12 +406,12 @@ def _call_tuned(stock: Callable[..., Any], self: Any, /, *args: Any, **options: 
     return stock(self, *args, **options)
 
 
-def _tuning_key(stock: Callable[..., Any], self: Any, *args: Any) -> str | None:
+def _tuning_key(stock: Stock, self: Any, *args: Any) -> str | None:
     """TileLang's key does not tell our kernels from its own. With None it caches nothing."""
     return None if _context(self).name == "rocm" else stock(self, *args)
 
 
-def _tune(stock: Callable[..., Any], self: Any, *args: Any, **options: Any) -> Any:
+def _tune(stock: Stock, self: Any, *args: Any, **options: Any) -> Any:
     context = _context(self)
     if context.name != "rocm" or not find_arch(str(context.target.attrs["mcpu"])):
         return stock(self, *args, **options)
@@ -469,7 +456,7 @@ def _tune(stock: Callable[..., Any], self: Any, *args: Any, **options: Any) -> A
 class _Timer:
     """TileLang's tuner, on the configurations that pruning left."""
 
-    run: Callable[..., Any]
+    run: Stock
     arguments: dict[str, Any]
     ref_latency: float = float("nan")
 

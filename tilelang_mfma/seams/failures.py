@@ -35,12 +35,11 @@ def refusing(code: Any, preface: str) -> Iterator[None]:
         yield
     except InternalError as error:
         functions = [code] if isinstance(code, tirx.PrimFunc) else list(code.functions.values())
-        outermost_first = (s for f in functions for s in reversed(ir.nodes(f.body, tirx.Stmt)))
+        bodies = [ir.nodes(f.body, tirx.Stmt) for f in functions]
+        outermost_first = (s for body in bodies for s in reversed(body))
         message, _, where = str(error).partition("\n  --> ")
         if named := _OPERATOR.search(message):
-            calls = (
-                s for f in functions for s in ir.nodes(f.body, tirx.Stmt) if _calls(s, named[1])
-            )
+            calls = (s for body in bodies for s in body if _calls(s, named[1]))
             where = next(filter(None, map(source_of, calls)), where)
             message = _OPERATOR.sub(lambda op: f"T.{op[1].partition('.')[2]}", message)
             if message.startswith(_UNRESOLVED):

@@ -11,6 +11,9 @@ from typing import Any
 
 import tvm_ffi
 
+Stock = Callable[..., Any]
+"""TileLang's own function, which a wrapper for `Patches.around` takes as its first argument."""
+
 
 class SeamError(RuntimeError):
     """Something in TileLang is not where or what this package expects."""
@@ -44,7 +47,7 @@ class Patches(contextlib.ExitStack):
     def around(self, place: str, wrapper: Callable[..., Any]) -> None:
         """Routes calls to `wrapper(original, ...)`, whose named parameters must be the same."""
 
-        def make(old: Callable[..., Any]) -> Callable[..., Any]:
+        def make(old: Stock) -> Callable[..., Any]:
             wanted, found = _leading_names(wrapper)[1:], _leading_names(old)
             if found[: len(wanted)] != wanted:
                 raise TypeError(f"it takes {found}, not {wanted}")
@@ -55,17 +58,16 @@ class Patches(contextlib.ExitStack):
     def edit(self, place: str, change: Callable[[Any], Any]) -> None:
         """Changes a list or a dict in place. Entries that others add later survive the undoing."""
         with _seam(place):
-            owner, name = _locate(place)
-            table = getattr(owner, name)
+            table = getattr(*_locate(place))
             old = table.copy()
             new = change(old.copy())
-            _refill(table, new)
+            _set_contents(table, new)
 
         def undo() -> None:
             if isinstance(table, list):
-                _refill(table, [*old, *table[len(new) :]])
+                _set_contents(table, [*old, *table[len(new) :]])
             else:
-                _refill(table, {**old, **{key: table[key] for key in table if key not in new}})
+                _set_contents(table, old | {key: table[key] for key in table if key not in new})
 
         self.callback(undo)
 
@@ -84,8 +86,8 @@ class Patches(contextlib.ExitStack):
                 raise AttributeError("__post_init__ does not set it")
 
         def read(instance: Any) -> Any:
-            fields, slot = vars(instance), f"{name}:{state}"
-            return fields[slot] if slot in fields else fields.setdefault(slot, type(fields[name])())
+            fields, key = vars(instance), f"{name}:{state}"
+            return fields[key] if key in fields else fields.setdefault(key, type(fields[name])())
 
         def write(instance: Any, value: Any) -> None:
             vars(instance)[name] = value
@@ -116,6 +118,6 @@ def _leading_names(function: Callable[..., Any]) -> list[str]:
     return [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
 
 
-def _refill(table: Any, content: Any) -> None:
+def _set_contents(table: Any, content: Any) -> None:
     table.clear()
     (table.extend if isinstance(table, list) else table.update)(content)

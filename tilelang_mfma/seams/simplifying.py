@@ -10,7 +10,7 @@ from tvm import DataType, IRModule, tirx
 from tilelang_mfma.device import helpers, ir
 
 _HIDDEN = helpers.define("hidden", pure=True)
-_TRIPS = "mfma.trips"
+_COUNT = "mfma.trip_count"
 _ORDERS = ("LT", "LE", "GT", "GE")
 
 
@@ -21,17 +21,16 @@ def simplify(function: tirx.PrimFunc) -> tirx.PrimFunc:
     """
 
     def with_copy(loop: tirx.For) -> tirx.Stmt | None:
-        return None if _is_fixed(loop) else tirx.AttrStmt(loop.loop_var, _TRIPS, loop.extent, loop)
+        return None if _is_fixed(loop) else tirx.AttrStmt(loop.loop_var, _COUNT, loop.extent, loop)
 
     def put_back(note: tirx.AttrStmt) -> tirx.Stmt | None:
-        if note.attr_key != _TRIPS:
+        if note.attr_key != _COUNT:
             return None
         is_left = isinstance(note.body, tirx.For) and note.body.loop_var.same_as(note.node)
         return ir.with_loop(note.body, extent=note.value) if is_left else note.body
 
-    noted = function.with_body(ir.rewrite(function.body, with_copy, "For"))
-    simple = tl.Simplify()(IRModule({"main": noted}))["main"]
-    return simple.with_body(ir.rewrite(simple.body, put_back, "AttrStmt"))
+    noted = IRModule({"main": ir.rewrite(function, with_copy, "For")})
+    return ir.rewrite(tl.Simplify()(noted)["main"], put_back, "AttrStmt")
 
 
 def with_floats_hidden(function: tirx.PrimFunc) -> tirx.PrimFunc:
@@ -64,8 +63,7 @@ def with_floats_hidden(function: tirx.PrimFunc) -> tirx.PrimFunc:
             return type(node)(_through_bits(node.a), node.b)
         return type(node)(node.a, _through_bits(node.b))
 
-    kinds = ("Bind", "Not", "Sub", "EQ", "NE", *_ORDERS)
-    return function.with_body(ir.rewrite(function.body, hide, *kinds))
+    return ir.rewrite(function, hide, "Bind", "Not", "Sub", "EQ", "NE", *_ORDERS)
 
 
 def _through_bits(value: tirx.PrimExpr) -> tirx.PrimExpr:
@@ -84,7 +82,7 @@ def with_hidden_counts(function: tirx.PrimFunc) -> tirx.PrimFunc:
         count = helpers.WRAPPED.value(loop.extent.dtype, loop.extent, 0)
         return None if _is_fixed(loop) else ir.with_loop(loop, extent=count)
 
-    return function.with_body(ir.rewrite(function.body, hide, "For"))
+    return ir.rewrite(function, hide, "For")
 
 
 def _is_fixed(loop: tirx.For) -> bool:
@@ -96,14 +94,12 @@ def flatten_buffers(function: tirx.PrimFunc) -> tirx.PrimFunc:
 
     So the dividend of any such division is hidden from it.
     """
-    body = ir.rewrite(function.body, _with_hidden_sums, "BufferLoad", "BufferStore")
-    flat = tl.FlattenBuffer()(IRModule({"main": function.with_body(body)}))["main"]
-    if body.same_as(function.body):
-        return flat
-    return flat.with_body(ir.rewrite(flat.body, _revealed, "Call"))
+    hidden = ir.rewrite(function, _with_hidden_dividends, "BufferLoad", "BufferStore")
+    flat = tl.FlattenBuffer()(IRModule({"main": hidden}))["main"]
+    return flat if hidden.body.same_as(function.body) else ir.rewrite(flat, _revealed, "Call")
 
 
-def _with_hidden_sums(access: Any) -> Any:
+def _with_hidden_dividends(access: Any) -> Any:
     if all(isinstance(index, tirx.Var | tirx.IntImm) for index in access.indices):
         return None
     indices = [ir.rewrite(index, _hidden, "FloorDiv", "FloorMod") for index in access.indices]

@@ -19,13 +19,14 @@ from tilelang_mfma.program.call import GEMMS, Region
 from tilelang_mfma.program.effects import Effects
 from tilelang_mfma.program.errors import blaming
 from tilelang_mfma.program.kernel import source_of
+from tilelang_mfma.seams.patches import Stock
 
 _TILE_OPERATORS = re.compile(r"tilelang\..*\.(atomic|logical|(copy|fill|gemm|reduce|scan)_op)")
 """The modules that they are in, in any of TileLang's dialects."""
 _AS_STOCK = ContextVar("as_stock", default=False)
 
 
-def bind(stock: Callable[..., Any], self: Any, name: str, value: Any) -> Any:
+def bind(stock: Stock, self: Any, name: str, value: Any) -> Any:
     """Gives a slice a name. It stays that slice, whatever becomes of the numbers that placed it.
 
     TileLang makes a vector of it, which is of use only for a fixed length along one axis.
@@ -45,7 +46,7 @@ def bind(stock: Callable[..., Any], self: Any, name: str, value: Any) -> Any:
     return stock(self, name, region) if is_vector else region
 
 
-def resolve_call(stock: Callable[..., Any], self: Any, func: Any) -> Any:
+def resolve_call(stock: Stock, self: Any, func: Any) -> Any:
     """Hands a tile operator the slice itself, where it is given the name of one."""
     resolved = stock(self, func)
     if _AS_STOCK.get() or not _TILE_OPERATORS.fullmatch(getattr(func, "__module__", None) or ""):
@@ -62,22 +63,22 @@ def _slice(argument: Any) -> Any:
     return named if isinstance(named, tirx.BufferRegion) else argument
 
 
-def gemm_operand(stock: Callable[..., Any], arg: Any) -> Any:
+def gemm_operand(stock: Stock, arg: Any) -> Any:
     """The same for a `T.gemm` that plain Python calls. TileLang would take the whole buffer."""
     return stock(arg if _AS_STOCK.get() else _slice(arg))
 
 
-def typed(stock: Callable[..., Any], self: Any, *args: Any, **options: Any) -> Any:
+def typed(stock: Stock, self: Any, *args: Any, **options: Any) -> Any:
     """Rounds the constant of `T.float16(0.1)`, and lets `T.float64` have one of any size."""
     return stock(self, *(_rounded(value, self) for value in args), **options)
 
 
-def cast(stock: Callable[..., Any], value: Any, dtype: Any, *args: Any, **options: Any) -> Any:
+def cast(stock: Stock, value: Any, dtype: Any, *args: Any, **options: Any) -> Any:
     """The same for `T.cast`."""
     return stock(_rounded(value, dtype), dtype, *args, **options)
 
 
-def store(stock: Callable[..., Any], self: Any, lval: Any, sl: Any, value: Any, *more: Any) -> Any:
+def store(stock: Stock, self: Any, lval: Any, sl: Any, value: Any, *more: Any) -> Any:
     """The same for a constant that is stored in a buffer."""
     typed = _rounded(value, lval.dtype) if isinstance(lval, tirx.Buffer) else value
     return stock(self, lval, sl, typed, *more)

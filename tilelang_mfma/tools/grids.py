@@ -7,7 +7,7 @@ from matplotlib import colormaps
 from matplotlib.colors import to_rgba_array
 
 from tilelang_mfma.arch import BANK_BYTES, WAVE
-from tilelang_mfma.layout.drawing import ALARM, Grid
+from tilelang_mfma.layout.drawing import ALARM, CellGrid
 from tilelang_mfma.layout.swizzle import CHUNK_BYTES
 from tilelang_mfma.tools.views import Holders, Memory, View, counted, spans, times
 
@@ -23,7 +23,7 @@ _MOST_STRIPES = 4
 _SEVERITIES = to_rgba_array(["#f4f4f4", "#a8d8f3", "#f3e96b", "#e8925a"])[:, :3]
 
 
-def grid_of(view: View) -> Grid:
+def grid_of(view: View) -> CellGrid:
     if view.holders:
         return _holders_grid(view, view.holders)
     assert view.memory
@@ -42,7 +42,7 @@ def _brief(values: np.ndarray) -> str:
     return spans(found) if found[-1] - found[0] < len(found) else f"{found[0]}…"
 
 
-def _holders_grid(view: View, holders: Holders) -> Grid:
+def _holders_grid(view: View, holders: Holders) -> CellGrid:
     thread, register = holders.thread, holders.register
     axes = view.axes
     if len(view.shape) < 2 and holders.replicas > 1:  # A vector has room for a row to a replica.
@@ -81,7 +81,7 @@ def _holders_grid(view: View, holders: Holders) -> Grid:
             f"Each element has {holders.replicas} replicas{', in stripes' * (stripes > 1)}. The "
             f"first element's are in threads {', '.join(map(str, shown))}."
         )
-    return Grid(
+    return CellGrid(
         view.title,
         [*notes, *view.notes],
         axes,
@@ -109,7 +109,7 @@ def describe_conflicts(memory: Memory) -> str:
     )
 
 
-def _memory_grid(view: View, memory: Memory) -> Grid:
+def _memory_grid(view: View, memory: Memory) -> CellGrid:
     banks, phase, conflicted = memory.banks, memory.worst_phase, memory.ways > 1
     firsts = np.arange(0, memory.bank_count, CHUNK_BYTES // BANK_BYTES)
     legend: list = [
@@ -126,7 +126,7 @@ def _memory_grid(view: View, memory: Memory) -> Grid:
             f" Outlined: what lanes {spans(phase.lanes)} {'write' if phase.write else 'read'} "
             f"together, {phase.width} bytes each, in {counted(phase.cycles, 'cycle')}."
         )
-    return Grid(
+    return CellGrid(
         f"{view.title} in LDS",
         [*notes, *view.notes],
         view.axes,
@@ -139,7 +139,7 @@ def _memory_grid(view: View, memory: Memory) -> Grid:
     )
 
 
-def difference(first: View, second: View) -> Grid:
+def difference(first: View, second: View) -> CellGrid:
     """How far each element would have to move. A grid's `groups` are 0 where it need not."""
     if first.cells != second.cells:
         raise ValueError(
@@ -172,7 +172,7 @@ def difference(first: View, second: View) -> Grid:
         return f"{prefix}{before[row, column]}", f"→{prefix}{after[row, column]}"
 
     counts, moved = np.bincount(severity.ravel(), minlength=len(names)), np.count_nonzero(severity)
-    return Grid(
+    return CellGrid(
         f"{moved} of {counted(severity.size, 'element')} differ" if moved else "The layouts agree",
         [note],
         first.axes,

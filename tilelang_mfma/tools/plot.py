@@ -144,9 +144,9 @@ def _tilelang_source(
     return one_buffer
 
 
-def _window(window: Any, shape: tuple[int, int], focus: tuple[int, int]) -> drawing.Window:
+def _window(window: Any, shape: tuple[int, int], focus: tuple[int, int]) -> drawing.Viewport:
     if window is None:
-        return drawing.default_window(shape, focus)
+        return drawing.default_viewport(shape, focus)
     slices = window if isinstance(window, tuple) and len(window) == 2 else (None, None)
     if not all(isinstance(s, slice) and s.step in (None, 1) for s in slices):
         raise ValueError(f"window is {window!r}: give two slices, such as numpy.s_[:16, 32:64]")

@@ -11,7 +11,7 @@ import numpy as np
 
 from tilelang_mfma.arch import BANK_BYTES, WAVE, Arch
 from tilelang_mfma.layout import tiles
-from tilelang_mfma.layout.banks import Access
+from tilelang_mfma.layout.banks import LdsAccess
 from tilelang_mfma.layout.distribution import Distribution, Index
 from tilelang_mfma.layout.swizzle import TileLayout
 
@@ -112,7 +112,7 @@ class Memory:
         return Phase(lanes, wanted, int(sharing.max()), access.width, access.write)
 
     @cached_property
-    def _phases(self) -> list[tuple[Access, np.ndarray, np.ndarray]]:
+    def _phases(self) -> list[tuple[LdsAccess, np.ndarray, np.ndarray]]:
         """Each access, its dwords of [lane group, lane], and how many share each one's bank."""
         found = []
         for access in tiles.accesses(cast(TileLayout, self), self.uses, self.arch):

@@ -197,8 +197,9 @@ TL_DEVICE void describe(void *descriptor, const void *tensor, long long byte_off
   Slice<4, 4, 1>::put(descriptor, 0, words);
 }
 
-#define TL_MFMA_BUFFER_LOAD(Bytes, Suffix) \
-  __device__ Bits<Bytes> buffer_load_##Bytes(Descriptor, int, int, int) __asm("llvm.amdgcn.raw.buffer.load." Suffix);
+template <int Bytes> struct RawBuffer;
+#define TL_MFMA_BUFFER_LOAD(Bytes, Suffix) template <> struct RawBuffer<Bytes> { \
+  static __device__ Bits<Bytes> load(Descriptor, int, int, int) __asm("llvm.amdgcn.raw.buffer.load." Suffix); };
 TL_MFMA_BUFFER_LOAD(1, "i8")
 TL_MFMA_BUFFER_LOAD(2, "i16")
 TL_MFMA_BUFFER_LOAD(4, "i32")
@@ -207,11 +208,7 @@ TL_MFMA_BUFFER_LOAD(16, "v4i32")
 
 template <class S> TL_DEVICE void buffer_load(void *array, int at, const void *descriptor, int offset) {
   const auto d = Slice<4, 4, 1>::get<Descriptor>(descriptor, 0);
-  if constexpr (S::bytes == 16) S::put(array, at, buffer_load_16(d, offset, 0, 0));
-  else if constexpr (S::bytes == 8) S::put(array, at, buffer_load_8(d, offset, 0, 0));
-  else if constexpr (S::bytes == 4) S::put(array, at, buffer_load_4(d, offset, 0, 0));
-  else if constexpr (S::bytes == 2) S::put(array, at, buffer_load_2(d, offset, 0, 0));
-  else S::put(array, at, buffer_load_1(d, offset, 0, 0));
+  S::put(array, at, RawBuffer<S::bytes>::load(d, offset, 0, 0));
 }
 
 // A whole wave's load, straight into LDS from `address + Offset` on. It is assembly because the

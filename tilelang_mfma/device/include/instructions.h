@@ -9,7 +9,8 @@ template <class S, int Exponent, int Mantissa, int Bias, Specials Kind, bool Nat
 struct Widened {
   static constexpr int width = 1 + Exponent + Mantissa;
 
-  template <class V> static TL_DEVICE V get(const void *array, int at, unsigned exponent) {
+  template <class V> static TL_DEVICE V get(const void *array, int at, const void *scales, int scale_at) {
+    const unsigned exponent = Scaled ? Slice<1, 1, 1>::get<unsigned char>(scales, scale_at) : 127;
     constexpr int pairs = sizeof(V) / 4;
     const auto packed = S::template get<unsigned long long>(array, at);
     unsigned wide[pairs];
@@ -79,7 +80,8 @@ private:
 #endif
 };
 
-template <class S> struct Operand;
+// Gives an MFMA its operand from a Widened or a Slice.
+template <class S> struct Operand : S {};
 
 template <int Size, int Count, int Stride> struct Operand<Slice<Size, Count, Stride>> {
   // Narrow elements that lie apart are picked out of whole words. LLVM would otherwise give each a
@@ -90,14 +92,6 @@ template <int Size, int Count, int Stride> struct Operand<Slice<Size, Count, Str
       const auto words = Words::template get<Vector<unsigned, Count>>(array, at * Size / 4) >> at * Size % 4 * 8;
       return Slice<Size, Count, 4 / Size>::template get<V>(&words, 0);
     } else return Slice<Size, Count, Stride>::template get<V>(array, at);
-  }
-};
-
-template <class S, int E, int M, int B, Specials K, bool N, bool H, bool Scaled>
-struct Operand<Widened<S, E, M, B, K, N, H, Scaled>> {
-  template <class V> static TL_DEVICE V get(const void *array, int at, const void *scales, int scale_at) {
-    const unsigned exponent = Scaled ? Slice<1, 1, 1>::get<unsigned char>(scales, scale_at) : 127;
-    return Widened<S, E, M, B, K, N, H, Scaled>::template get<V>(array, at, exponent);
   }
 };
 

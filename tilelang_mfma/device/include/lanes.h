@@ -59,16 +59,13 @@ template <int alignment, class V> TL_DEVICE void store(void *address, V value) {
   __builtin_memcpy(__builtin_assume_aligned(address, alignment), &value, sizeof value);
 }
 
-struct Choice {
-  template <class T, class U> static TL_DEVICE T of(int first, T a, U b) { return first ? a : T(b); }
+template <class T, class U> TL_DEVICE T choose(int first, T a, U b) { return first ? a : T(b); }
 
-  template <class T, int n>
-  static TL_DEVICE Lanes<T, n> of(Lanes<int, n> first, Lanes<T, n> a, Lanes<T, n> b) {
-    return by_pairs<T, n>([&](int i) {
-      return lanes(of(first[i], a[i], b[i]), of(first[i + 1], a[i + 1], b[i + 1]));
-    });
-  }
-};
+template <class T, int n> TL_DEVICE Lanes<T, n> choose(Lanes<int, n> first, Lanes<T, n> a, Lanes<T, n> b) {
+  return by_pairs<T, n>([&](int i) {
+    return lanes(choose(first[i], a[i], b[i]), choose(first[i + 1], a[i + 1], b[i + 1]));
+  });
+}
 
 // As a call, it is not folded by TileLang, which prints a constant with too few digits.
 TL_DEVICE double reciprocal(float x) { return 1.0 / double(x); }

@@ -11,7 +11,7 @@ TL_DEVICE float fused(float a, float b, float c) { return __builtin_fmaf(a, b, c
 TL_DEVICE double fused(double a, double b, double c) { return __builtin_fma(a, b, c); }
 
 // It is rounded by itself, whatever is added to it.
-template <class T> TL_DEVICE T product(T a, T b) {
+template <class T> TL_DEVICE T unfused_mul(T a, T b) {
 #pragma clang fp contract(off)
   return a * b;
 }
