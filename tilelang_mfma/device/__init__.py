@@ -1,1 +1,1 @@
-"""What runs on the chip: C++ helpers, the TIR that calls them, casts and packing."""
+"""Device code: the C++ helpers, the TIR that calls them, conversions and packed arithmetic."""

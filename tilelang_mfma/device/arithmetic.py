@@ -64,7 +64,7 @@ _NEXT_AFTER = define("num::next_after", "maths", pure=True)
 
 
 def asks_for_fast_math(settings: Mapping[str, Any]) -> bool:
-    """Whether the C++ compiler gets a flag for it."""
+    """Tells whether the C++ compiler gets a fast-math flag."""
     return any(flag in str(settings.get("tl.device_compile_flags")) for flag in _FAST_FLAGS)
 
 
@@ -82,7 +82,7 @@ class _Widening:
 
     arch: Arch
     formats: Mapping[str, Format]
-    """The dtypes that are not to be computed in."""
+    """The storage-only dtypes, whose arithmetic is done in float32."""
     fast: Collection[str]
 
     def visit(self, expr: tirx.PrimExpr) -> tirx.PrimExpr | None:
@@ -170,7 +170,7 @@ class _Widening:
 
 
 def _in_words(broadcast: tirx.Broadcast) -> tirx.PrimExpr | None:
-    """TileLang keeps a vector of bytes in words, but prints a constructor of bytes for it."""
+    """Broadcasts bytes as words. TileLang stores them so, but prints a constructor of bytes."""
     words, rest = divmod(broadcast.dtype.lanes, 4)
     if element(broadcast) not in ("int8", "uint8") or rest:
         return None
@@ -179,7 +179,7 @@ def _in_words(broadcast: tirx.Broadcast) -> tirx.PrimExpr | None:
 
 
 def _shuffled_as_bits(shuffle: tirx.Call) -> tirx.PrimExpr:
-    """ROCm has no shuffle for a float16."""
+    """Shuffles a float16 as an integer, since ROCm has no shuffle for it."""
     mask, value, *rest = shuffle.args
     bits = tirx.reinterpret("uint16", value).astype("int32")
     moved = tirx.Call("int32", shuffle.op, [mask, bits, *rest])
@@ -197,7 +197,7 @@ def _supplied(call: tirx.Call, arguments: Sequence[tirx.PrimExpr]) -> tirx.PrimE
 
 
 def _without_a_branch(select: tirx.Select) -> tirx.PrimExpr | None:
-    """TileLang prints `?:`, which becomes a branch around all but the cheapest arm."""
+    """Calls `choose` for a select. TileLang's `?:` branches around all but the cheapest arms."""
     arms = (select.true_value, select.false_value)
     loads = (load for arm in arms for load in ir.nodes(arm, tirx.BufferLoad))
     if str(select.dtype) not in ("float16", "float32") or any(
@@ -208,7 +208,7 @@ def _without_a_branch(select: tirx.Select) -> tirx.PrimExpr | None:
 
 
 def _at_declared_width(reinterpret: tirx.Call) -> tirx.Call | None:
-    """C++ computes on 8- and 16-bit integers in int, whose size the bit cast would refuse."""
+    """Casts an 8- or 16-bit operand back to its type, since C++ promotes it to int."""
     value = reinterpret.args[0]
     is_promoted = is_integer(value) and value.dtype.lanes == 1 and value.dtype.bits in (8, 16)
     if not is_promoted or isinstance(value, tirx.BufferLoad | tirx.Var | tirx.Cast):

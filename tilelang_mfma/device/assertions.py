@@ -1,4 +1,4 @@
-"""`T.device_assert`: a trap, with its message beside it in the assembly."""
+"""Lowers `T.device_assert` to a trap, with its message in a comment in the assembly."""
 
 from __future__ import annotations
 
@@ -36,6 +36,6 @@ def with_traps(function: tirx.PrimFunc) -> tirx.PrimFunc:
 
 
 def message_on(line: str) -> str:
-    """That of the assertion whose trap is on this line of assembly, if there is one."""
+    """Decodes the message of the assertion whose trap is on this line of assembly, if any."""
     note = _NOTE.search(line)
     return bytes.fromhex(note[1]).decode() if note else ""

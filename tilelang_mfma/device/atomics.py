@@ -1,4 +1,4 @@
-"""Atomics through our own helpers, which compile for every type with either compiler's headers."""
+"""Lowers atomics to our helpers, which compile for every type with either compiler's headers."""
 
 from __future__ import annotations
 

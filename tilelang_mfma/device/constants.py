@@ -20,9 +20,9 @@ _NUMPY = {name: np.dtype(name).type for name in _FLOATS}
 
 
 def constant(value: Any, dtype: Any) -> tirx.PrimExpr | None:
-    """The number rounded to this float type, through float32 as a cast in a kernel does.
+    """Rounds a number to this float type, through float32 as a cast in a kernel does.
 
-    None for any other value or type, and beyond the range of 8 bits or fewer, where a cast decides.
+    It gives None for other values or types, and where a float8 or float4 would overflow.
     """
     value = value.value if isinstance(value, tirx.FloatImm | tirx.IntImm) else value
     if (kind := _NUMPY.get(str(dtype))) is None or not isinstance(value, int | float):
@@ -39,7 +39,7 @@ def constant(value: Any, dtype: Any) -> tirx.PrimExpr | None:
 
 
 def converted(value: Any, dtype: Any) -> tirx.PrimExpr:
-    """A value or a Python number in this type. A constant is rounded to it."""
+    """Casts a value or a Python number to this type. A constant is rounded at once."""
     rounded = constant(value, dtype)
     return tirx.convert(value).astype(dtype) if rounded is None else rounded
 

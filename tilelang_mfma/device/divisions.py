@@ -17,10 +17,11 @@ from tilelang_mfma.device.integers import is_integer
 
 _OPAQUE_ZERO = define("num::opaque_zero", "maths", pure=True)
 _LARGE = 1 << 30
+"""Masks the opaque zero: the highest bit that leaves an int32 positive, far beyond any LDS size."""
 
 
 def with_opaque_divisors(function: tirx.PrimFunc) -> tirx.PrimFunc:
-    """Skips types under 32 bits, which divide exactly, and parameters, whose range is unknown."""
+    """Guards divisors, but not those under 32 bits (exact) or parameters (of unknown range)."""
 
     def change(division: Any) -> tirx.PrimExpr | None:
         divisor, lanes = division.b, division.b.dtype.lanes

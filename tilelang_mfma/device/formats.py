@@ -10,7 +10,7 @@ from tilelang_mfma.arch import Arch
 
 @dataclass(frozen=True)
 class Minifloat:
-    """The fields of a float of at most 8 bits, and the codes that are not numbers."""
+    """Describes a float of at most 8 bits: its fields, and the codes that are not numbers."""
 
     exponent: int
     mantissa: int
@@ -32,19 +32,19 @@ class Format:
 
     @property
     def size(self) -> int:
-        """Bytes in an element of the buffer that stores it."""
+        """Gives the bytes in an element of the buffer that stores it."""
         return max(self.bits // 8, 1)
 
     def stored(self, count: int) -> int:
-        """Buffer elements that `count` numbers take."""
+        """Counts the buffer elements that `count` numbers take."""
         return count * self.bits // (8 * self.size)
 
     def numbers(self, stored: int) -> int:
-        """The inverse of `stored`."""
+        """Inverts `stored`."""
         return stored * 8 * self.size // self.bits
 
     def native_on(self, arch: Arch) -> bool:
-        """Whether the chip reads a minifloat's bits as this format and not as the other kind."""
+        """Tells whether the chip has this kind of minifloat, of the two kinds OCP and FNUZ."""
         if self.minifloat is None:
             return True
         return arch.fp8 == ("fnuz" if self.minifloat.specials == "negative_zero" else "ocp")
@@ -76,7 +76,7 @@ SCALE_BLOCK = 32
 
 
 def format_of(operand: str, dtype: str, arch: Arch, name: str | None = None) -> Format:
-    """The format of a buffer of `dtype`; `name` says what its bytes hold, if not that."""
+    """Finds the format of a buffer of `dtype`, or the one that `name` says its bytes hold."""
     if dtype == "float8_e4m3":  # TileLang's name for whichever kind the chip has.
         dtype = (E4M3_FNUZ if E4M3_FNUZ.native_on(arch) else E4M3).dtypes[0]
     if name is None:

@@ -1,4 +1,4 @@
-"""The C++ helpers in `include/`: what each does, how TIR calls it, and how it is included."""
+"""Declares the C++ helpers in `include/` with their effects, calls them, and includes them."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ FAST_MATHS = {f"tl.__{f}" for f in ("exp", "exp10", "log", "log2", "log10", "sin
 
 @dataclass(frozen=True)
 class Helper:
-    """`helper[parameters](arguments)` is a statement. A buffer is passed as its address."""
+    """Builds calls: `helper[parameters](arguments)` is a statement. A buffer passes its address."""
 
     name: str
     header: str = "helpers"
@@ -41,7 +41,7 @@ class Helper:
     writes: tuple[int, ...] = ()
     """Positions of the arguments through which it reads, and writes."""
     pure: bool = False
-    """It only computes a value from its arguments."""
+    """Whether it only computes a value from its arguments."""
     lanes: int = 0
     """If it takes vectors as well as numbers: how many lanes it is best given."""
     definition: str = ""
@@ -133,7 +133,7 @@ def register_slice(size: int, count: int, stride: int = 1) -> Helper:
 
 
 def called(node: Any) -> Helper | None:
-    """The helper that a call or a statement calls, with its parameters."""
+    """Finds the helper that a call or a statement calls, with its template parameters."""
     if ir.op_name(node) not in _EXTERNS:
         return None
     call = node.value if isinstance(node, tirx.Evaluate) else node
@@ -142,7 +142,7 @@ def called(node: Any) -> Helper | None:
 
 
 def moves_memory(node: Any) -> bool:
-    """Whether it calls a helper that takes LDS by a number, which no access shows."""
+    """Tells whether it reads or writes LDS at an integer address, which TIR sees as no access."""
     return any(h.is_called_by(node) for h in (LDS_READ, LDS_READ_TRANSPOSED, LDS_WRITE))
 
 
@@ -151,7 +151,7 @@ def crosses_lanes(node: Any) -> bool:
 
 
 def is_pure(call: tirx.Call) -> bool:
-    """Whether it gives the same value for the same arguments in any lane, and does nothing else."""
+    """Tells whether it has no effects, and gives any lane the same value for the same arguments."""
     name = ir.op_name(call)
     if name in _EXTERNS:
         return (helper := called(call)) is not None and helper.pure
@@ -161,7 +161,7 @@ def is_pure(call: tirx.Call) -> bool:
 
 
 def attach(function: tirx.PrimFunc) -> tirx.PrimFunc:
-    """Give a lowered function the C++ that it calls, so that its source needs nothing of ours."""
+    """Embeds the C++ that a lowered function calls, so that its source needs no file of ours."""
     used = {helper.name for helper in map(called, ir.nodes(function.body, tirx.Call)) if helper}
     texts: dict[str, str] = {}
     for helper in (_KNOWN[name] for name in sorted(used)):

@@ -14,7 +14,7 @@ _BYTES = (range(256), range(-128, 128))
 
 @dataclass(frozen=True)
 class Field:
-    """`word >> shift & (1 << bits) - 1`."""
+    """Stands for the bit field `word >> shift & (1 << bits) - 1`."""
 
     word: tirx.PrimExpr
     shift: tirx.PrimExpr
@@ -22,7 +22,7 @@ class Field:
 
 
 def element(expr: tirx.PrimExpr) -> str:
-    """The name of the dtype of one lane."""
+    """Names the dtype of one lane."""
     return str(expr.dtype).partition("x")[0]
 
 
@@ -31,7 +31,7 @@ def is_integer(expr: tirx.PrimExpr) -> bool:
 
 
 def values(expr: tirx.PrimExpr) -> range | None:
-    """The whole numbers that `expr` can be, if it is sure to be one between -256 and 256.
+    """Bounds `expr`, if it is sure to be a whole number between -256 and 256.
 
     All of float16, bfloat16 and float32 hold those exactly. TVM's own bounds will not do: they
     assume that unsigned subtraction never wraps.
@@ -69,19 +69,19 @@ def within(inner: range | None, outer: range) -> bool:
 
 
 def is_byte(expr: tirx.PrimExpr) -> bool:
-    """Whether `expr` is an integer that a signed or an unsigned byte holds."""
+    """Tells whether `expr` is an integer that a signed or an unsigned byte holds."""
     return is_integer(expr) and any(within(values(expr), byte) for byte in _BYTES)
 
 
 def uncast(expr: tirx.PrimExpr) -> tirx.PrimExpr:
-    """`expr` without the casts around it that change nothing because its value is small."""
+    """Strips the casts around `expr` that change nothing because its value is small."""
     while isinstance(expr, tirx.Cast) and (inner := values(expr.value)) and values(expr) == inner:
         expr = expr.value
     return expr
 
 
 def as_field(expr: tirx.PrimExpr) -> Field | None:
-    """`expr` as a field of at most 4 bits in a word of at most 32."""
+    """Matches `expr` as a field of at most 4 bits in a word of at most 32."""
     if op_name(expr) != "tirx.bitwise_and" or expr.dtype.bits not in (8, 16, 32):
         return None
     for shifted, mask in (expr.args, reversed(expr.args)):

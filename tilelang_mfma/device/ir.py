@@ -1,4 +1,4 @@
-"""Building TIR, looking into it, and rewriting it."""
+"""Builds, inspects and rewrites TIR."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def is_global(buffer: tirx.Buffer) -> bool:
 
 
 def is_private(buffer: tirx.Buffer) -> bool:
-    """Whether each thread has one of its own."""
+    """Tells whether each thread has a copy of its own."""
     return buffer.scope() in ("local", "local.var")
 
 
@@ -45,7 +45,7 @@ def element_size(buffer: tirx.Buffer) -> int:
 
 
 def is_movable(buffer: tirx.Buffer) -> bool:
-    """Whether one instruction moves an element, as our helpers and layouts need."""
+    """Tells whether one instruction moves an element, as our helpers and layouts need."""
     return buffer.dtype.bits * buffer.dtype.lanes in (8, 16, 32, 64, 128)
 
 
@@ -63,7 +63,7 @@ def strides_of(buffer: tirx.Buffer) -> list[Index]:
 
 
 def offset_of(buffer: tirx.Buffer, indices: Sequence[Index]) -> Index:
-    """Of an element from the buffer's first, in elements."""
+    """Gives an element's offset from the buffer's first, in elements."""
     return sum(index * step for index, step in zip(indices, strides_of(buffer), strict=True))
 
 
@@ -77,20 +77,20 @@ def unravel(flat: Index, shape: Sequence[int]) -> list[Index]:
 
 
 def plain(index: Index) -> Index:
-    """An int, if the expression is a constant."""
+    """Simplifies an index, to a Python int if it is a constant."""
     if isinstance(index, tirx.PrimExpr) and not isinstance(index, tirx.IntImm | tirx.Var):
         index = arith.Analyzer().simplify(hidden_from_simplifier(index))
     return index.value if isinstance(index, tirx.IntImm) else index
 
 
 def multiple_of(value: Index) -> int:
-    """A number that divides the value; 0 if the value is 0."""
+    """Finds a number that is known to divide the value; 0 if the value is 0."""
     known = arith.Analyzer().modular_set(as_expr(value))
     return gcd(int(known.coeff), int(known.base))
 
 
 def summands(value: Index, scale: int = 1) -> Iterator[tuple[tirx.PrimExpr, int]]:
-    """An integer expression as a sum of parts, each with a constant factor."""
+    """Splits an integer expression into the terms of a sum, each with a constant factor."""
     if isinstance(value, tirx.Add | tirx.Sub):
         yield from summands(value.a, scale)
         yield from summands(value.b, scale if isinstance(value, tirx.Add) else -scale)
@@ -111,7 +111,7 @@ def conjuncts(condition: tirx.PrimExpr) -> list[tirx.PrimExpr]:
 
 
 def is_zero(value: Index) -> bool:
-    """Whether it is the constant 0, False, or a zero whose sign bit is clear."""
+    """Tells whether it is the constant 0, False, or a zero whose sign bit is clear."""
     if isinstance(value, tirx.Cast):
         return is_zero(value.value)
     number = value.value if isinstance(value, tirx.IntImm | tirx.FloatImm) else value
@@ -133,12 +133,12 @@ def same(first: Index, second: Index) -> bool:
 
 
 def id_of(node: Any) -> int:
-    """The node's identity, which its Python wrappers do not share."""
+    """Identifies the C++ node, for which Python may have several wrappers."""
     return int(node.__chandle__())
 
 
 def nodes(root: Any, kind: Any = object) -> list[Any]:
-    """Everything of this kind in a statement or an expression, innermost first."""
+    """Lists the nodes of this kind in a statement or an expression, innermost first."""
     found: list[Any] = []
     if not isinstance(root, int):
         tirx.stmt_functor.post_order_visit(root, found.append)
@@ -146,7 +146,7 @@ def nodes(root: Any, kind: Any = object) -> list[Any]:
 
 
 def op_name(node: Any) -> str:
-    """The operator of a call, or of a statement that is one."""
+    """Names the operator of a call, or of a statement that is one."""
     call = node.value if isinstance(node, tirx.Evaluate) else node
     return str(getattr(call.op, "name", "")) if isinstance(call, tirx.Call) else ""
 
@@ -160,7 +160,7 @@ def mentions(root: Any, variables: Iterable[tirx.Var]) -> bool:
 
 
 def defined(root: Any) -> list[tirx.Var]:
-    """The variables that its loops and bindings define."""
+    """Lists the variables that its loops and bindings define."""
     found = nodes(root, tirx.For | tirx.Bind | tirx.Let)
     return [s.loop_var if isinstance(s, tirx.For) else s.var for s in found]
 
@@ -183,7 +183,7 @@ def _prints_lines() -> bool:
 
 
 def written_at(source: str, *code: tirx.Stmt) -> list[tirx.Stmt]:
-    """If `#line` is asked for, statements that have no place yet get this `file:line`."""
+    """Gives this `file:line` to the statements that have none, if `#line` is asked for."""
     file, _, line = source.rpartition(":")
     for stmt in code if source and _prints_lines() else ():
         stamp_stmt_spans(stmt, make_span(file, int(line)))
@@ -191,15 +191,16 @@ def written_at(source: str, *code: tirx.Stmt) -> list[tirx.Stmt]:
 
 
 def written_like(old: tirx.Stmt, new: tirx.Stmt) -> tirx.Stmt:
-    """The new statement, at the old one's place in the user's source."""
+    """Gives the new statement the old one's place in the user's source."""
     stamp_stmt_spans(new, get_stmt_span(old))
     return new
 
 
 def rewrite(root: Any, change: Callable[[Any], Any], *kinds: str, outermost: bool = False) -> Any:
-    """Replace nodes of these kinds, innermost first, wherever `change` does not return None.
+    """Replaces nodes of these kinds, innermost first, wherever `change` does not return None.
 
-    With `outermost`, it goes the other way, and does not look into what `change` returns.
+    `root` is a function, a statement or an expression. With `outermost`, it goes the other way, and
+    does not look into what `change` returns.
     """
     if isinstance(root, int):
         return root
@@ -218,14 +219,14 @@ def rewrite(root: Any, change: Callable[[Any], Any], *kinds: str, outermost: boo
 
 
 def moved(access: Any, buffer: tirx.Buffer, indices: Sequence[Index]) -> Any:
-    """The same load or store, of another place."""
+    """Repeats a load or a store with another buffer and indices."""
     if isinstance(access, tirx.BufferLoad):
         return load(buffer, indices)
     return tirx.BufferStore(buffer, access.value, [as_expr(index) for index in indices])
 
 
 def redirect(root: Any, targets: Mapping[tirx.Buffer, Redirect]) -> Any:
-    """Send loads and stores elsewhere."""
+    """Sends the loads and stores of these buffers to other buffers and indices."""
 
     def change(node: Any) -> Any:
         target = targets.get(node.buffer)
@@ -255,17 +256,17 @@ def variables(count: int) -> list[tirx.Var]:
 
 
 def array(name: str, count: int, dtype: Any) -> tirx.Buffer:
-    """Registers of one thread."""
+    """Declares an array in one thread's registers."""
     return tirx.decl_buffer((count,), dtype, name, scope="local")
 
 
 def alias(buffer: tirx.Buffer, shape: Sequence[Index]) -> tirx.Buffer:
-    """The same storage, in another shape."""
+    """Views the same storage in another shape."""
     return tirx.decl_buffer(shape, buffer.dtype, buffer.name, buffer.data, scope=buffer.scope())
 
 
 def lane_of(value: tirx.PrimExpr, lane: int) -> tirx.PrimExpr:
-    """One number of a vector. A number stands for itself in every lane."""
+    """Extracts one lane of a vector. A scalar stands for itself in every lane."""
     return tirx.Shuffle([value], [lane]) if value.dtype.lanes > 1 else value
 
 
@@ -290,7 +291,7 @@ def when(conditions: Sequence[tirx.PrimExpr], body: tirx.Stmt) -> tirx.Stmt:
 
 
 def provided(conditions: Sequence[tirx.PrimExpr], value: Any, otherwise: Any = None) -> Any:
-    """`value`, which is evaluated only where the conditions hold; elsewhere zero by default."""
+    """Evaluates `value` only where the conditions hold, and gives `otherwise` or zero elsewhere."""
     otherwise = zero(value.dtype) if otherwise is None else otherwise
     return tirx.if_then_else(tirx.all(*conditions), value, otherwise) if conditions else value
 
@@ -306,14 +307,14 @@ def loop(
 
 
 def hidden_from_simplifier(root: Any) -> Any:
-    """With `^ 0` around each dividend whose sign could mislead TVM's simplifier.
+    """Wraps in `^ 0` each dividend whose sign could mislead TVM's simplifier.
 
     It takes `(16 - x // 16) % 4` for `-(x % -64 // 16)`, and `-(x // 4) // 2` for `x // -8`.
     """
     values: dict[tirx.Var, tirx.PrimExpr] = {}
 
     def terms(value: tirx.PrimExpr) -> dict[tirx.PrimExpr, int]:
-        """The parts that vary, with their factors, seen through names and exact quotients."""
+        """Collects the varying terms and their factors, through bindings and exact quotients."""
         found: dict[tirx.PrimExpr, int] = {}
         for part, factor in summands(value):
             inner = terms(values[part]) if part in values else {part: 1}
@@ -323,7 +324,7 @@ def hidden_from_simplifier(root: Any) -> Any:
         return {p: n for p, n in found.items() if n and not isinstance(p, tirx.IntImm)}
 
     def rest(division: Any) -> dict[tirx.PrimExpr, int]:
-        """The terms that the simplifier cannot set aside as multiples of the divisor."""
+        """Collects the terms that the simplifier cannot drop as multiples of the divisor."""
         if not isinstance(division.b, tirx.IntImm) or not division.b.value:
             return {division.b: 1}
         return {p: n for p, n in terms(division.a).items() if n % division.b.value}

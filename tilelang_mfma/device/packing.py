@@ -56,7 +56,7 @@ def pack_stores(function: tirx.PrimFunc) -> tirx.PrimFunc:
 
 
 def _group_size(expr: tirx.PrimExpr) -> int:
-    """How many lanes of `expr` are best computed together."""
+    """Counts the lanes of `expr` that are best computed together."""
     dtype = element(expr)
     if (helper := called(expr)) and helper.lanes:
         return max(helper.lanes, *map(_group_size, expr.args[1:]))
@@ -77,7 +77,7 @@ def _group_size(expr: tirx.PrimExpr) -> int:
 
 
 def _is_difference(expr: tirx.PrimExpr) -> bool:
-    """Whether `expr` is a byte less a whole-numbered zero point, with no rounding or wrapping."""
+    """Tells whether `expr` is a byte less a whole zero point, with no rounding or wrapping."""
     if not isinstance(expr, tirx.Sub) or not is_byte(uncast(expr.a)):
         return False
     a, b = values(expr.a), values(expr.b)
@@ -87,7 +87,7 @@ def _is_difference(expr: tirx.PrimExpr) -> bool:
 
 
 def _is_too_wide(expr: tirx.PrimExpr) -> bool:
-    """TileLang prints float32 vectors of over 4 lanes through pointer casts, if at all."""
+    """Spots float32 work on over 4 lanes, which TileLang prints by pointer casts, if at all."""
     if isinstance(expr, tirx.Cast):
         is_plain = is_integer(expr.value) or element(expr.value) in _LANE_TYPES
     else:
@@ -101,7 +101,7 @@ class _Group:
 
     size: int
     leaf: Callable[[tirx.PrimExpr], tirx.PrimExpr]
-    """Does so for an expression that has nothing to gain."""
+    """Gathers the vector of an expression that packed instructions cannot speed up."""
 
     def vector(self, expr: tirx.PrimExpr) -> tirx.PrimExpr:
         if isinstance(expr, tirx.Broadcast):
@@ -163,7 +163,7 @@ def _pack_vector(store: tirx.BufferStore) -> tirx.Stmt | None:
 
 
 def _carried(expr: tirx.PrimExpr) -> tirx.PrimExpr:
-    """A TIR vector, taken out of the struct that TileLang carries it in."""
+    """Takes a TIR vector out of the struct that TileLang carries it in."""
     dtype = element(expr)
     sign = "signed" if dtype.startswith("int") else "unsigned"
     lane = _LANE_TYPES.get(dtype) or f"{sign} {_INTEGER_TYPES[expr.dtype.bits]}"
@@ -190,7 +190,7 @@ def _pack_loop(loop: tirx.For) -> tirx.Stmt | None:
 
 
 def _packed_body(var: tirx.Var, stores: list[tirx.BufferStore], size: int) -> list[tirx.Stmt]:
-    """The body for `size` iterations at once; nothing unless they write neighbouring elements."""
+    """Writes `size` iterations at once, or nothing unless they store neighbouring elements."""
 
     def by_lane(node: tirx.PrimExpr | tirx.Stmt) -> list[tirx.PrimExpr]:
         return [substitute(node, {var: var * size + lane}) for lane in range(size)]
@@ -206,7 +206,7 @@ def _packed_body(var: tirx.Var, stores: list[tirx.BufferStore], size: int) -> li
 
 
 def _register_stores(statements: list[tirx.Stmt]) -> list[tirx.BufferStore]:
-    """The statements with their bindings inlined, if they only store scalars to registers."""
+    """Inlines the bindings into the stores. Gives none unless all store scalars to registers."""
     stores: list[tirx.BufferStore] = []
     bound: dict[tirx.Var, tirx.PrimExpr] = {}
     for stmt in statements:
@@ -227,7 +227,7 @@ def _register_stores(statements: list[tirx.Stmt]) -> list[tirx.BufferStore]:
 
 
 def _are_independent(stores: list[tirx.BufferStore]) -> bool:
-    """Whether each trip touches just one element of every buffer that the loop writes."""
+    """Tells whether an iteration touches just one element of each buffer that the loop writes."""
     written = {store.buffer.data: store for store in stores}
     for store in stores:
         loads = _loads(store)
@@ -243,7 +243,7 @@ def _are_independent(stores: list[tirx.BufferStore]) -> bool:
 
 
 def _loads(root: tirx.PrimExpr | tirx.Stmt) -> list[tirx.BufferLoad] | None:
-    """All that `root` reads, or None if it has effects or pointers."""
+    """Lists the loads in `root`, or gives None if it has effects or pointers."""
     calls = ir.nodes(root, tirx.Call)
     pure = all(is_pure(call) and element(call) != "handle" for call in calls)
     return ir.nodes(root, tirx.BufferLoad) if pure else None

@@ -23,16 +23,17 @@ _LONGEST_FIRST = define("order::longest_first", "workgroup_order")
 _SWIZZLE = "threadblock_swizzle_pattern"
 _BY_ROWS = {"rasterization2DRow": "true", "rasterization2DColumn": "false"}
 _MAY_ASK = re.compile(r"[bB]lockIdx|group_id|cooperative_groups|debug_print|#\s*include")
-_LARGEST_PANEL = 2**32 - 1
+_LARGEST_PANEL = 2**32 - 1  # The C++ takes it as an `unsigned`.
 
 
 def reordered(
     launch: tirx.AttrStmt, arch: Arch, uneven: tuple[tirx.Var, bool] | None, imported: str
 ) -> tirx.Stmt:
-    """`uneven` is an axis along which the work changes, and whether it rises.
+    """Renumbers a launch's workgroups, if it has a `T.use_swizzle` or an `uneven` axis.
 
-    Our `blockIdx` does not reach into `imported` C++ or a library's, so the order stays if either
-    may ask for the workgroup's number. A builtin that the kernel itself calls asks the hardware.
+    `uneven` is a grid axis along which the work changes, and whether it rises. Our `blockIdx` does
+    not reach into `imported` C++ or a library's, so the order stays if either may ask for the
+    workgroup's number. A builtin that the kernel itself calls asks the hardware.
     """
     axes, body = [], launch
     while ir.is_launch(body):
@@ -71,7 +72,7 @@ def reordered(
 
 
 def _walk(request: tirx.Call) -> tuple[int, str]:
-    """The panel's size, and whether panels are made of rows."""
+    """Reads a `T.use_swizzle`: the panel's size, and whether panels are made of rows."""
     name, panel = request.args
     if name.value not in _BY_ROWS:
         raise ValueError(

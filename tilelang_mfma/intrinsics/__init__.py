@@ -10,7 +10,7 @@ __all__ = ["MatrixCoreIntrinEmitter"]
 
 
 def __getattr__(name: str) -> Any:
-    """The emitter loads TileLang, which takes seconds and which the catalogue does not need."""
+    """Imports the emitter on first use: it loads TileLang, which the catalogue does not need."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(".emitter", __name__), name)

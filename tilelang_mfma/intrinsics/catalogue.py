@@ -35,7 +35,7 @@ class Instruction:
     cycles: Mapping[str, int] = field(compare=False)
     """By chip, for the chips that have it."""
     blocks: int = 1
-    """Independent products. We give them all the same X, which makes one `blocks` times as wide."""
+    """Independent matrices in one MFMA. All get the same X, so N is `blocks` times as wide."""
     scaled: bool = False
 
     def __post_init__(self) -> None:
@@ -52,40 +52,40 @@ class Instruction:
 
     @property
     def groups(self) -> int:
-        """Groups of lanes, which share out K in the operands and the rows in the result."""
+        """Counts the lane groups, which divide K in the operands and the rows in the result."""
         return WAVE // self.columns
 
     @property
     def depth(self) -> int:
-        """Numbers of each operand in one lane."""
+        """Counts the numbers of each operand in one lane."""
         return self.k // self.groups
 
     @property
     def results(self) -> int:
-        """Elements of D in one lane."""
+        """Counts the elements of D in one lane."""
         return self.m // self.groups
 
     @property
     def result_run(self) -> int:
-        """Neighbouring rows of D in one lane."""
+        """Counts the neighbouring rows of D in one lane."""
         return 1 if self.accumulator is F64 else 4
 
     def k_axis(self, run: int) -> Axis:
-        """K, dealt out to the lane groups `run` numbers at a time."""
+        """Distributes K over the lane groups, `run` numbers at a time."""
         return Axis.of(registers(run), threads(self.groups, self.columns))
 
     def native_run(self, bits: int) -> int:
-        """The hardware's own dealing: a lane's numbers are neighbours, up to 16 bytes of 8-bit."""
+        """Counts a lane's neighbours along K in hardware: all its numbers, or 16 of 8 bits."""
         return min(self.depth, 16) if bits == 8 else self.depth
 
     def operand(self, index: int, bits: int | None = None) -> Distribution:
-        """X (0) or Y (1), with K last."""
+        """Gives the distribution of X (0) or Y (1), with K last."""
         extent = (self.m, self.columns)[index]
         k = self.k_axis(self.native_run(bits or _BITS.get(self.kinds[index], 8)))
         return Distribution((extent, self.k), (Axis.of(threads(extent, 1)), k), WAVE)
 
     def scale(self, index: int) -> Distribution:
-        """The MX scales of X (0) or Y (1)."""
+        """Gives the distribution of the MX scales of X (0) or Y (1)."""
         rows = self.operand(index)
         shape = (rows.shape[0], self.k // SCALE_BLOCK)
         return Distribution(shape, (rows.axes[0], self.k_axis(1)), WAVE)
@@ -102,13 +102,13 @@ class Instruction:
         )
 
     def cycles_on(self, arch: Arch, *formats: Format) -> int:
-        """The f8f6f4 forms take half the time when no operand has 8 bits."""
+        """Gives its cycles. The f8f6f4 forms take half as many when no operand has 8 bits."""
         narrow = bool(formats) and max(f.bits for f in formats) < 8
         return self.cycles[arch.name] // (2 if narrow else 1)
 
     @property
     def c_types(self) -> tuple[tuple[str, int], tuple[str, int]]:
-        """The element type and the length of the builtin's operands, and of its accumulator."""
+        """Gives the element type and length of the builtin's operands, and of its accumulator."""
         kind = self.kinds[0]
         if kind in _C_TYPES:
             operand = (_C_TYPES[kind], self.depth)
@@ -120,7 +120,7 @@ class Instruction:
 
 
 def _mfma(name: str, builtin: str, *cycles: int) -> Instruction:
-    """From a mnemonic such as `f32_16x16x32_fp8_bf8`, and its cycles on each chip (0: absent)."""
+    """Parses a mnemonic such as `f32_16x16x32_fp8_bf8`. `cycles` is by chip, and 0 if absent."""
     scaled = name.startswith("scale_")
     result, shape, *kinds = name.removeprefix("scale_").split("_")
     blocks = int(kinds.pop(0)[:-1]) if kinds and kinds[0] == "16b" else 1

@@ -1,4 +1,4 @@
-"""`MatrixCoreIntrinEmitter`: a tiling's layouts and code, for `GemmMFMA` and for use by hand."""
+"""`MatrixCoreIntrinEmitter` gives a tiling's layouts and code, to `GemmMFMA` or to a kernel."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class MatrixCoreIntrinEmitter:
     """
 
     _tiling: Tiling
-    """Of one slice of K."""
+    """The tiling of one slice of K."""
     chunk: int
     k_pack: int
     thread_var: Index | None
@@ -61,7 +61,7 @@ class MatrixCoreIntrinEmitter:
         a_preshuffle: bool | None = False,
         b_preshuffle: bool | None = False,
     ) -> None:
-        """`a_preshuffle` and `b_preshuffle` are accepted, but a buffer's rank decides that."""
+        """Ignores `a_preshuffle` and `b_preshuffle`, since a buffer's rank decides that."""
         arch = _arch_of(target)
         formats = (format_of("A", str(a_dtype), arch), format_of("B", str(b_dtype), arch))
         waves, tile = (block_row_warps, block_col_warps), (warp_row_tiles, warp_col_tiles)
@@ -101,7 +101,7 @@ class MatrixCoreIntrinEmitter:
 
     @classmethod
     def for_tiling(cls, tiling: Tiling, thread: Index | None = None) -> MatrixCoreIntrinEmitter:
-        """The emitter of a planned GEMM, whose one slice is all of K."""
+        """Makes the emitter of a planned GEMM, whose one slice is all of K."""
         emitter = cls.__new__(cls)
         vars(emitter).update(_tiling=tiling, chunk=tiling.problem.k, k_pack=1, thread_var=thread)
         return emitter
@@ -130,7 +130,7 @@ class MatrixCoreIntrinEmitter:
 
     @property
     def local_size_a(self) -> int:
-        """Elements in a lane for one block and `micro_size_k` of K."""
+        """Counts a lane's elements of one block and `micro_size_k` of K."""
         return self.micro_size_k // self._tiling.instructions[0].groups
 
     local_size_b = local_size_a
@@ -140,7 +140,7 @@ class MatrixCoreIntrinEmitter:
         return self._tiling.instructions[0].results
 
     def get_thread_binding(self) -> Index:
-        """`thread_var`, or else the thread index of the enclosing `T.Kernel`."""
+        """Gives `thread_var`, or else the thread index of the enclosing `T.Kernel`."""
         if self.thread_var is not None:
             return self.thread_var
         frame = T.KernelLaunchFrame.Current()
@@ -151,7 +151,7 @@ class MatrixCoreIntrinEmitter:
         return frame.get_thread_binding()
 
     def get_store_index_map(self, inverse: bool = False) -> tirx.IndexMap:
-        """(lane, register) to (row, column) within one instruction's C, or the other way."""
+        """Maps (lane, register) to (row, column) within one instruction's C, or the other way."""
         block = self._tiling.instructions[0].result().transposed(self._tiling.swapped)
 
         def forward(lane: Index, register: Index) -> list[Index]:
@@ -163,7 +163,7 @@ class MatrixCoreIntrinEmitter:
         return tirx.IndexMap.from_func(backward if inverse else forward, index_dtype="int32")
 
     def make_mfma_load_layout(self, local_buf: tirx.Buffer, matrix: str = "A") -> Fragment:
-        """The layout in which `mfma` takes a fragment as A or B, or as their MX scales."""
+        """Gives the layout in which `mfma` takes a fragment as A or B, or as their MX scales."""
         if matrix not in (roles := self._tiling.problem.roles):
             raise ValueError(
                 f"matrix is {matrix!r}: use 'A' or 'B', or make_mfma_store_layout for C"
@@ -171,7 +171,7 @@ class MatrixCoreIntrinEmitter:
         return to_fragment(self._operand(roles.index(matrix), local_buf), ir.shape_of(local_buf))
 
     def make_mfma_store_layout(self, local_buf: tirx.Buffer) -> Fragment:
-        """The layout in which `mfma` leaves a fragment as C."""
+        """Gives the layout in which `mfma` leaves a fragment as C."""
         c, shape = self._tiling.c, ir.shape_of(local_buf)
         if shape not in (c.shape, c.padded_shape):
             raise ValueError(f"{local_buf.name} has shape {shape}, but this block's C is {c.shape}")
@@ -186,7 +186,7 @@ class MatrixCoreIntrinEmitter:
         pid_m: Index | None = None,
         pid_n: Index | None = None,
     ) -> None:
-        """Load slice `ki` of chunk `rk` of A. With `pid_m`, that block's rows of a whole matrix."""
+        """Loads slice `ki` of chunk `rk` of A. `pid_m` picks a block of a whole matrix."""
         self._load(0, A_local_buf, A_shared_buf, ki, rk, pid_m)
 
     def ldmatrix_b(
@@ -198,7 +198,7 @@ class MatrixCoreIntrinEmitter:
         pid_m: Index | None = None,
         pid_n: Index | None = None,
     ) -> None:
-        """Load slice `ki` of chunk `rk` of B. With `pid_n`, that block's part of a whole matrix."""
+        """Loads slice `ki` of chunk `rk` of B. `pid_n` picks a block of a whole matrix."""
         self._load(1, B_local_buf, B_shared_buf, ki, rk, pid_n)
 
     def mfma(
@@ -208,7 +208,7 @@ class MatrixCoreIntrinEmitter:
         C_local_buf: tirx.Buffer,
         k_inner: Index | None = 0,
     ) -> None:
-        """Multiply one slice of K. `k_inner` picks the slice of an operand that is a fragment."""
+        """Multiplies one slice of K. `k_inner` picks the slice of an operand that is a fragment."""
         sources = []
         for side, buffer in enumerate((A_local_buf, B_local_buf)):
             one_slice = self._tiling.operand(side)
@@ -226,7 +226,7 @@ class MatrixCoreIntrinEmitter:
         c: tirx.Buffer,
         arrange: nest.Arrangement = nest.Nest.in_order,
     ) -> tirx.Stmt:
-        """The LDS reads and the MFMAs of one slice of K, in the order that `arrange` gives them."""
+        """Emits the LDS reads and the MFMAs of one slice of K, in the order of `arrange`."""
         return nest.multiply(self._tiling, sources, c, self.get_thread_binding(), arrange)
 
     def stmatrix(
@@ -236,7 +236,7 @@ class MatrixCoreIntrinEmitter:
         pid_m: Index | None = None,
         pid_n: Index | None = None,
     ) -> None:
-        """Store C to a matrix, or to [M / 16, N / 16, 16, 16]; at a block's place if given."""
+        """Stores C to a matrix, or to [M / 16, N / 16, 16, 16]; at a block's place if given."""
         c = self._tiling.c
         corner = [_start(c.shape[0], pid_m), _start(c.shape[1], pid_n)]
         self._move(c, _checked(C_local_buf, c), C_buf, corner, store=True)
@@ -274,7 +274,7 @@ class MatrixCoreIntrinEmitter:
         *,
         store: bool,
     ) -> None:
-        """The memory's layout is not known yet, so this is left to TileLang's vectoriser."""
+        """Copies in plain loops for TileLang to vectorise, as the memory has no layout yet."""
         region = to_buffer_region(memory)
         origin = [r.min for r in region.region]
         in_blocks = len(origin) >= 4 and not all(ir.is_one(r.extent) for r in region.region[-4:-2])
@@ -303,14 +303,14 @@ def _arch_of(target: Any) -> Arch:
 
 
 def _portable_k(bits: int) -> int:
-    """The K of gfx942's 16×16 instruction for operands of this width."""
+    """Gives the K of gfx942's 16×16 instruction for operands of this width."""
     return {8: 32, 16: 16}.get(bits, 4)
 
 
 def _contiguous_waves(
     instruction: Instruction, waves: tuple[int, int], tile: tuple[int, int], m_first: bool
 ) -> Distribution:
-    """C, when each wave owns one rectangle of it."""
+    """Distributes C so that each wave owns one rectangle of it."""
     block = instruction.result().transposed()
     strides = (waves[1], 1) if m_first else (1, waves[0])
     axes = tuple(

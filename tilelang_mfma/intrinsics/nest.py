@@ -1,4 +1,4 @@
-"""The one loop nest of all four dataflows: an operand is in registers, or is read into them."""
+"""Emits a GEMM's LDS reads and MFMAs. One loop nest serves operands in LDS and in registers."""
 
 from __future__ import annotations
 
@@ -15,14 +15,14 @@ from tvm import tirx
 from tilelang_mfma.arch import LDS_LATENCY
 from tilelang_mfma.device import helpers, ir
 from tilelang_mfma.device.formats import F16, SCALE_BLOCK
-from tilelang_mfma.intrinsics.catalogue import INSTRUCTIONS, MIXED, Instruction
+from tilelang_mfma.intrinsics.catalogue import BY_NAME, INSTRUCTIONS, MIXED, Instruction
 from tilelang_mfma.intrinsics.tiling import KStep, Mfma, Problem, Tiling
 from tilelang_mfma.intrinsics.transfer import Transfer, Window
 from tilelang_mfma.layout.distribution import Distribution, Index
 from tilelang_mfma.layout.moves import Move, Pattern
 
-_LOOKAHEAD = 8
-"""Instructions by which a read goes ahead of its first use."""
+_LOOKAHEAD = LDS_LATENCY // BY_NAME["f32_16x16x16_f16"].cycles["gfx942"]
+"""MFMAs by which a read goes ahead of its first use: so many typical ones cover its latency."""
 
 
 def _wrapper(instruction: Instruction) -> helpers.Helper:
@@ -39,7 +39,7 @@ _WRAPPERS = {instruction: _wrapper(instruction) for instruction in INSTRUCTIONS}
 
 @dataclass(frozen=True, eq=False)
 class InRegisters:
-    """An operand in registers. Its part of K starts `start` registers along that axis."""
+    """Locates an operand in registers. Its part of K starts `start` registers along that axis."""
 
     buffer: tirx.Buffer
     distribution: Distribution
@@ -53,7 +53,7 @@ OperandSlice = tuple[int, KStep, int]
 
 @dataclass(frozen=True, eq=False)
 class Read:
-    """One LDS instruction, and the numbers of the products that need it."""
+    """Describes one LDS read. `users` numbers the MFMAs that need it."""
 
     operand: int
     transfer: Transfer
@@ -67,7 +67,7 @@ class Read:
 
 @dataclass(frozen=True, eq=False)
 class Packing:
-    """Brings narrow elements that were read apart into the words that these products take."""
+    """Packs narrow elements from separate reads into the words that the MFMAs `users` take."""
 
     operand: int
     words: tirx.Buffer
@@ -77,30 +77,30 @@ class Packing:
 
 @dataclass(frozen=True, eq=False)
 class MfmaCode:
-    """One MFMA."""
+    """Holds one MFMA's statement, and the registers that it touches."""
 
     code: tirx.Stmt
     operands: Sequence[tuple[tirx.Buffer, Sequence[int]]]
     """The registers that it multiplies, but for those that reads fill."""
     result: tuple[tirx.Buffer, range]
     masks: bool
-    """Whether it first zeroes a part of its operands, for itself and for later products."""
+    """Whether it first zeroes a part of its operands, for itself and for later MFMAs."""
 
 
 class Nest:
-    """A GEMM as loose statements, for the caller to put in order: `reads` and `products`."""
+    """Offers a GEMM as separate statements, `reads` and `mfmas`, for the caller to schedule."""
 
     def __init__(
         self, tiling: Tiling, sources: Sequence[Source], c: tirx.Buffer, thread: Index
     ) -> None:
         self.tiling, self._c, self._thread = tiling, c, thread
         self._used = cache(self._count_used)
-        self._held: dict[tuple[int, int], InRegisters] = {}
+        self._operands: dict[tuple[int, int], InRegisters] = {}
         self._transfers: dict[tuple[int, int], Transfer] = {}
-        """By operand and segment of K."""
+        """Both are keyed by operand and segment of K."""
         for (operand, source), segment in product(enumerate(sources), range(len(tiling.segments))):
-            held = self._stage(operand, segment, source) if isinstance(source, Window) else source
-            self._held[operand, segment] = held
+            found = self._stage(operand, segment, source) if isinstance(source, Window) else source
+            self._operands[operand, segment] = found
         self._packed: dict[OperandSlice, tirx.Buffer] = {}
         self._users: dict[OperandSlice, list[int]] = {}
         for number, mfma in enumerate(tiling.mfmas()):
@@ -109,30 +109,30 @@ class Nest:
 
     @property
     def staged(self) -> dict[Transfer, tirx.Buffer]:
-        """The registers that each transfer fills."""
-        return {transfer: self._held[key].buffer for key, transfer in self._transfers.items()}
+        """Maps each transfer to the registers that it fills."""
+        return {transfer: self._operands[key].buffer for key, transfer in self._transfers.items()}
 
     def share(self, staged: Mapping[Transfer, tirx.Buffer]) -> None:
-        """Take these in place of its own transfers that do the same. It must come before use."""
+        """Reuses these transfers in place of equal ones of its own. Call it before all else."""
         for (key, own), (other, registers) in product(self._transfers.items(), staged.items()):
             if own.is_like(other):
                 self._transfers[key] = other
-                self._held[key] = replace(self._held[key], buffer=registers)
+                self._operands[key] = replace(self._operands[key], buffer=registers)
 
     def pack_apart(self) -> Iterator[Packing]:
-        """Take out of the products what can be packed ahead of them. It must come before use."""
+        """Moves operand packing out of the MFMAs, to be scheduled apart. Call it before `mfmas`."""
         for part in filter(self._is_packable, self._users):
             operand, step, _ = part
-            held, count = self._held[operand, step.segment].buffer, step.instruction.depth
+            array, count = self._operands[operand, step.segment].buffer, step.instruction.depth
             register, stride = self._place(*part, step.position)
             moves = self._transfers[operand, step.segment].moves
             if any(move.count > 1 and move.stride != stride for move in moves):
-                words = self._packed[part] = ir.array(f"{held.name}_packed", count, held.dtype)
-                pack = helpers.PACK[helpers.register_slice(ir.element_size(held), count, stride)]
-                yield Packing(operand, words, pack(words, held, register), self._users[part])
+                words = self._packed[part] = ir.array(f"{array.name}_packed", count, array.dtype)
+                pack = helpers.PACK[helpers.register_slice(ir.element_size(array), count, stride)]
+                yield Packing(operand, words, pack(words, array, register), self._users[part])
 
     def _is_packable(self, part: OperandSlice) -> bool:
-        """Whether it is read from LDS, a narrow number to an element, and multiplied as it is."""
+        """Tells whether it is read from LDS, has 8 or 16 bits, and is multiplied unchanged."""
         (operand, step, _), problem = part, self.tiling.problem
         return (
             operand < 2
@@ -150,7 +150,7 @@ class Nest:
             parts = self._parts(mfma)
             masks = [m for p in parts if self._users[p][0] == number for m in self._masks(*p)]
             operands = [
-                (self._held[key].buffer, self._registers(*part))
+                (self._operands[key].buffer, self._registers(*part))
                 for part in parts
                 if (key := (part[0], part[1].segment)) not in self._transfers
             ]
@@ -189,11 +189,11 @@ class Nest:
             for move in transfer.moves:
                 numbers = [n for r in move.registers for n in by_register.get((*key, r), ())]
                 if numbers:
-                    registers = self._held[key].buffer
+                    registers = self._operands[key].buffer
                     yield Read(key[0], transfer, move, registers, frozenset(numbers))
 
     def in_order(self) -> tirx.Stmt:
-        """The whole GEMM, each read a little ahead of its use."""
+        """Emits the whole GEMM, with each read a little ahead of its first use."""
         body = [tirx.AllocBuffer(registers) for registers in self.staged.values()]
         for transfer in self.staged:
             body += [transfer.declare(), transfer.compute_addresses()]
@@ -223,23 +223,23 @@ class Nest:
         return part.axes[operand].used(self.tiling.problem.stored(operand, part.extent))
 
     def _positions(self, operand: int, step: KStep) -> range:
-        """The step's registers along K, less those that are padding in every lane."""
+        """Lists the step's registers along K, less those that are padding in every lane."""
         stored = self.tiling.problem.stored
         end = stored(operand, step.position + step.instruction.depth)
         start = step.position // SCALE_BLOCK if operand >= 2 else stored(operand, step.position)
         return range(start, min(end, self._used(operand, step.segment)))
 
     def _place(self, operand: int, step: KStep, block: int, position: int) -> tuple[Index, int]:
-        """The register at this position along K, and the stride to the next one."""
-        held, k_dim = self._held[operand, step.segment], self.tiling.problem.k_dim(operand)
-        outer, k = held.distribution.strides[1 - k_dim], held.distribution.strides[k_dim]
-        return block * outer + (held.start + position) * k, k
+        """Gives the register at this position along K, and the stride to the next one."""
+        source, k_dim = self._operands[operand, step.segment], self.tiling.problem.k_dim(operand)
+        outer, k = source.distribution.strides[1 - k_dim], source.distribution.strides[k_dim]
+        return block * outer + (source.start + position) * k, k
 
     def _registers(self, operand: int, step: KStep, block: int) -> list[int]:
         return [self._place(operand, step, block, p)[0] for p in self._positions(operand, step)]
 
     def _masks(self, operand: int, step: KStep, block: int) -> Iterator[tirx.Stmt]:
-        """Zero what lies beyond K. Both sides need it, as zero times NaN is NaN."""
+        """Zeroes what lies beyond K. Both sides need it, as zero times NaN is NaN."""
         problem, segment = self.tiling.problem, self.tiling.segments[step.segment]
         axis, extent = segment.axes[operand], problem.stored(operand, segment.extent)
         if extent % axis.period == 0:
@@ -255,7 +255,7 @@ class Nest:
                 register, stride = self._place(operand, step, block, first)
                 part = helpers.register_slice(problem.size(operand), 1 + len(rest), stride)
                 keep = axis.coordinate(self._thread, first) < extent
-                buffer = self._held[operand, step.segment].buffer
+                buffer = self._operands[operand, step.segment].buffer
                 yield helpers.ZERO_UNLESS[part](buffer, register, keep)
 
     def _multiply(self, mfma: Mfma) -> tirx.Stmt:
@@ -267,24 +267,22 @@ class Nest:
         for side in sides:
             positions = self._positions(side, step)
             register, stride = self._place(side, step, mfma.blocks[side], positions.start)
-            array = self._held[side, step.segment].buffer
+            array = self._operands[side, step.segment].buffer
             if (words := self._packed.get((side, step, mfma.blocks[side]))) is not None:
                 array, register, stride = words, 0, 1
             part = helpers.register_slice(problem.size(side), len(positions), stride)
             types.append(_widened(part, problem, side))
             arguments += [array, register]
 
-        results = self._results(mfma)
-        types.append(
-            helpers.register_slice(instruction.accumulator.size, results.count, results.stride)
-        )
-        arguments += [self._c, results.register]
+        d = self._results(mfma)
+        types.append(helpers.register_slice(instruction.accumulator.size, d.count, d.stride))
+        arguments += [self._c, d.register]
 
         if MIXED in instruction.kinds:
             types += [problem.formats[side].selector for side in sides]
         if problem.scales_while_widening:
             block, position = mfma.blocks[problem.side(2)], self._positions(2, step).start
-            arguments += [self._held[2, 0].buffer, self._place(2, step, block, position)[0]]
+            arguments += [self._operands[2, 0].buffer, self._place(2, step, block, position)[0]]
         for operand in (side + 2 for side in sides if instruction.scaled):
             # Up to four neighbouring scales share a register, and the instruction picks the byte.
             run = min(tiling.segments[0].axes[operand].run(1), 4)
@@ -292,7 +290,7 @@ class Nest:
             register, stride = self._place(operand, step, mfma.blocks[operand - 2], word * run)
             count = min(run, self._used(operand, 0) - word * run)
             types += [helpers.register_slice(1, count, stride), byte]
-            arguments += [self._held[operand, 0].buffer, register]
+            arguments += [self._operands[operand, 0].buffer, register]
         types += [tiling.fills_agprs] * instruction.scaled
         return _WRAPPERS[instruction][tuple(types)](*arguments)
 
@@ -312,7 +310,7 @@ Arrangement = Callable[[Nest], tirx.Stmt]
 def multiply(
     tiling: Tiling, sources: Sequence[Source], c: tirx.Buffer, thread: Index, arrange: Arrangement
 ) -> tirx.Stmt:
-    """The whole GEMM: unrolled, or as a loop along K where that would be too long to compile."""
+    """Emits the whole GEMM: unrolled, or as a loop along K if that would compile too slowly."""
     problem, first = tiling.problem, tiling.segments[0]
     periods = (f.numbers(a.period) for f, a in zip(problem.formats, first.axes, strict=False))
     stride = lcm(tiling.instructions[0].k, *periods)

@@ -1,4 +1,4 @@
-"""Weights reordered once, so that a wave reads them straight into registers.
+"""Reorders weights once, so that a wave reads them straight into registers.
 
 Format version 1 stores a matrix of R rows (M of A, or N of B) by K as
 
@@ -26,13 +26,13 @@ VERSION = 1
 BLOCK_ROWS = 16
 BLOCK_SCALES = 8
 _SWAPPED = -3, -2
-"""A block's rows, and the blocks along K."""
+"""The axes that trade places: a block's rows, and the blocks along K."""
 
 
 def preshuffle(
     weight: torch.Tensor, *, k_dim: int = -1, version: int = 1, scales: bool = False
 ) -> torch.Tensor:
-    """Reorder the last two axes of `weight` for `a_preshuffled` or `b_preshuffled`.
+    """Reorders the last two axes of `weight` for `a_preshuffled` or `b_preshuffled`.
 
     `k_dim` says which of the two is K: -1 for A of [M, K] or B of [N, K], and -2 for their
     transposes. Leading axes, such as experts, are kept. `version` is the stored format's.
@@ -60,11 +60,11 @@ def preshuffle(
 
 
 def unshuffled(blocks: torch.Tensor) -> torch.Tensor:
-    """The matrix again, with its padding."""
+    """Undoes `preshuffle`, but keeps the padding."""
     return blocks.transpose(*_SWAPPED).flatten(-2).flatten(-3, -2)
 
 
 def blocked(indices: Sequence[Index], block: Sequence[int]) -> list[Index]:
-    """The four indices of a matrix's element, when it is stored in blocks of this shape."""
+    """Gives the four indices of a matrix's element, when it is stored in blocks of this shape."""
     (row, column), (rows, columns) = indices, block
     return [row // rows, column // columns, row % rows, column % columns]

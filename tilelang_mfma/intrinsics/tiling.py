@@ -1,12 +1,12 @@
-"""One GEMM cut into instructions: an immutable plan from which every layout and call follows.
+"""Cuts one GEMM into MFMAs: an immutable plan from which every layout and call follows.
 
 Operands are numbered A = 0 and B = 1, which are the two sides, and then their MX scales. Each has K
 and an outer axis, which is C's axis of its side's number. So nothing is written twice for B.
 
 The plan fixes C's distribution. One side enters the instruction as Y, whose rows are on the lanes
 just as D's columns are, so that side's outer axis is C's. The other enters as X; its outer axis is
-C's too, after the digits that D keeps in registers have moved onto the lanes. K may be dealt out in
-any order that both sides share, which is what lets a result feed the next GEMM where it lies.
+C's too, after the digits that D keeps in registers have moved onto the lanes. K may be spread in
+any order that both sides share, which lets an accumulator feed the next GEMM in place.
 
 K may have wave digits too. They are those that number C's replicas, which then hold partial sums.
 """
@@ -33,16 +33,17 @@ from tilelang_mfma.layout.distribution import (
 from tilelang_mfma.layout.moves import WIDEST
 
 _MOST_UNROLLED = 1024
+"""MFMAs in a wave, beyond which K becomes a loop. It guards compile time, and is not tuned."""
 
 
 def roles(scaled: Sequence[int]) -> tuple[str, ...]:
-    """The operands' names, given the sides that have scales."""
+    """Names the operands, given the sides that have scales."""
     return "A", "B", *(f"scale_{'ab'[side]}" for side in scaled)
 
 
 @dataclass(frozen=True)
 class Problem:
-    """C += A·B for one tile. `k` counts numbers, however they are packed."""
+    """Describes C += A·B for one tile. `k` counts numbers, however they are packed."""
 
     arch: Arch
     m: int
@@ -65,7 +66,7 @@ class Problem:
         return (self.m, self.n)[self.side(operand)]
 
     def stored(self, operand: int, count: int) -> int:
-        """Elements of the operand's buffer that go with `count` numbers along K."""
+        """Counts the elements of the operand's buffer that go with `count` numbers along K."""
         return self.formats[operand].stored(count) if operand < 2 else ceil_div(count, SCALE_BLOCK)
 
     def size(self, operand: int) -> int:
@@ -80,7 +81,7 @@ class Problem:
 
     @cached_property
     def multiplied_as(self) -> tuple[Format, Format]:
-        """What the instruction sees. f16 and bf16 hold every minifloat exactly."""
+        """Gives the formats that the MFMA takes. f16 and bf16 hold every minifloat exactly."""
         a, b = self.formats
         if any(i.takes(a, b, self.arch) for i in INSTRUCTIONS):
             return a, b
@@ -101,7 +102,7 @@ class Problem:
 
     @property
     def scales_while_widening(self) -> bool:
-        """Whether just one side has scales, and is widened to bf16, which has float32's range."""
+        """Tells whether just one side has scales, and is widened to bf16, with float32's range."""
         is_small = [bool(self.formats[side].minifloat) for side in self.scaled]
         return is_small == [True] and self.multiplied_as[0] is BF16
 
@@ -110,7 +111,7 @@ class Problem:
         return {F64: F64, I8: I32}.get(self.multiplied_as[0], F32)
 
     def instructions(self, swapped: bool) -> tuple[Instruction, ...]:
-        """Those that can do this product, the deepest first."""
+        """Lists the MFMAs that can multiply these operands, the longest K first."""
         x, y = self.multiplied_as[::-1] if swapped else self.multiplied_as
         found = (
             i
@@ -124,7 +125,7 @@ class Problem:
 
 @dataclass(frozen=True)
 class Segment:
-    """A stretch of K, in numbers, and how each operand's stored elements are dealt out along it."""
+    """Covers a stretch of K, in numbers. `axes` distributes each operand's elements along it."""
 
     start: int
     extent: int
@@ -133,7 +134,7 @@ class Segment:
 
 @dataclass(frozen=True)
 class KStep:
-    """One instruction's worth of K: each lane's numbers from `position` on, within a segment."""
+    """Covers one MFMA's worth of K: each lane's numbers from `position` on, within a segment."""
 
     instruction: Instruction
     segment: int
@@ -142,7 +143,7 @@ class KStep:
 
 @dataclass(frozen=True)
 class Mfma:
-    """One instruction, on block `blocks[0]` of A and block `blocks[1]` of B."""
+    """Multiplies block `blocks[0]` of A by block `blocks[1]` of B, for one step along K."""
 
     step: KStep
     blocks: tuple[int, int]
@@ -152,13 +153,13 @@ class Mfma:
 class Tiling:
     problem: Problem
     instructions: tuple[Instruction, ...]
-    """Of one M×N shape, the deepest first. The others serve tails of K."""
+    """MFMAs of one M×N shape, the longest K first. The others serve tails of K."""
     swapped: bool
-    """B is X and A is Y, so that a lane's results are neighbours along N."""
+    """Whether B is X and A is Y, so that a lane's results are neighbours along N."""
     c: Distribution
     segments: tuple[Segment, ...]
     interleave: int = 1
-    """This many blocks of X take turns element by element, so that a lane's rows are neighbours."""
+    """Blocks of X that are interleaved element by element, so that a lane's rows are neighbours."""
 
     @property
     def x_side(self) -> int:
@@ -166,7 +167,7 @@ class Tiling:
 
     @cached_property
     def outer_axes(self) -> tuple[Axis, Axis] | None:
-        """A's M axis and B's N axis, or None if the instruction cannot produce `c`."""
+        """Derives A's M axis and B's N axis, or None if the instruction cannot produce `c`."""
         instruction = self.instructions[0]
         x = _x_axis(self.c.axes[self.x_side], instruction, self.interleave)
         y = self.c.axes[1 - self.x_side]
@@ -180,7 +181,7 @@ class Tiling:
         return self.outer_axes[self.problem.side(operand)]
 
     def operand(self, operand: int, segment: int = 0) -> Distribution:
-        """How a segment of the operand lies in registers, with its axes in the buffer's order."""
+        """Gives the distribution of a segment of the operand, with axes in the buffer's order."""
         part, problem = self.segments[segment], self.problem
         shape = (problem.outer(operand), problem.stored(operand, part.extent))
         found = Distribution(shape, (self.outer_axis(operand), part.axes[operand]), self.c.threads)
@@ -188,7 +189,7 @@ class Tiling:
 
     @cached_property
     def blocks(self) -> tuple[int, int]:
-        """The blocks of A and of B that one wave multiplies."""
+        """Counts the blocks of A and of B that one wave multiplies."""
         problem = self.problem
         return self.outer_axis(0).used(problem.m), self.outer_axis(1).used(problem.n)
 
@@ -203,10 +204,11 @@ class Tiling:
 
     @cached_property
     def k_steps(self) -> tuple[KStep, ...]:
-        """A lone accumulator keeps to one opcode, on zero-extended operands, if that is as fast.
+        """Lists the steps along K. A lone accumulator keeps to one opcode, if that is as fast.
 
-        An MFMA must wait for an accumulator that another opcode wrote. Among several accumulators,
-        the others' MFMAs fill that wait, and the zeros' registers and moves would cost more.
+        Its tail is then zero-extended, since an MFMA must wait for an accumulator that another
+        opcode wrote. Among several accumulators, the others' MFMAs fill that wait, and the zeros'
+        registers and moves would cost more.
         """
         first, *rest = self._shallowest_k_steps
         if not rest or self.problem.arch.forwards_across_opcodes or self.blocks != (1, 1):
@@ -222,14 +224,16 @@ class Tiling:
 
     @cached_property
     def _shallowest_k_steps(self) -> tuple[KStep, ...]:
-        return tuple(step for index in range(len(self.segments)) for step in self._steps(index))
+        return tuple(
+            step for index in range(len(self.segments)) for step in self._steps_of_segment(index)
+        )
 
     @property
     def depth(self) -> int:
-        """Numbers along K that a lane fetches of each block."""
+        """Counts the numbers along K that a lane fetches of each block."""
         return sum(step.instruction.depth for step in self._shallowest_k_steps)
 
-    def _steps(self, index: int) -> Iterator[KStep]:
+    def _steps_of_segment(self, index: int) -> Iterator[KStep]:
         segment, formats = self.segments[index], self.problem.formats
         left = max(
             f.numbers(axis.used(f.stored(segment.extent)))
@@ -252,30 +256,30 @@ class Tiling:
 
     @property
     def cycles(self) -> int:
-        """Matrix-core cycles in each wave."""
+        """Counts the matrix-core cycles in each wave."""
         per_block = sum(self._cycles(step.instruction) for step in self._shallowest_k_steps)
         return per_block * self.blocks[0] * self.blocks[1]
 
     @property
     def fills_agprs(self) -> bool:
-        """Whether its sums alone would take every VGPR."""
+        """Tells whether the accumulators alone would take every VGPR."""
         return bool(self.c.registers * self.problem.accumulator.size >= BANK_BYTES * MAX_VGPRS)
 
     @property
     def is_long(self) -> bool:
-        """Whether a wave has so many instructions that K must become a loop."""
+        """Tells whether a wave has so many MFMAs that K must become a loop."""
         return len(self.k_steps) * self.blocks[0] * self.blocks[1] > _MOST_UNROLLED
 
     @property
     def multiply_adds(self) -> int:
-        """What all the waves compute, padding and replicas included."""
+        """Counts what all the waves compute, padding and replicas included."""
         first = self.instructions[0]
         depth = sum(step.instruction.k for step in self.k_steps)
         blocks = self.blocks[0] * self.blocks[1] * (self.c.threads // WAVE)
         return blocks * first.m * first.columns * depth
 
     def mfmas(self) -> list[Mfma]:
-        """Ordered to use up each loaded vector soon: the side with more blocks streams by."""
+        """Orders the MFMAs to free each loaded vector soon: the side with more blocks is outer."""
         streamed = int(self.blocks[1] > self.blocks[0])
         outer, inner = range(self.blocks[streamed]), range(self.blocks[1 - streamed])
         return [
@@ -285,22 +289,22 @@ class Tiling:
         ]
 
     def _vector(self, step: KStep) -> tuple[int, int]:
-        """Steps with the same value share a 128-bit read."""
+        """Gives one key to the steps that share a 128-bit read."""
         return step.segment, step.position * self.problem.formats[0].bits // (8 * WIDEST)
 
     def result_position(self, block: int) -> int:
-        """Where along C's axis a lane's first result for this block of X is."""
+        """Finds a lane's first register along C's axis for this block of X."""
         group, turn = divmod(block, self.interleave)
         return group * self.interleave * self.instructions[0].results + turn
 
     def with_k(self, extent: int) -> Tiling:
-        """The same tiling of a shorter K."""
+        """Gives the same tiling for a shorter K."""
         segment = replace(self.segments[0], extent=extent)
         return replace(self, problem=replace(self.problem, k=extent), segments=(segment,))
 
 
 def keeps_hardware_order(problem: Problem, instruction: Instruction) -> bool:
-    """Whether scales or unequal widths tie the order of K to the hardware's own."""
+    """Tells whether scales or unequal widths tie the order of K to the hardware's own."""
     a, b = problem.formats
     return instruction.kinds[0] == MIXED and (
         a.bits != b.bits or (instruction.scaled and a.bits == 8)
@@ -310,7 +314,7 @@ def keeps_hardware_order(problem: Problem, instruction: Instruction) -> bool:
 def deal_k(
     problem: Problem, instruction: Instruction, run: int, waves: Sequence[Digit] = ()
 ) -> tuple[Axis, ...]:
-    """Each operand's K axis when a lane takes `run` numbers at a time, and `waves` take turns."""
+    """Distributes each operand's K: `run` numbers to a lane at a time, and then over `waves`."""
     fixed = keeps_hardware_order(problem, instruction)
     runs = [f.stored(instruction.native_run(f.bits) if fixed else run) for f in problem.formats]
     runs += [1 if fixed else run // SCALE_BLOCK] * len(problem.scaled)
@@ -325,7 +329,7 @@ def deal_k(
 
 
 def _x_axis(c_axis: Axis, instruction: Instruction, interleave: int) -> Axis | None:
-    """Move onto X's lanes the digits of C's axis that number the rows of one instruction."""
+    """Moves onto X's lanes the digits of C's axis that number the rows of one instruction."""
     run, groups = instruction.result_run, instruction.groups
     if instruction.result().axes[0].run(instruction.m) == 1:  # Groups first, then registers.
         group_stride, results = 1, [threads(instruction.results, groups)]

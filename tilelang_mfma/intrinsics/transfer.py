@@ -1,4 +1,4 @@
-"""TIR that moves a distributed tile between LDS and registers."""
+"""Emits the TIR that moves a distributed tile between LDS and registers."""
 
 from __future__ import annotations
 
@@ -16,12 +16,12 @@ from tilelang_mfma.layout.moves import Move, Pattern, find_moves
 from tilelang_mfma.layout.tir import as_expr
 
 _MOST_ADDRESSES = 1 << 23
-"""A slice that could start in so many places that this is exceeded moves element by element."""
+"""Guards compile time: with more offsets to tabulate (32 MiB of int32), elements move singly."""
 
 
 @dataclass(frozen=True, eq=False)
 class Window:
-    """The part of an LDS buffer that starts at `origin` and runs along the last two axes."""
+    """Views the part of an LDS buffer that starts at `origin` and runs along the last two axes."""
 
     buffer: tirx.Buffer
     origin: tuple[Index, ...]
@@ -29,7 +29,7 @@ class Window:
     """The buffer's layout: from indices to the offset in elements."""
 
     def moved(self, dim: int, distance: Index) -> Window:
-        """Along the rows (0) or the columns (1)."""
+        """Shifts the origin along the rows (0) or the columns (1)."""
         origin = list(self.origin)
         origin[dim - 2] = origin[dim - 2] + distance
         return replace(self, origin=tuple(origin))
@@ -38,7 +38,7 @@ class Window:
         return self.offset(*origin[:-2], origin[-2] + row, origin[-1] + column)
 
     def starts(self, shape: Sequence[int]) -> list[range]:
-        """For each axis, every value that the origin of a part of this `shape` could have."""
+        """Lists, for each axis, every value that the origin of a part of this shape could have."""
         extents = [1] * (len(self.origin) - 2) + list(shape)
         return [
             possible_values(start, int(whole) - extent)
@@ -55,7 +55,7 @@ def possible_values(start: Index, highest: int) -> range:
 
 
 class Transfer:
-    """The moves between a window and registers, and their addresses.
+    """Plans the moves between a window and registers, and their addresses.
 
     Moves whose addresses differ by a constant in every thread share one address register, and the
     constant becomes the instruction's offset.
@@ -102,7 +102,7 @@ class Transfer:
         return tirx.AllocBuffer(self._bases)
 
     def compute_addresses(self) -> tirx.Stmt:
-        """Work out the addresses. It must come before the moves."""
+        """Sets the address registers. This must come before the moves."""
         window = self._window
         origin = [tirx.Cast("int32", as_expr(start)) for start in window.origin]
         places = (self._pattern.element(*move.source(self._thread)) for move in self._leaders)
@@ -111,7 +111,7 @@ class Transfer:
         def address(place: Sequence[Index]) -> tirx.PrimExpr:
             if self._reference is None:
                 return start + window.at(origin, *place) * self._size
-            # The thread's part is then the same on every trip of a loop, and is worked out once.
+            # The thread's part is then loop-invariant, and is computed once.
             shift = window.at(origin, 0, 0) - window.at(self._reference, 0, 0)
             own = start + window.at(self._reference, *place) * self._size
             return helpers.MOVED.value("int32", own, shift * self._size)
@@ -121,7 +121,7 @@ class Transfer:
         )
 
     def make_opaque(self) -> tirx.Stmt:
-        """Keep the compiler from redoing the last addition of `aim` on every trip of a loop."""
+        """Makes the addresses opaque VGPRs, or LLVM redoes their last addition in the loop."""
         bases = self._bases
         return ir.loop(
             len(self._leaders),
@@ -129,7 +129,7 @@ class Transfer:
         )
 
     def is_like(self, other: Transfer) -> bool:
-        """Whether both move the same elements of one tile, in the same threads and registers."""
+        """Tells whether both move the same elements of a tile, in the same threads and registers."""
         return bool(
             self.buffer.same_as(other.buffer)
             and self._pattern == other._pattern
@@ -138,7 +138,7 @@ class Transfer:
         )
 
     def read(self, move: Move, registers: tirx.Buffer, shift: Index = 0) -> tirx.Stmt:
-        """`shift` bytes beyond where it was aimed."""
+        """Reads one move, `shift` bytes beyond its computed address."""
         helper = helpers.LDS_READ_TRANSPOSED if move.transposed else helpers.LDS_READ
         return self._call(helper, move, registers, shift)
 

@@ -1,1 +1,1 @@
-"""Index algebra: who holds an element, where it lies in LDS, and what reaching it costs."""
+"""Index algebra: which thread holds an element, where it lies in LDS, and what an access costs."""

@@ -1,4 +1,4 @@
-"""What an LDS instruction costs, from the addresses of its lanes."""
+"""Counts the bank conflicts of LDS instructions, from the addresses of their lanes."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ from tilelang_mfma.arch import BANK_BYTES, Arch, LdsPhases
 
 @dataclass(frozen=True, eq=False)
 class LdsAccess:
-    """LDS instructions of one kind: the byte `addresses` of [instruction, lane]."""
+    """Holds the byte `addresses`, by [instruction, lane], of LDS instructions of one kind."""
 
     addresses: np.ndarray
     width: int
     write: bool = False
 
     def cut(self, width: int) -> LdsAccess:
-        """The same bytes, by instructions that are no wider."""
+        """Splits each instruction into ones of at most `width` bytes."""
         parts = [self.addresses + start for start in range(0, self.width, width)]
         return LdsAccess(np.vstack(parts), min(self.width, width), self.write)
 
@@ -26,13 +26,13 @@ class LdsAccess:
         return (arch.lds_writes if self.write else arch.lds_reads)[max(self.width, BANK_BYTES)]
 
     def dwords(self, arch: Arch) -> np.ndarray:
-        """The dwords that are wanted together, one row for each instruction and lane group."""
+        """Lists the dwords that are accessed at once: a row for each instruction and lane group."""
         first = self.addresses[:, np.array(self.phases(arch).groups)] // BANK_BYTES
         dwords = first[..., None] + np.arange(max(self.width // BANK_BYTES, 1))
         return dwords.reshape(first.shape[0] * first.shape[1], -1)
 
     def conflicts(self, arch: Arch) -> int:
-        """Cycles beyond the one that each lane group takes at best."""
+        """Counts the cycles lost to bank conflicts. Without any, a lane group takes one cycle."""
         banks = self.phases(arch).banks
         return sum(
             int(np.bincount(np.unique(group) % banks).max()) - 1 for group in self.dwords(arch)

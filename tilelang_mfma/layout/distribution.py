@@ -1,4 +1,4 @@
-"""Which thread and which register hold each element of a tile.
+"""Describes which thread and which register hold each element of a tile.
 
 A coordinate along one axis is a number in mixed radix. Each digit comes either from the thread's
 number or from the register's. The N axis of a 16×16 accumulator, on two waves, is
@@ -35,7 +35,7 @@ def ceil_div(value: int, unit: int) -> int:
 
 @dataclass(frozen=True)
 class Digit:
-    """`thread // stride % size`, or the next digit of the register count if `stride` is 0."""
+    """Stands for `thread // stride % size`, or for a register's next digit if `stride` is 0."""
 
     size: int
     stride: int = 0
@@ -51,7 +51,7 @@ def threads(size: int, stride: int) -> Digit:
 
 @dataclass(frozen=True)
 class Axis:
-    """Digits from the least significant up. Build one with `of`, which makes equal axes equal."""
+    """Lists digits from the least significant up. Build one with `of`, which normalises them."""
 
     digits: tuple[Digit, ...] = ()
 
@@ -71,7 +71,7 @@ class Axis:
 
     @cached_property
     def period(self) -> int:
-        """The threads' pattern repeats after this many elements."""
+        """Counts the elements after which the threads' pattern repeats."""
         return prod(digit.size for digit in self.digits)
 
     @cached_property
@@ -80,19 +80,19 @@ class Axis:
 
     @cached_property
     def width(self) -> int:
-        """The threads that share out this axis."""
+        """Counts the threads that this axis is spread over."""
         return prod(digit.size for digit in self.thread_digits)
 
     def count(self, extent: int) -> int:
-        """Registers that each thread needs along this axis, padding included."""
+        """Counts the registers that each thread needs along this axis, padding included."""
         return ceil_div(extent, self.period) * self.period // self.width
 
     def used(self, extent: int) -> int:
-        """The leading registers that hold an element in at least one thread."""
+        """Counts the leading registers that hold an element in at least one thread."""
         return sum(self.coordinate(0, r) < extent for r in range(self.count(extent)))
 
     def run(self, extent: int) -> int:
-        """How many neighbouring elements one thread holds."""
+        """Counts the neighbouring elements that one thread holds."""
         if not self.digits:
             return extent
         return 1 if self.digits[0].stride else self.digits[0].size
@@ -109,7 +109,7 @@ class Axis:
         return total + register * place
 
     def locate(self, coordinate: Index) -> tuple[Index, Index]:
-        """The inverse of `coordinate`: this axis's share of the thread number, and the register."""
+        """Inverts `coordinate`: gives this axis's part of the thread number, and the register."""
         thread, register, place = 0, 0, 1
         for digit in self.digits:
             value, coordinate = coordinate % digit.size, coordinate // digit.size
@@ -121,7 +121,7 @@ class Axis:
         return thread, register + coordinate * place
 
     def part(self, divisor: int, modulus: int = 0) -> Axis | None:
-        """The axis of `coordinate // divisor % modulus`, or None if that cuts a digit unevenly."""
+        """Gives the axis of `coordinate // divisor % modulus`, or None if that splits unevenly."""
         high = list(self.digits)
         while high and divisor % high[0].size == 0:
             divisor //= high.pop(0).size
@@ -142,7 +142,7 @@ class Axis:
         return Axis.of(*digits)
 
     def split(self, stride: int) -> Iterator[Digit]:
-        """The digits, with the one that straddles thread `stride` cut in two there."""
+        """Yields the digits, with the one that straddles thread `stride` cut in two there."""
         for digit in self.digits:
             if 0 < digit.stride < stride < digit.stride * digit.size:
                 low = stride // digit.stride
@@ -154,7 +154,7 @@ class Axis:
 
 @dataclass(frozen=True)
 class Distribution:
-    """A tile spread over the registers of `threads` threads."""
+    """Spreads a tile over the registers of `threads` threads."""
 
     shape: tuple[int, ...]
     axes: tuple[Axis, ...]
@@ -170,7 +170,7 @@ class Distribution:
 
     @property
     def registers(self) -> int:
-        """Elements in each thread."""
+        """Counts the elements in each thread."""
         return prod(self.counts)
 
     @property
@@ -179,14 +179,14 @@ class Distribution:
 
     @cached_property
     def order(self) -> tuple[int, ...]:
-        """Axes from the slowest in registers to the fastest, which has the longest run."""
+        """Orders the axes from the slowest in registers to the fastest: that of the longest run."""
         rank = range(len(self.shape))
         minor = max(rank, key=lambda i: (self.axes[i].run(self.shape[i]), i), default=None)
         return tuple(sorted(rank, key=lambda i: i == minor))
 
     @cached_property
     def strides(self) -> tuple[int, ...]:
-        """Registers between a thread's successive elements along each axis."""
+        """Gives the step in registers between a thread's successive elements along each axis."""
         return tuple(
             prod(self.counts[j] for j in self.order[self.order.index(i) + 1 :])
             for i in range(len(self.shape))
@@ -201,7 +201,7 @@ class Distribution:
         return prod(digit.size for digit in self.replica_digits)
 
     def register(self, positions: Sequence[Index]) -> Index:
-        """The register at these positions along each axis."""
+        """Finds the register at these positions along each axis."""
         return sum(p * stride for p, stride in zip(positions, self.strides, strict=True))
 
     def coordinates(self, thread: Index, register: Index) -> tuple[Index, ...]:
@@ -211,7 +211,7 @@ class Distribution:
         )
 
     def locate(self, coordinates: Sequence[Index], replica: Index = 0) -> tuple[Index, Index]:
-        """The inverse of `coordinates`: the thread and the register."""
+        """Inverts `coordinates`: gives the thread and the register."""
         parts = [axis.locate(c) for axis, c in zip(self.axes, coordinates, strict=True)]
         thread = sum(part[0] for part in parts)
         for digit in self.replica_digits:
@@ -219,11 +219,11 @@ class Distribution:
         return thread, self.register([part[1] for part in parts])
 
     def is_original(self, thread: Index) -> list[Index]:
-        """Conditions that hold in just one of each set of replicas."""
+        """Lists conditions that hold in just one thread of each set of replicas."""
         return [thread % (d.stride * d.size) < d.stride for d in self.replica_digits]
 
     def without(self, dims: Collection[int]) -> Distribution:
-        """With these axes cut down to one element, which all of their threads hold."""
+        """Reduces these axes to one element, which all of their threads then hold."""
         shape = tuple(1 if i in dims else n for i, n in enumerate(self.shape))
         axes = tuple(Axis() if i in dims else axis for i, axis in enumerate(self.axes))
         return Distribution(shape, axes, self.threads)
@@ -233,7 +233,7 @@ class Distribution:
 
 
 def unused_digits(axes: Sequence[Axis], count: int) -> tuple[Digit, ...] | None:
-    """The digits of a thread number below `count` that `axes` leave free; None if they clash."""
+    """Finds the digits of a thread number below `count` that no axis uses; None if axes clash."""
     free, place = [], 1
     used = sorted((d for axis in axes for d in axis.thread_digits), key=lambda d: d.stride)
     for digit in (*used, threads(1, count)):
@@ -246,7 +246,7 @@ def unused_digits(axes: Sequence[Axis], count: int) -> tuple[Digit, ...] | None:
 
 
 def fit_axis(thread_of: np.ndarray) -> Axis | None:
-    """The axis that gives coordinate i to thread `thread_of[i]`, if there is one."""
+    """Finds the axis that gives coordinate i to thread `thread_of[i]`, if there is one."""
     digits, rest = [], thread_of
     while len(rest) > 1:
         stride = int(rest[1])

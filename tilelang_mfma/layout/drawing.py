@@ -1,8 +1,8 @@
-"""Draws grids of labelled cells. What the cells mean is the caller's business.
+"""Draws grids of labelled cells, whose meaning the caller gives.
 
 A grid too large to label is drawn twice: whole, in colour alone, and a viewport of it with labels.
-Lengths are in inches. Labels are outlines stamped from one path a character, because a matplotlib
-`Text` for each cell takes seconds.
+Labels are outlines stamped from one path a character, because a matplotlib `Text` for each cell
+takes seconds. Lengths are in inches, and affect only the pictures' looks.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ Viewport = tuple[range, range]
 INK = "#1a1a1a"
 ALARM = "#a50f15"
 
-_DPI, _BAND = 100, 6
+_DPI, _STRIPE = 100, 6
 _CELL = 0.32
 _OVERVIEW = 16 * _CELL
 _LEFT, _RIGHT, _ABOVE, _BELOW = 0.62, 0.25, 0.5, 0.2
@@ -69,7 +69,7 @@ class CellGrid:
 
 
 class Picture(Figure):
-    """A figure that a notebook shows, although pyplot does not hold on to it."""
+    """Shows itself in a notebook, although pyplot does not hold on to it."""
 
     def _repr_png_(self) -> bytes:
         stream = io.BytesIO()
@@ -78,7 +78,7 @@ class Picture(Figure):
 
 
 def default_viewport(shape: tuple[int, int], around: tuple[int, int] = (0, 0)) -> Viewport:
-    """All of a small grid, or the part of a large one that holds the cell `around`."""
+    """Chooses what to label: all of a small grid, or a large one's part with the cell `around`."""
     rows, columns = shape
     if rows * columns > _WHOLE_CELLS or max(shape) > _WHOLE_SIDE:
         rows, columns = min(rows, 16 if columns > 16 else 32), min(columns, 32)
@@ -87,7 +87,7 @@ def default_viewport(shape: tuple[int, int], around: tuple[int, int] = (0, 0)) -
 
 
 def draw(panels: Sequence[tuple[CellGrid, Viewport]]) -> Picture:
-    """Side by side while they fit, and then on a new row."""
+    """Draws the grids side by side while they fit, and then on a new row."""
     placed, x, y, width, height = [], 0.0, 0.0, 0.0, 0.0
     for panel in (_Panel(grid, viewport) for grid, viewport in panels):
         if x and x + panel.width > _WIDEST_ROW:
@@ -103,7 +103,7 @@ def draw(panels: Sequence[tuple[CellGrid, Viewport]]) -> Picture:
 
 
 class _Panel:
-    """A grid with its title above, and its legend and notes below."""
+    """Lays out a grid with its title above, and its legend and notes below."""
 
     def __init__(self, grid: CellGrid, viewport: Viewport) -> None:
         self._grid, self._viewport = grid, viewport
@@ -205,16 +205,16 @@ def _draw_overview(
     whole = (range(rows), range(columns))
     _frame(axes, grid, whole, ticks)
 
-    # Stripes and flags do not fit in a cell here, so they become diagonal bands of pixels.
+    # Stripes and flags do not fit in a cell here, so they become diagonal lines of pixels.
     down, across = (
         np.arange(max(n, round(length * _DPI)))
         for n, length in zip(grid.shape, size[::-1], strict=True)
     )
     at = np.ix_(down * rows // len(down), across * columns // len(across))
-    band = np.add.outer(down, across)
-    pixels = grid.colours[(*at, band // _BAND % grid.colours.shape[2])]
+    diagonal = np.add.outer(down, across)
+    pixels = grid.colours[(*at, diagonal // _STRIPE % grid.colours.shape[2])]
     if grid.flagged is not None:
-        pixels[grid.flagged[at] & (band % (2 * _BAND) < 2)] = to_rgb(ALARM)
+        pixels[grid.flagged[at] & (diagonal % (2 * _STRIPE) < 2)] = to_rgb(ALARM)
     axes.imshow(pixels, extent=(*axes.get_xlim(), *axes.get_ylim()), aspect="auto")
     if grid.outlined is not None:
         _borders(axes, grid.outlined, whole, INK, 0.9, closed=True)
@@ -266,7 +266,7 @@ def _borders(
     width: float,
     closed: bool = False,
 ) -> None:
-    """Lines between cells that differ. If `closed`, the cells outside count as 0."""
+    """Draws lines between cells that differ. If `closed`, the cells outside count as 0."""
     groups = np.pad(groups, 1, "constant" if closed else "edge")
     corner = np.array([viewport[1].start, viewport[0].start]) - 0.5
     lines = []

@@ -1,4 +1,4 @@
-"""How a tile gets from one distribution to another: between lanes, or else through LDS."""
+"""Plans a tile's conversion between distributions: by lane shuffles, or else through LDS."""
 
 from __future__ import annotations
 
@@ -19,10 +19,10 @@ Bit = tuple[int, int]
 
 @dataclass(frozen=True)
 class Swap:
-    """The thread bit worth `stride` stops telling `old` and tells `new`, which registers told.
+    """Makes the thread bit worth `stride` select the coordinate bit `new` in place of `old`.
 
-    With no `old`, the two threads held the same, and each keeps a half. With no `new`, each gets
-    what the other has.
+    `new` selected a register until now. With no `old`, the two threads held the same elements, and
+    each keeps half. With no `new`, each also gets the other's elements.
     """
 
     stride: int
@@ -34,12 +34,12 @@ class Swap:
 class Shuffle:
     swaps: tuple[Swap, ...]
     lanes: tuple[tuple[int, int], ...]
-    """Then each lane takes from the one that has, for each (a, b), its own bit a as bit b."""
+    """After the swaps, each lane reads from another: for each (a, b), its bit a is that one's b."""
 
 
 @dataclass(frozen=True)
 class Boxed(Pattern):
-    """Elements by their place within a box. Its leading axes are stacked as rows."""
+    """Places elements within a box that repeats over the tile, with leading axes as rows."""
 
     box: tuple[int, ...]
 
@@ -57,16 +57,16 @@ class Boxed(Pattern):
 
 @dataclass(frozen=True)
 class Rounds:
-    """Through LDS, a box of the tile at a time."""
+    """Sends the tile through LDS, one box in each round."""
 
     box: tuple[int, ...]
     layout: TileLayout
     cycles: int
-    """For which all rounds together keep LDS busy."""
+    """How long all rounds together keep LDS busy."""
 
 
 def shuffle(source: Distribution, target: Distribution) -> Shuffle | None:
-    """None unless each wave already has what it needs."""
+    """Plans lane shuffles, or gives None unless each wave already holds all that it needs."""
     have, want = _bits(source), _bits(target)
     if have is None or want is None:
         return None
@@ -88,7 +88,7 @@ def shuffle(source: Distribution, target: Distribution) -> Shuffle | None:
 
 
 def _bits(distribution: Distribution) -> dict[int, Bit] | None:
-    """What each bit of the thread's number tells, if the digits are all made of bits."""
+    """Maps each thread bit to the coordinate bit that it selects; None unless digits are 2ⁿ."""
     bits = {}
     for dim, axis in enumerate(distribution.axes):
         place = 1
@@ -103,7 +103,7 @@ def _bits(distribution: Distribution) -> dict[int, Bit] | None:
 
 @lru_cache(maxsize=256)
 def rounds(source: Distribution, target: Distribution, size: int, room: int, arch: Arch) -> Rounds:
-    """Rounds that fit `room` bytes: free of bank conflicts if possible, and then few and quick."""
+    """Plans rounds in `room` bytes: free of bank conflicts if possible, and then few and quick."""
     options, arch = [], replace(arch, transposed_reads=False)  # Not all lanes share every round.
     # A box that fills the room leaves none for padding.
     for box in dict.fromkeys(_box(source, target, part // size) for part in (room, room * 3 // 4)):
@@ -119,7 +119,7 @@ def rounds(source: Distribution, target: Distribution, size: int, room: int, arc
 
 
 def _box(source: Distribution, target: Distribution, elements: int) -> tuple[int, ...]:
-    """Whole periods are cut off first, since all threads then share every round."""
+    """Halves the tile to fit `elements`: in whole periods first, so all threads share a round."""
     box = list(map(max, source.padded_shape, target.padded_shape))
     periods = [max(a.period, b.period) for a, b in zip(source.axes, target.axes, strict=True)]
     while prod(box) > max(elements, 1):
@@ -130,7 +130,7 @@ def _box(source: Distribution, target: Distribution, elements: int) -> tuple[int
 
 
 def _layouts(uses: tuple[TileUse, ...], size: int, arch: Arch) -> Iterator[TileLayout]:
-    """By rows or by columns, and swizzled or padded."""
+    """Yields the layouts to try: by rows or by columns, and swizzled or padded."""
     rows, columns = uses[0].pattern.shape
     for transposed in (False, True):
         yield plan_tile(TileLayout((rows, columns), size, transposed), uses, arch)

@@ -1,4 +1,4 @@
-"""The fewest instructions that move a distributed tile between memory and registers.
+"""Finds the fewest instructions that move a distributed tile between memory and registers.
 
 Widths are found by looking at every thread's addresses, so they hold for any layout, swizzle and
 slice, and nothing has to be proved symbolically.
@@ -16,13 +16,13 @@ from tilelang_mfma.layout.distribution import Distribution, Index
 WIDEST = 16
 """Bytes that one lane moves in the widest instruction."""
 
-_TRANSPOSED_BYTES = 8
-_TRANSPOSED_LANES = 16
+_TRANSPOSED_BYTES, _TRANSPOSED_LANES = 8, 16
+"""gfx950's `ds_read_b64_tr` gives a lane so many bytes, transposed within so many lanes."""
 
 
 @dataclass(frozen=True)
 class Pattern:
-    """Which element of a matrix in memory goes with each register of each thread.
+    """Maps each register of each thread to an element of a matrix in memory.
 
     Padding wraps around to elements that exist, so nothing outside the matrix is ever touched.
     """
@@ -39,7 +39,7 @@ class Pattern:
         return tuple(c % extent if padded > extent else c for c, extent, padded in at)
 
     def table(self) -> tuple[np.ndarray, ...]:
-        """`element` for every [thread, register]."""
+        """Evaluates `element` for every [thread, register]."""
         extents = (self.distribution.threads, self.distribution.registers)
         at = self.element(*np.indices(extents, np.int32, sparse=True))
         return tuple(np.broadcast_to(c, extents) for c in at)
@@ -47,7 +47,7 @@ class Pattern:
 
 @dataclass(frozen=True)
 class Move:
-    """`count` elements that are neighbours in memory and lie `stride` apart in registers.
+    """Moves `count` elements that are neighbours in memory and lie `stride` apart in registers.
 
     In a transposed read they are neighbours across lanes instead: see `source`.
     """
@@ -62,7 +62,7 @@ class Move:
         return range(self.register, self.register + self.count * self.stride, self.stride)
 
     def source(self, thread: Index) -> tuple[Index, Index]:
-        """The thread and register whose element `thread` must supply the address of."""
+        """Gives the thread and register of the element whose address `thread` must supply."""
         if not self.transposed:
             return thread, self.register
         lane = thread % _TRANSPOSED_LANES
@@ -73,7 +73,7 @@ class Move:
         )
 
     def addresses(self, offsets: np.ndarray) -> np.ndarray:
-        """The offset that each thread supplies, out of those of [..., thread, register]."""
+        """Picks the offset that each thread supplies, out of those of [..., thread, register]."""
         thread, register = self.source(np.arange(offsets.shape[-2]))
         return offsets[..., thread, register]
 
@@ -81,7 +81,7 @@ class Move:
 def find_moves(
     distribution: Distribution, offsets: np.ndarray, size: int, *, transposed_reads: bool = False
 ) -> tuple[Move, ...]:
-    """Moves for elements of `size` bytes, at the element `offsets` of [case, thread, register].
+    """Finds the fewest moves of `size`-byte elements at `offsets`, by [case, thread, register].
 
     Each move is aligned to its width in every case. Registers that are all padding are skipped.
     """
@@ -96,7 +96,7 @@ def find_moves(
 
 
 def _lines(distribution: Distribution, axis: int) -> np.ndarray:
-    """Register numbers, one row for each line of them along `axis`."""
+    """Lists the register numbers, with a row for each line of them along `axis`."""
     used = [a.used(n) for a, n in zip(distribution.axes, distribution.shape, strict=True)]
     numbers = distribution.register(list(np.indices(used)))
     return np.moveaxis(numbers, axis, -1).reshape(-1, used[axis])

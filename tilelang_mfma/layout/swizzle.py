@@ -1,4 +1,4 @@
-"""Where the elements of a tile lie in LDS, solved so that its accesses do not share banks.
+"""Solves for the XOR swizzle that keeps the accesses to a tile in LDS free of bank conflicts.
 
 A tile is cut into lines, and each line into 16-byte chunks. A chunk's number within its line is
 XORed with a linear function f of the line's number. Two chunks wanted at the same moment then
@@ -32,7 +32,7 @@ _BEAM = 48
 
 @dataclass(frozen=True)
 class TileLayout:
-    """A matrix of `size`-byte elements, stored by rows or, if `transposed`, by columns.
+    """Stores a matrix of `size`-byte elements by rows or, if `transposed`, by columns.
 
     `masks[i]` is XORed into the chunk number where bit i of the line number is set.
     """
@@ -43,24 +43,24 @@ class TileLayout:
     line_bytes: int = CHUNK_BYTES
     masks: tuple[int, ...] = ()
     chunk_bytes: int = CHUNK_BYTES
-    """No access is wider."""
+    """The unit that is swizzled. No access may be wider."""
     band: int = 0
-    """If not zero, the tiles of a stack take turns in LDS with this many elements each."""
+    """If not zero, the tiles of a stack are interleaved in LDS, this many elements at a time."""
 
     def offset(self, row: Index, column: Index) -> Index:
-        """In elements."""
+        """Gives the element's offset, in elements."""
         rows, columns = self.shape
         return self.permute(column * rows + row if self.transposed else row * columns + column)
 
     def element(self, offset: Index) -> tuple[Index, Index]:
-        """The inverse of `offset`."""
+        """Inverts `offset`."""
         plain, (rows, columns) = self.permute(offset), self.shape
         if self.transposed:
             return plain % rows, plain // rows
         return plain // columns, plain % columns
 
     def permute(self, offset: Index) -> Index:
-        """Apply the swizzle, which is its own inverse."""
+        """Applies the swizzle, which is its own inverse."""
         if not any(self.masks):
             return offset
         chunk, span = self.chunk_bytes // self.size, 1 << max(self.masks).bit_length()
@@ -72,7 +72,7 @@ class TileLayout:
 
 
 def stacked(shape: Sequence[int], tile: TileLayout | None = None) -> Callable[..., Index]:
-    """The offsets in a stack of such tiles, or in a row-major array if none is given."""
+    """Makes the offset function of a stack of such tiles, or of a row-major array with none."""
     stack = shape[:-2] if tile else shape
     strides = [prod(stack[dim + 1 :]) for dim in range(len(stack))]
 
@@ -91,9 +91,9 @@ def stacked(shape: Sequence[int], tile: TileLayout | None = None) -> Callable[..
 def solve_swizzle(
     plain: TileLayout, accesses: Iterable[LdsAccess], arch: Arch, for_writes: bool = False
 ) -> TileLayout:
-    """Swizzle `plain` for these accesses to it, with as few conflicts as can be found.
+    """Swizzles `plain` for these accesses to it, with as few conflicts as can be found.
 
-    Short rows are joined into lines as long as the banks that reads see, or that writes do.
+    Short rows are joined into lines that span all the banks: those of reads, or `for_writes`.
     """
     chunk = plain.chunk_bytes
     line_bytes = _line_bytes(plain, _bank_bytes(arch.lds_writes if for_writes else arch.lds_reads))
@@ -112,7 +112,7 @@ def _bank_bytes(by_width: Mapping[int, LdsPhases]) -> int:
 
 
 def _line_bytes(plain: TileLayout, bank_bytes: int) -> int:
-    """A row, or as many rows of a power-of-two length as lie side by side in the banks."""
+    """Sizes a line: one row, or as many rows of a power-of-two length as span the banks."""
     rows, columns = plain.shape[::-1] if plain.transposed else plain.shape
     line = columns * plain.size
     while line & (line - 1) == 0 and line < bank_bytes and rows % 2 == 0:
@@ -123,7 +123,7 @@ def _line_bytes(plain: TileLayout, bank_bytes: int) -> int:
 def _collisions(
     access: LdsAccess, arch: Arch, size: int, chunks: int, span: int
 ) -> Counter[tuple[int, int, int]]:
-    """(line₁ ^ line₂, chunk₁ ^ chunk₂, the bits that matter) for each pair that could collide."""
+    """Counts the lane pairs that may conflict, by (line₁ ^ line₂, chunk₁ ^ chunk₂, bank bits)."""
     phases = access.phases(arch)
     bank_chunks = phases.banks * BANK_BYTES // size
     reach = min(span, bank_chunks) - 1
@@ -143,7 +143,7 @@ def _collisions(
 
 @lru_cache(maxsize=1024)
 def _search(forbidden: frozenset[tuple[tuple[int, int, int], int]], span: int) -> tuple[int, ...]:
-    """A beam search over the masks. Among equally good ones, the one with fewest set wins."""
+    """Runs a beam search over the masks. Among equally good ones, the fewest non-zero wins."""
     if not forbidden:
         return ()
     lines, values, reach, weight = np.array([(*key, n) for key, n in sorted(forbidden)]).T

@@ -1,4 +1,4 @@
-"""The layout of a tile in LDS, solved for the ways in which it is read and written."""
+"""Chooses the layout of a tile in LDS, from the ways in which it is read and written."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class TileUse:
 
 
 def accesses(layout: TileLayout, uses: Sequence[TileUse], arch: Arch) -> Iterator[LdsAccess]:
-    """The LDS instructions behind these uses, in every whole wave."""
+    """Yields the LDS instructions behind these uses, in every whole wave."""
     for use in uses:
         rows, columns = use.pattern.table()
         offsets = layout.offset(rows + use.origin[0], columns + use.origin[1])[None]
@@ -44,10 +44,10 @@ def plan_tile(plain: TileLayout, uses: tuple[TileUse, ...], arch: Arch) -> TileL
 
 @lru_cache(maxsize=256)
 def plan_any_tile(plain: TileLayout, uses: tuple[TileUse, ...], arch: Arch) -> TileLayout:
-    """For a tile that may also lie by columns, or in half chunks, if that mends its accesses."""
+    """Tries columns and half chunks too, if `plan_tile` leaves conflicts or narrow reads."""
 
     def judged(layout: TileLayout) -> tuple[int, bool]:
-        """Its cycles, and whether it has conflicts or reads of less than a dword."""
+        """Gives its cycles, and whether it has conflicts or reads of less than a dword."""
         found = list(accesses(layout, uses, arch))
         conflicts = sum(access.conflicts(arch) for access in found)
         narrow = any(access.width < BANK_BYTES and not access.write for access in found)

@@ -1,4 +1,4 @@
-"""Our layouts to and from TileLang's: the one module here that knows TVM."""
+"""Converts our layouts to and from TileLang's. No other module here knows TVM."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ _CALLS: Mapping[str, Callable[..., Any]] = {
 
 
 def evaluate(expr: tirx.PrimExpr, values: Mapping[tirx.Var, Any]) -> Any:
-    """The value of an integer expression, for arrays of values of its variables."""
+    """Evaluates an integer expression, for arrays of values of its variables."""
 
     def value(e: tirx.PrimExpr) -> Any:
         if isinstance(e, tirx.IntImm):
@@ -94,7 +94,7 @@ class _DistributedFragment(Fragment):
 
 @lru_cache(maxsize=256)
 def to_fragment(distribution: Distribution, shape: tuple[int, ...] | None = None) -> Fragment:
-    """`shape` may take in the padding."""
+    """Makes TileLang's `Fragment` of a distribution. `shape` may include the padding."""
     rank = len(distribution.shape)
     fragment = _DistributedFragment(
         list(shape or distribution.shape),
@@ -114,7 +114,7 @@ class _StackedLayout(Layout):
 
 @lru_cache(maxsize=256)
 def to_layout(tile: TileLayout, leading: tuple[int, ...] = ()) -> Layout:
-    """The layout of a stack of such tiles."""
+    """Makes TileLang's `Layout` of a stack of such tiles."""
     shape = [*leading, *tile.shape]
 
     def place(*at: Index) -> list[Index]:
@@ -126,7 +126,7 @@ def to_layout(tile: TileLayout, leading: tuple[int, ...] = ()) -> Layout:
 
 
 def offset_function(layout: Layout) -> Callable[..., Index]:
-    """The element offset that `layout` gives to indices, be they arrays or expressions."""
+    """Makes a function from indices, as arrays or expressions, to the offset in `layout`."""
     if isinstance(layout, _StackedLayout):
         return stacked([int(n) for n in layout.get_input_shape()], layout.tile)
     variables = list(layout.get_forward_vars())[-len(layout.get_input_shape()) :]
@@ -143,13 +143,13 @@ def offset_function(layout: Layout) -> Callable[..., Index]:
 
 
 def as_view(layout: Layout, shape: tuple[int, ...]) -> Layout | None:
-    """The layout of the same bytes as elements of another size, if it keeps each of them whole."""
+    """Lays out the same bytes as elements of another size; None if that would scatter one."""
     given = [int(n) for n in layout.get_input_shape()]
     old, new = (n // gcd(prod(given), prod(shape)) for n in (prod(given), prod(shape)))
     offset = offset_function(layout)
 
     def start(number: Index) -> Index:
-        """Where the element of the given shape with this number lies."""
+        """Gives the offset of the original element with this row-major number."""
         return offset(*(number // prod(given[d + 1 :]) % n for d, n in enumerate(given)))
 
     groups = np.reshape(start(np.arange(prod(given))), (-1, old))
@@ -164,7 +164,7 @@ def as_view(layout: Layout, shape: tuple[int, ...]) -> Layout | None:
 
 
 def is_injective(layout: Layout) -> bool:
-    """Whether each element is known to have a place of its own."""
+    """Tells whether each element is known to have an offset of its own."""
     indices = np.indices([int(n) for n in layout.get_input_shape()])
     try:
         return bool(np.unique(offset_function(layout)(*indices)).size == indices[0].size)
@@ -173,7 +173,7 @@ def is_injective(layout: Layout) -> bool:
 
 
 def fragment_tables(fragment: Fragment) -> tuple[np.ndarray, np.ndarray]:
-    """The thread and the register of each [replica, *coordinates]."""
+    """Tabulates the thread and the register of each [replica, *coordinates]."""
     shape = [int(fragment.replicate_size), *(int(n) for n in fragment.get_input_shape())]
     replica, *coordinates = np.indices(shape)
     values = dict(zip(fragment.get_forward_vars()[-len(coordinates) :], coordinates, strict=True))
@@ -184,9 +184,9 @@ def fragment_tables(fragment: Fragment) -> tuple[np.ndarray, np.ndarray]:
 
 
 def from_fragment(fragment: Fragment, group_size: int) -> Distribution | None:
-    """The distribution that gives each element to the same threads, if there is one.
+    """Finds the distribution that gives each element to the same threads, if there is one.
 
-    Threads of the team that the fragment does not reach become replicas.
+    Threads of the group that the fragment does not reach become replicas.
     """
     if isinstance(fragment, _DistributedFragment) and fragment.distribution.threads == group_size:
         return cast(Distribution, fragment.distribution)

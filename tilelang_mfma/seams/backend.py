@@ -70,24 +70,24 @@ def disable() -> None:
 
 
 def enabled_chip() -> str | None:
-    """The `arch` in force, or None while disabled."""
+    """Gives the `arch` in force, or None while disabled."""
     return _installed[0] if _installed else None
 
 
 @contextmanager
 def enabled() -> Iterator[None]:
-    """For the whole process meanwhile. A disabled TileLang is disabled again afterwards."""
+    """Enables us for the whole process meanwhile, and then restores the earlier state."""
     with _lock, nullcontext() if _installed else _switched(_EVERYTHING):
         yield
 
 
 def automatic_chip() -> str:
-    """The chip of a local GPU that we serve, or else the one to simulate."""
+    """Names the chip of a local GPU that we serve, or else the one to simulate."""
     return next(iter(targets.served_chips()), enabled_chip() or _DEFAULT_CHIP)
 
 
 def compile_stock(func: Any, out_idx: Any = None, target: Any = "auto", **options: Any) -> Any:
-    """`tilelang.compile` with stock TileLang's lowering, but our toolchain and simulator.
+    """Runs `tilelang.compile` with stock TileLang's lowering, but our toolchain and simulator.
 
     It switches TileLang for the whole process meanwhile, so no other thread should be compiling.
     """
@@ -164,7 +164,7 @@ def _with_our_gemm(entries: list[Any]) -> list[Any]:
 
 
 def _select_instruction(stock: Stock, self: Any, thread_nums: Any, target: Any) -> Any:
-    """Every backend's GEMM passes here, so none can ignore an argument that only MFMA takes."""
+    """Refuses MFMA's own arguments on other backends. Every backend's GEMM passes here."""
     check_target(target, self.annotations or {})
     return stock(self, thread_nums, target)
 
@@ -191,7 +191,7 @@ def _look_up(stock: Stock, self: Any, func: Any = None, *args: Any, **options: A
 
 
 def _expand_macro(stock: Stock, self: Any, /, *args: Any, **options: Any) -> Any:
-    """What one of TileLang's own macros writes, as `T.reduce_max` does, gets the caller's line."""
+    """Gives the caller's line to the code from TileLang's own macros, such as `T.reduce_max`."""
     builder, file = Builder.current(), Path(self.orig_func.__code__.co_filename)
     if builder is None or not file.is_relative_to(Path(tilelang.__file__).parent):
         return stock(self, *args, **options)
@@ -251,7 +251,7 @@ def _runtime(patches: Patches, chip: str) -> None:
 
 
 class _Backend(BackendModule):
-    """TileLang's ROCm backend, falling to the simulator for a chip that is not in this machine."""
+    """Extends TileLang's ROCm backend to simulate a chip that is not in this machine."""
 
     @classmethod
     def extending(cls, stock: Any) -> _Backend:
@@ -317,7 +317,7 @@ def _set_adapter(stock: Stock, self: Any, adapter: Any) -> None:
 
 
 def _resource_usage(stock: property) -> property:
-    """TileLang reads this from the remarks of its own call to hipcc."""
+    """Reads the usage from our build. TileLang reads it from the remarks of its own hipcc call."""
 
     def read(self: Any) -> Any:
         if not _is_ours(self):
@@ -361,7 +361,7 @@ class _Worker:
 
     chip: str
     parents_gpus: tuple[str, ...] | None = None
-    """None unless it was sent. With these, no worker has to start the GPU's driver."""
+    """Set once it is pickled, so that no worker has to start the GPU's driver to list them."""
     parents_stamp: str | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -398,7 +398,7 @@ def _context(tuner: Any) -> Any:
 
 
 def _call_tuned(stock: Stock, self: Any, /, *args: Any, **options: Any) -> Any:
-    """A tuned function forgets its winners when what they were checked by changes."""
+    """Clears a tuned function's cached winners when the settings that check results change."""
     check = _CHECK(self)
     if self._tuner_cache.setdefault(_NAME, check) != check:
         self._tuner_cache.clear()
@@ -407,7 +407,7 @@ def _call_tuned(stock: Stock, self: Any, /, *args: Any, **options: Any) -> Any:
 
 
 def _tuning_key(stock: Stock, self: Any, *args: Any) -> str | None:
-    """TileLang's key does not tell our kernels from its own. With None it caches nothing."""
+    """Turns off TileLang's tuning cache on ROCm, as its key does not tell our kernels apart."""
     return None if _context(self).name == "rocm" else stock(self, *args)
 
 
@@ -454,7 +454,7 @@ def _tune(stock: Stock, self: Any, *args: Any, **options: Any) -> Any:
 
 @dataclass
 class _Timer:
-    """TileLang's tuner, on the configurations that pruning left."""
+    """Runs TileLang's tuner on the configurations that pruning left."""
 
     run: Stock
     arguments: dict[str, Any]

@@ -1,4 +1,4 @@
-"""What comes out of TVM when lowering stops, turned into what a user can act on."""
+"""Turns TVM's internal errors and lost interrupts into exceptions that a user can act on."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def _calls(statement: tirx.Stmt, operator: str) -> bool:
 
 @contextmanager
 def refusing(code: Any, preface: str) -> Iterator[None]:
-    """Make a failed check in TileLang's C++ a refusal of this function or module."""
+    """Turns a failed check in TileLang's C++ into a `ValueError` that names the user's line."""
     try:
         yield
     except InternalError as error:
@@ -51,7 +51,7 @@ def refusing(code: Any, preface: str) -> Iterator[None]:
 
 @contextmanager
 def interruptible() -> Iterator[None]:
-    """TVM turns a `KeyboardInterrupt` in one of its callbacks into another error, or drops it."""
+    """Preserves a `KeyboardInterrupt`, which TVM's callbacks turn into another error or drop."""
     usual = signal.getsignal(signal.SIGINT) is signal.default_int_handler
     if not usual or threading.current_thread() is not threading.main_thread():
         yield

@@ -1,4 +1,4 @@
-"""Checked, reversible changes to another package. Places are named `module:attribute.path`."""
+"""Patches another package, checked and reversibly. Places are named `module:attribute.path`."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class SeamError(RuntimeError):
 
 
 class Patches(contextlib.ExitStack):
-    """Closing it undoes every change, the latest first."""
+    """Collects patches. Closing it undoes them all, the latest first."""
 
     def require(self, place: str) -> None:
         """Checks for something that is used but not changed."""

@@ -1,4 +1,4 @@
-"""TileLang's own pictures of layouts, drawn from our plan."""
+"""Draws TileLang's own pictures of layouts, from our plan."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""TileLang's `Simplify` and `FlattenBuffer`, kept from their wrong simplifications."""
+"""Runs TileLang's `Simplify` and `FlattenBuffer`, and hides from them what they get wrong."""
 
 from __future__ import annotations
 
@@ -15,9 +15,9 @@ _ORDERS = ("LT", "LE", "GT", "GE")
 
 
 def simplify(function: tirx.PrimFunc) -> tirx.PrimFunc:
-    """It simplifies a loop's count as if that were positive, so that `n % 2` trips become one.
+    """Runs `Simplify`, with a copy of each trip count simplified outside its loop and put back.
 
-    A copy of each count is therefore simplified outside its loop, and then put back.
+    On the loop itself it assumes that the count is positive, so that `n % 2` iterations become one.
     """
 
     def with_copy(loop: tirx.For) -> tirx.Stmt | None:
@@ -34,7 +34,7 @@ def simplify(function: tirx.PrimFunc) -> tirx.PrimFunc:
 
 
 def with_floats_hidden(function: tirx.PrimFunc) -> tirx.PrimFunc:
-    """Hides the floats that it would take for real numbers.
+    """Hides from the simplifier the floats that it would treat as real numbers.
 
     It makes `x` of `x + y - y`, false of `x != x`, and `y <= x` of `not x < y`.
     """
@@ -76,7 +76,7 @@ def _is_float(value: tirx.PrimExpr) -> bool:
 
 
 def with_hidden_counts(function: tirx.PrimFunc) -> tirx.PrimFunc:
-    """For the same fault in the `Simplify` that printing runs."""
+    """Hides run-time trip counts from the last `Simplify`, which printing runs: see `simplify`."""
 
     def hide(loop: tirx.For) -> tirx.For | None:
         count = helpers.WRAPPED.value(loop.extent.dtype, loop.extent, 0)
@@ -90,9 +90,9 @@ def _is_fixed(loop: tirx.For) -> bool:
 
 
 def flatten_buffers(function: tirx.PrimFunc) -> tirx.PrimFunc:
-    """It takes `x // n * n + (x + 1) % n` for the digits of `x + 1`, and joins them.
+    """Runs `FlattenBuffer`, with each dividend that holds a sum hidden from it.
 
-    So the dividend of any such division is hidden from it.
+    It would take `x // n * n + (x + 1) % n` for the digits of `x + 1`, and join them.
     """
     hidden = ir.rewrite(function, _with_hidden_dividends, "BufferLoad", "BufferStore")
     flat = tl.FlattenBuffer()(IRModule({"main": hidden}))["main"]

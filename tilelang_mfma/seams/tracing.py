@@ -1,4 +1,4 @@
-"""What a kernel's Python means while TileLang traces it: named slices and typed constants."""
+"""Patches how TileLang traces a kernel's Python, for named slices and typed constants."""
 
 from __future__ import annotations
 
@@ -22,12 +22,12 @@ from tilelang_mfma.program.kernel import source_of
 from tilelang_mfma.seams.patches import Stock
 
 _TILE_OPERATORS = re.compile(r"tilelang\..*\.(atomic|logical|(copy|fill|gemm|reduce|scan)_op)")
-"""The modules that they are in, in any of TileLang's dialects."""
+"""Matches the modules of the tile operators, in any of TileLang's dialects."""
 _AS_STOCK = ContextVar("as_stock", default=False)
 
 
 def bind(stock: Stock, self: Any, name: str, value: Any) -> Any:
-    """Gives a slice a name. It stays that slice, whatever becomes of the numbers that placed it.
+    """Names a slice. Its bounds are read now, so later stores to their variables do not move it.
 
     TileLang makes a vector of it, which is of use only for a fixed length along one axis.
     """
@@ -64,7 +64,7 @@ def _slice(argument: Any) -> Any:
 
 
 def gemm_operand(stock: Stock, arg: Any) -> Any:
-    """The same for a `T.gemm` that plain Python calls. TileLang would take the whole buffer."""
+    """Resolves a slice's name for a `T.gemm` in plain Python. TileLang takes the whole buffer."""
     return stock(arg if _AS_STOCK.get() else _slice(arg))
 
 
@@ -74,12 +74,12 @@ def typed(stock: Stock, self: Any, *args: Any, **options: Any) -> Any:
 
 
 def cast(stock: Stock, value: Any, dtype: Any, *args: Any, **options: Any) -> Any:
-    """The same for `T.cast`."""
+    """Rounds the constant of `T.cast(0.1, dtype)`."""
     return stock(_rounded(value, dtype), dtype, *args, **options)
 
 
 def store(stock: Stock, self: Any, lval: Any, sl: Any, value: Any, *more: Any) -> Any:
-    """The same for a constant that is stored in a buffer."""
+    """Rounds a constant that is stored in a buffer."""
     typed = _rounded(value, lval.dtype) if isinstance(lval, tirx.Buffer) else value
     return stock(self, lval, sl, typed, *more)
 
@@ -109,7 +109,7 @@ def as_written(function: Any) -> Any:
 
 
 def _lost_slice(function: tirx.PrimFunc) -> tirx.Bind | None:
-    """A name for a slice of several axes, whose buffer a GEMM takes whole."""
+    """Finds a name for a slice of several axes, whose buffer a GEMM takes whole."""
     statements = ir.nodes(function.body, tirx.Bind | tirx.Evaluate)
     calls = (s.value for s in statements if isinstance(s, tirx.Evaluate) and ir.op_name(s) in GEMMS)
     regions = [Region.of(a) for call in calls for a in call.args if ir.op_name(a) == "tl.region"]

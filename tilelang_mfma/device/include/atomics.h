@@ -4,7 +4,7 @@ namespace tl_mfma::atomic {
 template <class T> struct Native { using type = T; };
 template <> struct Native<bfloat16_t> { using type = __bf16; };
 
-// The compiler would make adding a known zero a plain read, which the sanitizer takes for a race.
+// Hides a known zero. LLVM would make adding it a plain read, which the sanitizer takes for a race.
 template <class N> TL_DEVICE N unless_known_zero(N operand) {
   if constexpr (__is_integral(N)) {
     if (__builtin_constant_p(operand) && operand == 0) {

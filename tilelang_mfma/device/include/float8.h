@@ -92,7 +92,7 @@ private:
     return sign | (__builtin_isfinite(x) ? code : special);
   }
 
-  // float16 holds every value: the fields move into its own, and a product corrects the bias.
+  // Decodes to float16, which holds every value: moves the fields, then multiplies to fix the bias.
   static TL_DEVICE Lanes<_Float16, 2> decode(Halves pair) {
     if constexpr (specials == ieee) return as<_Float16, 2>(pair);
     constexpr u32 both = 0x10001;
@@ -106,7 +106,7 @@ private:
     return as<_Float16, 2>(word(as<_Float16, 2>(bits) * as<_Float16, 2>(scale)) | is_nan << 8);
   }
 
-  // `flag` in each half that is 0; the others must be at least `flag`. No compare is packed.
+  // Gives `flag` in each half that is 0, with no packed compare. Others must be at least `flag`.
   template <u16 flag> static TL_DEVICE u32 if_zero(u32 halves) {
     return word(__builtin_elementwise_sub_sat(Halves(flag), as<u16, 2>(halves)));
   }

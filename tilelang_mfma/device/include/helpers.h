@@ -38,15 +38,15 @@ template <int Size, int Count, int Stride> struct Slice {
 
 template <int Bytes> TL_DEVICE void copy_all(void *to, const void *from) { __builtin_memcpy(to, from, Bytes); }
 
-// Into other registers, here. Left to itself, LLVM copies at the end of a trip, and so would wait
-// there for a load that has only just been issued. So would joining loads of under a word.
+// Copies to other registers at this point. LLVM would copy at the end of the iteration, and wait there
+// for a load that has only just been issued. Joining loads of under a word would wait likewise.
 template <int Bytes, int Loaded, int At = 0> TL_DEVICE void copy_now(void *to, const void *from) {
-  typedef Slice<1, (Loaded < 4 ? Loaded : 4), 1> Part;
-  const unsigned old = Part::template get<unsigned>(from, At);
+  typedef Slice<1, (Loaded < 4 ? Loaded : 4), 1> Word;
+  const unsigned old = Word::template get<unsigned>(from, At);
   unsigned fresh = old;
   asm volatile("" : "+&v"(fresh) : "v"(old));
-  Part::put(to, At, fresh);
-  if constexpr (At + Part::bytes < Bytes) copy_now<Bytes, Loaded, At + Part::bytes>(to, from);
+  Word::put(to, At, fresh);
+  if constexpr (At + Word::bytes < Bytes) copy_now<Bytes, Loaded, At + Word::bytes>(to, from);
 }
 
 template <class S> TL_DEVICE void zero_unless(void *array, int at, bool keep) {
@@ -54,21 +54,21 @@ template <class S> TL_DEVICE void zero_unless(void *array, int at, bool keep) {
   S::put(array, at, keep ? S::template get<V>(array, at) : V{});
 }
 
-// The sums are set before here. Held in AGPRs on both sides of a loop, they stay there throughout.
+// Keeps an accumulator alive here. If it is in AGPRs before and after a loop, it stays there throughout.
 template <class S, bool InAgprs> TL_DEVICE void keep_accumulator(void *array, int at) {
-  auto sums = S::template get<Vector<float, S::bytes / 4>>(array, at);
-  if constexpr (InAgprs) asm volatile("" : "+a"(sums));
-  else asm volatile("" : "+v"(sums));
-  S::put(array, at, sums);
+  auto accumulator = S::template get<Vector<float, S::bytes / 4>>(array, at);
+  if constexpr (InAgprs) asm volatile("" : "+a"(accumulator));
+  else asm volatile("" : "+v"(accumulator));
+  S::put(array, at, accumulator);
 }
 
-// This word of the array is computed before here.
+// Keeps this word of the array alive, so that it is computed before this point.
 template <class T> TL_DEVICE void keep_alive(const T *array, int word) {
   asm volatile("" : : "v"(Slice<4, 1, 1>::get<int>(array, word)));
 }
 
-// The same for an MFMA, whose result assembly would wait for. LLVM moves an unused value past any
-// loop that follows, even one that it then unrolls. An annotation is a use, and leaves no instruction.
+// Keeps an MFMA's result alive, or LLVM sinks it past any loop that follows, even one that it then
+// unrolls. An annotation is a use that leaves no instruction; inline assembly would wait for the MFMA.
 template <class T> TL_DEVICE void keep_mfma_alive(const T *array, int at) {
   __builtin_annotation(Slice<4, 1, 1>::get<int>(array + at, 0), "");
 }
@@ -79,14 +79,14 @@ template <int Bytes> TL_DEVICE void clear(void *array) { __builtin_memset(array,
 
 TL_DEVICE int lds_address(const void *lds) { return (int)(unsigned long long)(TL_MFMA_LDS char *)lds; }
 
-// As a call, the sum is not regrouped by TileLang's simplifier.
+// Adds, hidden from TileLang's simplifier, which would reassociate the sum.
 TL_DEVICE int moved(int address, int distance) { return address + distance; }
 
-// Nor does it see this difference, which it takes never to wrap around.
+// Subtracts, hidden from the simplifier, which assumes that a difference never wraps around.
 template <class T, class U> TL_DEVICE T wrapped(T a, U b) { return a - b; }
 
-// Added to the pointer, a constant offset stays in the instruction. Added to the integer, it is
-// regrouped with whatever a loop leaves unchanged, and costs an addition for each access.
+// Adds the offset to the pointer, so that a constant stays in the instruction. Added to the integer,
+// it is reassociated with loop-invariant terms, and costs an addition for each access.
 TL_DEVICE TL_MFMA_LDS char *lds_pointer(int address, int offset) {
   return (TL_MFMA_LDS char *)(unsigned long long)(unsigned)address + offset;
 }
@@ -115,8 +115,8 @@ template <class S> TL_DEVICE void lds_read_transposed(void *array, int at, int a
 #endif
 }
 
-// Vectors of a tensor, aligned only to their elements. One that is not `inside` reads as zero,
-// without a branch, and is not stored.
+// These load and store vectors of a tensor, aligned only to their elements. One that is not `inside`
+// reads as zero, without a branch, and is not stored.
 #define TL_MFMA_GLOBAL __attribute__((address_space(1)))
 
 static __device__ unsigned int zeros[4];
@@ -132,9 +132,9 @@ template <class S> TL_DEVICE void global_store(const void *array, int at, const 
   if (inside) *(V *)((char *)tensor + offset * S::size) = S::template get<Bits<S::bytes>>(array, at);
 }
 
-// The part of a vector, which starts at column `start`, that is within a row of `length`, in the
-// lanes where it is `cut`. A load's branches are taken by whole waves: one that lanes could differ
-// on makes the compiler copy the accumulators of the loop around it.
+// These move the part of a vector at column `start` that is within a row of `length`, in the lanes
+// where it is `cut`. The load's branch is wave-uniform: a divergent one makes the compiler copy the
+// accumulators of the loop around it.
 template <class S> TL_DEVICE void global_load_part(void *array, int at, const void *tensor, long long offset, long long start, long long length, bool cut) {
   if (!__builtin_amdgcn_ballot_w64(cut)) return;
   unsigned __int128 bits = 0;
@@ -157,12 +157,12 @@ template <class S> TL_DEVICE void global_store_part(const void *array, int at, c
     if (start + i >= 0) ((Element *)tensor)[offset + i] = Slice<S::size, 1, 1>::template get<Bits<S::size>>(&bits, 0);
 }
 
-// A place in a tensor's row, or in a row of zeros, and a vector up to 4096 bytes further on.
+// These address a tensor's row, or else a row of zeros, and load a vector up to 4096 bytes further on.
 static __device__ const unsigned int zero_row[1024 + 4] = {};
 
 template <int Size, class... B> TL_DEVICE long long row_address(const void *tensor, long long offset, B... inside) {
   long long address = (bool(inside) & ...) ? (long long)tensor + offset * Size : (long long)zero_row;
-  asm volatile("" : "+v"(address));  // Here, so that the row's number gives up its register.
+  asm volatile("" : "+v"(address));  // Computed now, which frees the row number's register.
   return address;
 }
 
@@ -171,7 +171,7 @@ template <class S> TL_DEVICE void row_load(void *array, int at, long long addres
   S::put(array, at, (Bits<S::bytes>)*(const TL_MFMA_GLOBAL V *)((const TL_MFMA_GLOBAL char *)address + distance));
 }
 
-// Of what the kernel never writes.
+// Loads through the scalar cache. The kernel must never write the element.
 template <class T> TL_DEVICE T scalar_load(const T *element) {
   return *(const __attribute__((address_space(4))) T *)element;
 }
@@ -186,14 +186,14 @@ template <class... B> TL_DEVICE int if_all(int value, int otherwise, B... holds)
   return all(holds...) ? value : otherwise;
 }
 
-template <bool Here>
+template <bool KeepAlive>
 TL_DEVICE void describe(void *descriptor, const void *tensor, long long byte_offset, int bytes) {
   const unsigned long long base = (unsigned long long)tensor + byte_offset;
   Descriptor words{
       (int)__builtin_amdgcn_readfirstlane((int)base),
       (int)__builtin_amdgcn_readfirstlane((int)(base >> 32)),
       (int)__builtin_amdgcn_readfirstlane(bytes), 0x00020000};
-  if constexpr (Here) asm volatile("" : : "s"(words));
+  if constexpr (KeepAlive) asm volatile("" : : "s"(words));
   Slice<4, 4, 1>::put(descriptor, 0, words);
 }
 
@@ -211,7 +211,7 @@ template <class S> TL_DEVICE void buffer_load(void *array, int at, const void *d
   S::put(array, at, RawBuffer<S::bytes>::load(d, offset, 0, 0));
 }
 
-// A whole wave's load, straight into LDS from `address + Offset` on. It is assembly because the
+// Loads a whole wave's data straight into LDS from `address + Offset` on. It is assembly because the
 // compiler would wait for the builtin before every LDS read, so `wait_vmcnt` must follow. `s_nop`
 // gives M0 its wait state; the first load with a descriptor also gives five to a VALU that wrote it.
 // With our prelude one of those is left to chance, as the toolchain adds any that are missing.
@@ -238,14 +238,14 @@ template <int InFlight> TL_DEVICE void wait_vmcnt() {
   asm volatile("" : : : "memory");
 }
 
-// The same value, from which the compiler can compute nothing ahead of time.
+// Makes the value an opaque VGPR, from which the compiler can compute nothing ahead of time.
 TL_DEVICE int opaque_vgpr(int value) {
   asm volatile("" : "+v"(value));
   return value;
 }
 
-// Computed by instructions of its own, not packed with its neighbour's. LLVM cannot compile a fence
-// of a value that all lanes share, and the toolchain then asks for the slightly slower form.
+// Keeps the value's arithmetic out of packed instructions. LLVM cannot compile a fence of a uniform
+// value, and the toolchain then asks for the slightly slower form.
 #ifdef TL_MFMA_NO_FENCES
 TL_DEVICE float unpacked(float value) {
   return __builtin_bit_cast(float, __builtin_annotation(__builtin_bit_cast(int, value), ""));
@@ -257,7 +257,7 @@ TL_DEVICE float unpacked(float value) { return fenced(value); }
 
 TL_DEVICE int uniform(int value) { return __builtin_amdgcn_readfirstlane(value); }
 
-// The same uniform value, ready here and not before. LLVM would otherwise gather scalar arithmetic
+// Makes a uniform value an opaque SGPR at this point. LLVM would otherwise gather scalar arithmetic
 // in one place: near its use, or ahead of a comparison that two uses share, as that holds SCC.
 template <class T> TL_DEVICE T opaque_sgpr(T value) {
   if constexpr (sizeof(T) == 4) {
@@ -272,10 +272,10 @@ template <int Waves> TL_DEVICE void waves_per_simd(const void *) {}
 
 TL_DEVICE void sched_barrier() { __builtin_amdgcn_sched_barrier(0); }
 // Waits for a kernel argument. Its scalar load shares a counter with LDS reads and returns out of
-// order, so one still pending at a loop would make the first wait of every trip a wait for all.
+// order, so one still pending at a loop would make the first wait of every iteration a wait for all.
 TL_DEVICE void fetch_argument(const void *pointer) { asm volatile("" : : "s"(pointer)); }
 
-// HIP's barrier, mended. Only a clobber keeps a read of LDS from sinking past it, into the branch
+// Replaces HIP's barrier. Only a clobber keeps a read of LDS from sinking past it, into the branch
 // that uses the value. And LLVM drops the implied wait at the top of a loop if nothing is pending on
 // the way in, so the wait is spelled out unless the barrier is known to follow work on LDS.
 template <bool Wait> TL_DEVICE void barrier() {
@@ -291,7 +291,7 @@ TL_DEVICE void barrier_after_lds() { barrier<false>(); }
 TL_DEVICE void bare_barrier() { __builtin_amdgcn_s_barrier(); }
 template <int Level> TL_DEVICE void set_priority() { __builtin_amdgcn_s_setprio(Level); }
 
-// Lanes `lane` and `lane ^ Mask` hold two values between them: one is Which = 0, the other 1.
+// Gives one of the two values in lanes `lane` and `lane ^ Mask`: Which = 0 and 1 give both, in any order.
 template <int Mask, int Which> TL_DEVICE int word_of_pair(int own) {
 #ifdef __gfx950__
   if constexpr (Mask == 32) return __builtin_amdgcn_permlane32_swap(own, own, false, false)[Which];
@@ -314,7 +314,7 @@ template <int Mask, int Which, class T> TL_DEVICE T of_pair(T value) {
   return value;
 }
 
-// The value in lane `lane ^ mask`, for any mask.
+// Reads the value in lane `lane ^ mask`, for any mask.
 template <class T> TL_DEVICE T from_lane(T value, int mask) {
   const int lane = __builtin_amdgcn_mbcnt_hi(-1, __builtin_amdgcn_mbcnt_lo(-1, 0));
   int bits[(sizeof(T) + 3) / 4] = {};

@@ -40,7 +40,7 @@ private:
     else return __builtin_amdgcn_perm(bits[1], bits[0], 0x07060302);
   }
 
-  // Numbers 2i and 2i + 1. The compiler shares what neighbouring calls have in common.
+  // Widens numbers 2i and 2i + 1. The compiler shares what neighbouring calls have in common.
   static TL_DEVICE unsigned pair(unsigned long long packed, int i, unsigned exponent) {
     if constexpr (width == 4) return fp4_pair(packed, i, exponent);
     else if constexpr (width == 8 && Native) {
@@ -111,19 +111,19 @@ template <class S> TL_DEVICE void pack(void *to, const void *array, int at) {
 
 // With no scales given, both are the constant 0, which selects the unscaled instruction.
 // LLVM does not know that the scaled one needs every lane, and would sink it into a branch that only
-// some take, such as a ragged store. The empty asm holds it in place.
+// some take, such as a ragged store. The empty asm keeps it alive in place.
 #define TL_MFMA_MIXED_INSTRUCTION(Name, Builtin, In, InCount, Out, OutCount)                       \
   template <class X, class Y, class D, int XFormat, int YFormat, class XScales = void,             \
             int XByte = 0, class YScales = void, int YByte = 0, bool InAgprs = false>              \
   TL_DEVICE void Name(const void *x, int xi, const void *y, int yi, void *d, int di,               \
                       const void *xs = nullptr, int xsi = 0, const void *ys = nullptr, int ysi = 0) { \
-    const auto sum = Builtin(X::template get<Vector<In, InCount>>(x, xi),                          \
+    const auto result = Builtin(X::template get<Vector<In, InCount>>(x, xi),                       \
                              Y::template get<Vector<In, InCount>>(y, yi),                          \
                              D::template get<Vector<Out, OutCount>>(d, di), XFormat, YFormat,      \
                              XByte, scales<XScales>(xs, xsi), YByte, scales<YScales>(ys, ysi));    \
-    if constexpr (InAgprs) asm volatile("" ::"a"(sum));                                            \
-    else if constexpr (!__is_same(XScales, void)) asm volatile("" ::"v"(sum));                     \
-    D::put(d, di, sum);                                                                            \
+    if constexpr (InAgprs) asm volatile("" ::"a"(result));                                         \
+    else if constexpr (!__is_same(XScales, void)) asm volatile("" ::"v"(result));                  \
+    D::put(d, di, result);                                                                         \
   }
 
 template <class S> TL_DEVICE int scales(const void *array, int at) {

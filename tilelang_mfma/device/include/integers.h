@@ -3,7 +3,7 @@
 // takes away a whole-numbered zero point as well. Every step is exact.
 namespace tl_mfma::num {
 
-// float16(q) - zero, for a q that fits a signed or an unsigned byte.
+// Computes float16(q) - zero, for a q that fits a signed or an unsigned byte.
 template <bool is_signed, class T, int n>
 TL_DEVICE Lanes<_Float16, n> bytes_to_f16(Lanes<T, n> q, Lanes<_Float16, n> zero) {
   constexpr u16 power = is_signed ? 0x6480 : 0x6400; // 1024, and 128 more to lift the negatives.
@@ -14,7 +14,7 @@ TL_DEVICE Lanes<_Float16, n> bytes_to_f16(Lanes<T, n> q, Lanes<_Float16, n> zero
   return biased - (zero + __builtin_bit_cast(_Float16, power));
 }
 
-// float16(word >> shift & (1 << bits) - 1) - zero, for fields of at most 4 bits.
+// Computes float16(word >> shift & (1 << bits) - 1) - zero, for fields of at most 4 bits.
 template <int bits, class W, class S, int n>
 TL_DEVICE Lanes<_Float16, n> fields_to_f16(Lanes<W, n> word, Lanes<S, n> shift,
                                            Lanes<_Float16, n> zero) {
@@ -35,7 +35,7 @@ TL_DEVICE Lanes<_Float16, n> fields_to_f16(Lanes<W, n> word, Lanes<S, n> shift,
   });
 }
 
-// float(word >> shift & (1 << bits) - 1). The chip converts any byte of a register in one
+// Computes float(word >> shift & (1 << bits) - 1). The chip converts any byte of a register in one
 // instruction, so one mask serves four fields.
 template <int bits, class W, class S> TL_DEVICE float field_to_f32(W word, S shift) {
   constexpr u32 mask = (1 << bits) - 1;

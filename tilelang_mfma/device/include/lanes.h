@@ -33,7 +33,7 @@ template <class To, class T, int n> TL_DEVICE Lanes<To, n> to(Lanes<T, n> x) {
   return __builtin_convertvector(x, Lanes<To, n>);
 }
 
-// The vector whose lanes i and i + 1 are pair(i).
+// Builds the vector whose lanes i and i + 1 are pair(i).
 template <class T, int n, class Pair> TL_DEVICE Lanes<T, n> by_pairs(Pair pair) {
   Lanes<T, n> all;
 #pragma unroll
@@ -44,8 +44,8 @@ template <class T, int n, class Pair> TL_DEVICE Lanes<T, n> by_pairs(Pair pair) 
   return all;
 }
 
-// Bytes i and i + 1, each in the low or the high half of 16 bits. The compiler's own widening
-// takes several instructions.
+// Spreads bytes i and i + 1 into the low or the high halves of two 16-bit lanes. The compiler's
+// own widening takes several instructions.
 template <bool high, int n> TL_DEVICE Lanes<u16, 2> spread(Lanes<u8, n> bytes, int i) {
   if constexpr (n % 4) return to<u16>(lanes(bytes[i], bytes[i + 1])) << u16(8 * high);
   else {
@@ -67,7 +67,7 @@ template <class T, int n> TL_DEVICE Lanes<T, n> choose(Lanes<int, n> first, Lane
   });
 }
 
-// As a call, it is not folded by TileLang, which prints a constant with too few digits.
+// Divides in a call, or TileLang would fold it and print the constant with too few digits.
 TL_DEVICE double reciprocal(float x) { return 1.0 / double(x); }
 
 template <class T> TL_DEVICE T same(T x) { return x; }

@@ -10,13 +10,13 @@ template <int n, class T> TL_DEVICE T power(T x) {
 TL_DEVICE float fused(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 TL_DEVICE double fused(double a, double b, double c) { return __builtin_fma(a, b, c); }
 
-// It is rounded by itself, whatever is added to it.
+// Multiplies and rounds, and never fuses with an addition.
 template <class T> TL_DEVICE T unfused_mul(T a, T b) {
 #pragma clang fp contract(off)
   return a * b;
 }
 
-// A zero that LLVM cannot see, unless the divisor is a constant. It learns the size of LDS only
+// Gives a zero that LLVM cannot see, unless the divisor is a constant. It learns the size of LDS only
 // after it has expanded divisions, and may hoist this and fold it.
 template <class T> TL_DEVICE T opaque_zero(T divisor) {
   return __builtin_constant_p(divisor) ? 0 : __builtin_amdgcn_groupstaticsize();

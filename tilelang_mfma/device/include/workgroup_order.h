@@ -1,11 +1,11 @@
-// Which tile a workgroup computes. Everything here is the same in all lanes of a wave.
+// Chooses the tile that a workgroup computes. Everything here is the same in all lanes of a wave.
 namespace tl_mfma::order {
 
 struct Division {
   unsigned quotient, remainder;
 };
 
-// The scalar unit cannot divide, and the compiler would borrow the vector unit's reciprocal.
+// Divides bit by bit on the scalar unit. The compiler would borrow the vector unit's reciprocal.
 TL_DEVICE Division divide(unsigned a, unsigned b) {
   if (__builtin_constant_p(b)) return {a / b, a % b};
   unsigned quotient = 0;
@@ -30,7 +30,7 @@ struct Span {
   }
 };
 
-// A grid size of 0 is one that is known only at run time.
+// Gives each XCD a compact patch of tiles. A grid size of 0 is one that is known only at run time.
 template <unsigned xcds, unsigned panel, bool by_rows, unsigned gx, unsigned gy, unsigned gz>
 TL_DEVICE dim3 tile() {
   unsigned nx = gx ? gx : gridDim.x, ny = gy ? gy : gridDim.y, nz = gz ? gz : gridDim.z;
@@ -60,7 +60,7 @@ TL_DEVICE dim3 tile() {
   return by_rows ? dim3(a, b, z) : dim3(b, a, z);
 }
 
-// The work changes along `axis`, which becomes the slowest, and starts at its heavy end.
+// Starts the longest workgroups first: `axis` becomes the slowest, and runs from its heavy end.
 template <int axis, bool rises, unsigned gx, unsigned gy, unsigned gz> TL_DEVICE dim3 longest_first() {
   unsigned size[] = {gx ? gx : gridDim.x, gy ? gy : gridDim.y, gz ? gz : gridDim.z}, at[3];
   unsigned launched = blockIdx.x + size[0] * (blockIdx.y + size[1] * blockIdx.z);
