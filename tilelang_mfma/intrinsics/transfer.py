@@ -129,7 +129,7 @@ class Transfer:
         )
 
     def is_like(self, other: Transfer) -> bool:
-        """Tells whether both move the same elements of a tile, in the same threads and registers."""
+        """Tells whether both move the same elements of a tile to the same threads and registers."""
         return bool(
             self.buffer.same_as(other.buffer)
             and self._pattern == other._pattern
