@@ -89,7 +89,7 @@ def default_viewport(shape: tuple[int, int], around: tuple[int, int] = (0, 0)) -
 def draw(panels: Sequence[tuple[CellGrid, Viewport]]) -> Picture:
     """Draws the grids side by side while they fit, and then on a new row."""
     placed, x, y, width, height = [], 0.0, 0.0, 0.0, 0.0
-    for panel in (_Panel(grid, viewport) for grid, viewport in panels):
+    for panel in (_Panel(grid, shown) for grid, shown in panels):
         if x and x + panel.width > _WIDEST_ROW:
             x, y = 0.0, height
         placed.append((panel, x, y))
@@ -105,14 +105,14 @@ def draw(panels: Sequence[tuple[CellGrid, Viewport]]) -> Picture:
 class _Panel:
     """Lays out a grid with its title above, and its legend and notes below."""
 
-    def __init__(self, grid: CellGrid, viewport: Viewport) -> None:
-        self._grid, self._viewport = grid, viewport
+    def __init__(self, grid: CellGrid, shown: Viewport) -> None:
+        self._grid, self._viewport = grid, shown
         rows, columns = grid.shape
-        detail = (len(viewport[1]) * _CELL, len(viewport[0]) * _CELL)
+        detail = (len(shown[1]) * _CELL, len(shown[0]) * _CELL)
         top = 2 * _LINE + _ABOVE
         self._overview = None
         self._detail = (_LEFT, top, *detail)
-        if (len(viewport[0]), len(viewport[1])) != grid.shape:
+        if (len(shown[0]), len(shown[1])) != grid.shape:
             wide = columns >= 4 * rows
             scale = min(_CELL, (detail[0] if wide else _OVERVIEW) / max(rows, columns))
             across, down = max(columns * scale, 1.6), max(rows * scale, 0.5)
@@ -173,9 +173,9 @@ class _Panel:
         write(self._bottom + (self._legend_lines + 0.3) * _LINE, "\n".join(self._notes), 9)
 
 
-def _draw_detail(axes: Axes, grid: CellGrid, viewport: Viewport) -> None:
-    _frame(axes, grid, viewport, (1, 1))
-    rows, columns = viewport
+def _draw_detail(axes: Axes, grid: CellGrid, shown: Viewport) -> None:
+    _frame(axes, grid, shown, (1, 1))
+    rows, columns = shown
     part = np.ix_(rows, columns)
     colours = grid.colours[part].reshape(len(rows), -1, 3)
     axes.pcolormesh(
@@ -184,10 +184,10 @@ def _draw_detail(axes: Axes, grid: CellGrid, viewport: Viewport) -> None:
         colours,
     )
     every = np.arange(len(rows) * len(columns)).reshape(len(rows), -1)
-    _borders(axes, every, viewport, "white", 0.4)
-    _borders(axes, grid.groups[part], viewport, "#555555", 0.6)
+    _borders(axes, every, shown, "white", 0.4)
+    _borders(axes, grid.groups[part], shown, "#555555", 0.6)
     if grid.outlined is not None:
-        _borders(axes, grid.outlined[part], viewport, INK, 2.2, closed=True)
+        _borders(axes, grid.outlined[part], shown, INK, 2.2, closed=True)
     if grid.flagged is not None:
         corners = np.argwhere(grid.flagged[part])[:, ::-1] + (columns.start, rows.start)
         _stamp(axes, _CORNER, corners, (_CELL, -_CELL), ALARM)
@@ -196,9 +196,7 @@ def _draw_detail(axes: Axes, grid: CellGrid, viewport: Viewport) -> None:
         _write(axes, ((x, y + drop, label[line]) for x, y, label in cells), size)
 
 
-def _draw_overview(
-    axes: Axes, grid: CellGrid, viewport: Viewport, size: tuple[float, float]
-) -> None:
+def _draw_overview(axes: Axes, grid: CellGrid, shown: Viewport, size: tuple[float, float]) -> None:
     rows, columns = grid.shape
     steps = (size[1] / rows, size[0] / columns)
     ticks = [1 << max(int(np.ceil(np.log2(0.3 / step))), 0) for step in steps]
@@ -220,9 +218,9 @@ def _draw_overview(
         _borders(axes, grid.outlined, whole, INK, 0.9, closed=True)
     if grid.regions is not None:
         _number_regions(axes, grid.regions, steps)
-    corner = (viewport[1].start - 0.5, viewport[0].start - 0.5)
+    corner = (shown[1].start - 0.5, shown[0].start - 0.5)
     for colour, width in (("white", 3.5), (INK, 1.5)):
-        box = Rectangle(corner, len(viewport[1]), len(viewport[0]), fill=False, ec=colour, lw=width)
+        box = Rectangle(corner, len(shown[1]), len(shown[0]), fill=False, ec=colour, lw=width)
         axes.add_patch(box).set(clip_on=False, zorder=5)
 
 
@@ -238,15 +236,15 @@ def _number_regions(axes: Axes, regions: np.ndarray, steps: tuple[float, float])
         _write(axes, labels, 0.12)
 
 
-def _frame(axes: Axes, grid: CellGrid, viewport: Viewport, steps: Sequence[int]) -> None:
-    rows, columns = viewport
+def _frame(axes: Axes, grid: CellGrid, shown: Viewport, steps: Sequence[int]) -> None:
+    rows, columns = shown
     axes.set(
         xlim=(columns.start - 0.5, columns.stop - 0.5), ylim=(rows.stop - 0.5, rows.start - 0.5)
     )
     axes.xaxis.tick_top()
     axes.xaxis.set_label_position("top")
     for axis, name, cells, step in zip(
-        (axes.yaxis, axes.xaxis), grid.axes, viewport, steps, strict=True
+        (axes.yaxis, axes.xaxis), grid.axes, shown, steps, strict=True
     ):
         if len(cells) > 16 and step == 1:
             step = 4
@@ -259,16 +257,11 @@ def _frame(axes: Axes, grid: CellGrid, viewport: Viewport, steps: Sequence[int])
 
 
 def _borders(
-    axes: Axes,
-    groups: np.ndarray,
-    viewport: Viewport,
-    colour: str,
-    width: float,
-    closed: bool = False,
+    axes: Axes, groups: np.ndarray, shown: Viewport, colour: str, width: float, closed: bool = False
 ) -> None:
     """Draws lines between cells that differ. If `closed`, the cells outside count as 0."""
     groups = np.pad(groups, 1, "constant" if closed else "edge")
-    corner = np.array([viewport[1].start, viewport[0].start]) - 0.5
+    corner = np.array([shown[1].start, shown[0].start]) - 0.5
     lines = []
     for changes, direction in (
         (groups[1:, 1:-1] != groups[:-1, 1:-1], (1, 0)),

@@ -105,7 +105,7 @@ def _bits(distribution: Distribution) -> dict[int, Bit] | None:
 def rounds(source: Distribution, target: Distribution, size: int, room: int, arch: Arch) -> Rounds:
     """Plans rounds in `room` bytes: free of bank conflicts if possible, and then few and quick."""
     options, arch = [], replace(arch, transposed_reads=False)  # Not all lanes share every round.
-    # A box that fills the room leaves none for padding.
+    # A box that fills the room leaves none for padding, so a second one keeps a quarter free.
     for box in dict.fromkeys(_box(source, target, part // size) for part in (room, room * 3 // 4)):
         uses = TileUse(Boxed(source, box), write=True), TileUse(Boxed(target, box))
         for layout in _layouts(uses, size, arch):

@@ -28,6 +28,7 @@ from tilelang_mfma.layout.moves import WIDEST
 
 CHUNK_BYTES = WIDEST
 _BEAM = 48
+"""Guards compile time. On 95 tiles from the tests, 1, 4, 16, 48 and 192 left the same conflicts."""
 
 
 @dataclass(frozen=True)
