@@ -25,7 +25,7 @@ from tilelang_mfma.device.packing import UNPACK_FLOAT8, pack_stores
 _WIDEN_BF16 = define("num::widen_bf16", "float16", pure=True, lanes=1)
 _NARROW_BF16 = define("num::narrow_bf16", "float16", pure=True, lanes=2)
 _ROUND_BF16 = define("num::round_bf16", "float16", pure=True, lanes=2)
-_EXACT_BF16 = _NARROW_BF16[Helper("num::exact")]
+_EXACT_BF16 = define("num::exact_bf16", "float16", pure=True, lanes=2)
 _WIDEN_FLOAT8 = define("num::widen_float8", "float8", pure=True, lanes=4)
 _NARROW_FLOAT8 = define("num::narrow_float8", "float8", pure=True, lanes=4)
 _CHOOSE = define("num::choose", "lanes", pure=True, lanes=1)
@@ -147,9 +147,9 @@ class _Widening:
         if format.minifloat:
             helper = UNPACK_FLOAT8 if format.native_on(self.arch) else _WIDEN_FLOAT8
             return helper[self._class_of(format)].value(_float32(expr), expr)
-        if (made_by := called(expr)) == _EXACT_BF16:
+        if _EXACT_BF16.is_called_by(expr):
             return expr.args[1]
-        if made_by and _NARROW_BF16.is_called_by(expr):
+        if (made_by := called(expr)) and _NARROW_BF16.is_called_by(expr):
             return _ROUND_BF16[made_by.parameters].value(_float32(expr), expr.args[1])
         return _WIDEN_BF16.value(_float32(expr), expr)
 

@@ -58,4 +58,6 @@ template <Known known, int n> TL_DEVICE Lanes<float, n> round_bf16(Lanes<float, 
       [&](int i) { return lanes(round_bf16<known>(x[i]), round_bf16<known>(x[i + 1])); });
 }
 
+template <class V> TL_DEVICE auto exact_bf16(V x) { return narrow_bf16<exact>(x); }
+
 } // namespace tl_mfma::num

@@ -9,8 +9,7 @@ template <class S, int Exponent, int Mantissa, int Bias, Specials Kind, bool Nat
 struct Widened {
   static constexpr int width = 1 + Exponent + Mantissa;
 
-  template <class V> static TL_DEVICE V get(const void *array, int at, const void *scales, int scale_at) {
-    const unsigned exponent = Scaled ? Slice<1, 1, 1>::get<unsigned char>(scales, scale_at) : 127;
+  template <class V> static TL_DEVICE V get(const void *array, int at, unsigned exponent) {
     constexpr int pairs = sizeof(V) / 4;
     const auto packed = S::template get<unsigned long long>(array, at);
     unsigned wide[pairs];
@@ -80,8 +79,7 @@ private:
 #endif
 };
 
-// Gives an MFMA its operand from a Widened or a Slice.
-template <class S> struct Operand : S {};
+template <class S> struct Operand;
 
 template <int Size, int Count, int Stride> struct Operand<Slice<Size, Count, Stride>> {
   // Narrow elements that lie apart are picked out of whole words. LLVM would otherwise give each a
@@ -92,6 +90,14 @@ template <int Size, int Count, int Stride> struct Operand<Slice<Size, Count, Str
       const auto words = Words::template get<Vector<unsigned, Count>>(array, at * Size / 4) >> at * Size % 4 * 8;
       return Slice<Size, Count, 4 / Size>::template get<V>(&words, 0);
     } else return Slice<Size, Count, Stride>::template get<V>(array, at);
+  }
+};
+
+template <class S, int E, int M, int B, Specials K, bool N, bool H, bool Scaled>
+struct Operand<Widened<S, E, M, B, K, N, H, Scaled>> {
+  template <class V> static TL_DEVICE V get(const void *array, int at, const void *scales, int scale_at) {
+    const unsigned exponent = Scaled ? Slice<1, 1, 1>::get<unsigned char>(scales, scale_at) : 127;
+    return Widened<S, E, M, B, K, N, H, Scaled>::template get<V>(array, at, exponent);
   }
 };
 
@@ -117,13 +123,13 @@ template <class S> TL_DEVICE void pack(void *to, const void *array, int at) {
             int XByte = 0, class YScales = void, int YByte = 0, bool InAgprs = false>              \
   TL_DEVICE void Name(const void *x, int xi, const void *y, int yi, void *d, int di,               \
                       const void *xs = nullptr, int xsi = 0, const void *ys = nullptr, int ysi = 0) { \
-    const auto result = Builtin(X::template get<Vector<In, InCount>>(x, xi),                       \
+    const auto acc = Builtin(X::template get<Vector<In, InCount>>(x, xi),                          \
                              Y::template get<Vector<In, InCount>>(y, yi),                          \
                              D::template get<Vector<Out, OutCount>>(d, di), XFormat, YFormat,      \
                              XByte, scales<XScales>(xs, xsi), YByte, scales<YScales>(ys, ysi));    \
-    if constexpr (InAgprs) asm volatile("" ::"a"(result));                                         \
-    else if constexpr (!__is_same(XScales, void)) asm volatile("" ::"v"(result));                  \
-    D::put(d, di, result);                                                                         \
+    if constexpr (InAgprs) asm volatile("" ::"a"(acc));                                            \
+    else if constexpr (!__is_same(XScales, void)) asm volatile("" ::"v"(acc));                     \
+    D::put(d, di, acc);                                                                            \
   }
 
 template <class S> TL_DEVICE int scales(const void *array, int at) {
