@@ -242,7 +242,7 @@ def looped(stages=2, guard=False, leave=False, counter=False, in_place=False, an
     [
         ({"stages": 0}, "make it T.Pipelined(..., num_stages=2)", {}),
         ({"guard": True}, "straight into the loop's body", {}),
-        ({"leave": True}, "count the trips before the loop", {}),
+        ({"leave": True}, "compute the trip count before the loop", {}),
         ({"counter": True}, "from the loop's variable", {}),
         ({"in_place": "A"}, "write to another tensor", {"in_place": "C"}),
     ],

@@ -147,7 +147,7 @@ def test_a_conversion_and_a_refused_prefetch_give_their_reasons():
     found = report(compiled(main, out_idx=None))
     facts = json.loads(found.json())
     assert [c["buffer"] for c in facts["kernels"][0]["conversions"]] == ["c"]
-    assert "a: not loaded ahead, because the loop writes A" in str(found)
+    assert "none: nothing is prefetched (a: the loop writes A" in str(found)
     assert "the loop writes A" in advice(facts, "prefetch")
 
 

@@ -130,6 +130,7 @@ def _decisions(part: Part) -> dict[str, Any]:
             for loop in plan["loops"]
         ],
         "concessions": plan.get("concessions", []),
+        "asked_occupancy": plan.get("occupancy"),
         "conversions": [
             {key: conversion[key] for key in ("buffer", "reason", "bytes", "depth", "route")}
             for conversion in plan["conversions"]

@@ -151,7 +151,7 @@ def difference(first: View, second: View) -> Grid:
         severity, changes = _moves(first.holders, second.holders)
         note = (
             "Another register costs nothing, another lane an exchange within the wave, and another "
-            "wave a trip through LDS."
+            "wave an exchange through LDS."
         )
     elif first.memory and second.memory:
         names = ["same", "other offset", "other bank"]

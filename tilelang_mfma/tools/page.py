@@ -73,7 +73,7 @@ def _body(facts: Record, compiled: Compiled, runs: Mapping[str, sim.Run]) -> Ite
 
 
 def _timeline(sample: Record, run: sim.Run, sources: Mapping[int, str]) -> str:
-    span = "one trip" if sample["counted"]["trips"] > 1 else "the whole kernel"
+    span = "one iteration" if sample["counted"]["trips"] > 1 else "the whole kernel"
     chart = charts.timeline(timing.timeline(run), sources, sample["estimated"]["workgroups_per_cu"])
     return _section(prose.Section(f"Timeline, estimated: {span}, wave by wave", []), chart)
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from math import prod
 
 from tilelang_mfma.arch import ARCHS, WAVE, Arch
+from tilelang_mfma.schedule.orders import KINDS
 from tilelang_mfma.tools.compiled import Record
 from tilelang_mfma.tools.views import counted, times
 
@@ -43,21 +44,29 @@ def gemm_sections(kernel: Record) -> list[Section]:
         Section(
             f"GEMM {number}: {times(gemm[size] for size in 'mnk')}, "
             f"{gemm['a_type']} × {gemm['b_type']}",
-            list(_gemm(kernel, gemm)),
+            list(_gemm(gemm)),
         )
         for number, gemm in enumerate(kernel["gemms"])
     ]
 
 
 def kernel_sections(facts: Record, kernel: Record) -> list[Section]:
-    sections = [Section("Resources", list(_resources(kernel, ARCHS[facts["arch"]])))]
+    """Lists what follows a kernel's GEMMs: its pipelined loops, its resources and its figures."""
+    sections = [
+        Section(
+            f"Loop {number}: over {loop['variable']}, with {counted(loop['stages'], 'stage')}",
+            list(_loop(loop)),
+        )
+        for number, loop in enumerate(kernel["loops"])
+    ]
     if kernel["gemms"]:
         rows = _listed("Conversions", [_conversion(c) for c in kernel["conversions"]] or ["none"])
     elif kernel["resources"]["mfma"]:
         rows = [("GEMMs", "none was planned: its MFMAs come from an emitter, or stock TileLang")]
     else:
         rows = [("GEMMs", "none")]
-    sections[0].rows.extend(rows)
+    rows += _listed("To fit LDS", kernel["concessions"])
+    sections.append(Section("Resources", [*_resources(kernel, ARCHS[facts["arch"]]), *rows]))
     sample = kernel["sample"] or {}
     if sample.get("faults"):
         sections.append(Section("Faults", _listed("Found", sample["faults"])))
@@ -146,13 +155,13 @@ def _listed(label: str, lines: list[str]) -> list[Row]:
     return [("" if index else label, line) for index, line in enumerate(lines)]
 
 
-def _gemm(kernel: Record, gemm: Record) -> Iterator[Row]:
+def _gemm(gemm: Record) -> Iterator[Row]:
     names = " and ".join(gemm["instructions"])
     yield "Instruction", f"{names}; {gemm['mfma_cycles']} matrix-core cycles in each wave"
     if [gemm["a_type"], gemm["b_type"]] != gemm["multiplied_as"]:
         yield "Widened to", " × ".join(gemm["multiplied_as"])
     parts, repeats = gemm["waves_along_k"], gemm["replicas"] // gemm["waves_along_k"]
-    shared = f" and {parts} along K, whose sums are added through LDS" * (parts > 1)
+    shared = f" and {parts} along K, whose accumulators are added through LDS" * (parts > 1)
     repeated = f", repeated by {repeats} sets of waves" * (repeats > 1)
     yield "Wave grid", f"{times(gemm['waves'])} along M×N{shared}{repeated}"
     yield from _listed("Why", gemm["why"])
@@ -161,18 +170,23 @@ def _gemm(kernel: Record, gemm: Record) -> Iterator[Row]:
     waste = f"{gemm['waste']:.1%} of the multiply-adds go to padding"
     yield "Padding", waste + " and replicas" * (repeats > 1) if gemm["waste"] else "none"
     if gemm["loop"] is None:
-        yield "Prefetch", "none: it is not in a T.Pipelined loop with num_stages of 1 or more"
-        return
-    loop = kernel["loops"][gemm["loop"]]
-    order = {None: "", "compiler": ", in the compiler's order"}.get(
-        loop["schedule"], f", on the {loop['schedule']} schedule"
-    )
-    fills = [
-        f"{fill['buffer']}: {'' if fill['route'] else 'not loaded ahead, because '}{fill['reason']}"
-        for fill in loop["fills"]
-    ]
-    head = f"the loop over {loop['variable']} has {counted(loop['stages'], 'stage')}{order}"
-    yield from _listed("Prefetch", [head, *(fills or ["it loads no tile from global memory"])])
+        yield "Pipelined", "no: it is not in a T.Pipelined loop with num_stages of 1 or more"
+    else:
+        yield "Pipelined", f"in loop {gemm['loop']}"
+
+
+def _loop(loop: Record) -> Iterator[Row]:
+    """Gives the schedule and its reason, which a library from an older release lacks."""
+    schedule, why = loop["schedule"], loop["why"]
+    yield "Schedule", (schedule or "none") + f": {why}" * bool(why)
+    if schedule in KINDS:
+        yield "", 'to time another, give T.Pipelined annotations={"schedule": NAME}'
+    if schedule or not why:  # The reason for having no schedule already names each tile.
+        fills = [
+            f"{fill['buffer']}: {'not prefetched, because ' * (not fill['route'])}{fill['reason']}"
+            for fill in loop["fills"]
+        ]
+        yield from _listed("Prefetch", fills or ["it loads no tile from global memory"])
 
 
 def _operand(operand: Record) -> str:
@@ -235,6 +249,8 @@ def _resources(kernel: Record, arch: Arch) -> Iterator[Row]:
             f"{counted(occupancy['waves_per_simd'], 'wave')} a SIMD; limited by "
             f"{' and '.join(occupancy['limited_by'])}",
         )
+        if asked := kernel["asked_occupancy"]:
+            yield "", f"T.annotate_occupancy asked for {counted(asked, 'workgroup')}"
 
 
 def _blamed(lines: list[Record]) -> list[str]:
@@ -251,16 +267,16 @@ def _counts(sample: Record) -> Iterator[Row]:
     counts, conflicts = sample["counted"], sample["bank_conflicts"]
     first, last = counts["lines"]
     looped = counts["trips"] > 1
-    extent = f"{counts['trips']} trips, at lines {first} to {last} of the assembly"
-    yield "Main loop", extent if looped else "none, so the whole kernel counts as one trip"
+    extent = f"{counts['trips']} iterations, at lines {first} to {last} of the assembly"
+    yield "Main loop", extent if looped else "none, so the whole kernel counts as one iteration"
     kinds = {"lds": "LDS", "valu": "VALU", "salu": "scalar", "global_loads": "load"}
     kinds |= {"barriers": "barrier", "scratch": "scratch"}
     amounts = ", ".join(
         f"{round(counts[key], 1):g} {kind}" for key, kind in kinds.items() if counts[key]
     )
     yield (
-        "A wave's trip",
-        f"{counts['mfma_cycles']:g} MFMA cycles; {amounts or 'no other'} instructions",
+        "Per iteration",
+        f"{counts['mfma_cycles']:g} MFMA cycles; {amounts or 'no other'} instructions a wave",
     )
     if counts["least_in_flight"] is not None and counts["macs"] and looped:
         least = counts["least_in_flight"]
@@ -277,7 +293,7 @@ def _counts(sample: Record) -> Iterator[Row]:
 def _estimate(sample: Record) -> Iterator[Row]:
     estimate, counts = sample["estimated"], sample["counted"]
     busy = f", matrix cores {estimate['mfma_busy']:.1%} busy" * bool(counts["macs"])
-    yield "A trip", f"{estimate['loop_cycles']:,.0f} cycles{busy}"
+    yield "An iteration", f"{estimate['loop_cycles']:,.0f} cycles{busy}"
     yield (
         "The launch",
         f"{estimate['kernel_cycles']:,.0f} cycles: {estimate['workgroup_cycles']:,.0f} a "

@@ -70,9 +70,7 @@ def _cure(kinds: Sequence[Format], foreign: Format, arch: Arch) -> str:
     dtype = own.dtypes[0]
     store = f"Store {f'the {foreign.name}' if len(kinds) > 1 else 'the values'} as {dtype}"
     if own.bits > foreign.bits or not own.minifloat:
-        return (
-            f"{store}, which holds each exactly, and take less of K a trip if LDS then overflows."
-        )
+        return f"{store}, which holds each exactly, and shorten the tile's K if LDS then overflows."
     cast = f"{store}, by x.float().to(torch.{dtype})."
     if arch.fp8 == "ocp":
         least = 1 - own.minifloat.bias
@@ -82,6 +80,6 @@ def _cure(kinds: Sequence[Format], foreign: Format, arch: Arch) -> str:
     return (
         f"{store}, but not by a cast, which makes NaN of all above 240. Halve the values and "
         "double the scales: set each byte 0x80 (minus zero, which would be NaN) to 0, then "
-        f".view(torch.{dtype}). With no scales, double the product for each operand so changed. "
+        f".view(torch.{dtype}). With no scales, double the result for each operand so changed. "
         "That is exact for finite values."
     )

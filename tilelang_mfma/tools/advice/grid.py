@@ -117,9 +117,9 @@ def splitting(case: Case) -> Iterator[Piece]:
     saves -= case.kernel["time"]["parts"]["launch"]
     source, units = source_of(loop), case.arch.compute_units
     text = (
-        f"The loop over {loop.loop_var.name}{at(source)} makes {trips} trips, in "
+        f"The loop over {loop.loop_var.name}{at(source)} has {trips} iterations, in "
         f"{counted(case.workgroups, 'workgroup')} for {units} compute units: share them among "
-        f"{parts} times as many workgroups, if no trip needs an earlier one's result. Add "
+        f"{parts} times as many workgroups, if no iteration needs an earlier one's result. Add "
         "partial sums into zeroed float32 with T.atomic_add, or combine them in a second kernel. "
         "Their last bits may change."
     )

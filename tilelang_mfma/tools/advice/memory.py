@@ -94,7 +94,7 @@ def plain_loops(case: Case) -> Iterator[Piece]:
             source = source_of(loop)
             text = (
                 f"The loop over {loop.loop_var.name}{at(source)} waits for {named(tiles)} on every "
-                "trip: make it T.Pipelined(..., num_stages=2)."
+                "iteration: make it T.Pipelined(..., num_stages=2)."
             )
             yield Piece("prefetch", text, _prefetch_saving(case, loop), source, tiles, ["stages"])
 
@@ -109,7 +109,7 @@ def obstacles(case: Case) -> Iterator[Piece]:
         if (cure := _cure(case, reason)) and (loop := loops.get(variable)) is not None:
             source = source_of(loop)
             text = (
-                f"The loop over {variable}{at(source)} does not load {named(tiles)} ahead, because "
+                f"The loop over {variable}{at(source)} does not prefetch {named(tiles)}, because "
                 f"{reason}: {cure}."
             )
             yield Piece("prefetch", text, _prefetch_saving(case, loop), source, tiles)
@@ -119,7 +119,9 @@ def _cure(case: Case, reason: str) -> str | None:
     """For the planner's reason not to load a tile ahead, if the user can remove it."""
     if written := re.fullmatch(r"the loop writes (.+), which this load depends on", reason):
         if written[1] in case.outline.written:
-            return "if no trip reads what an earlier one wrote, write to another tensor instead"
+            return (
+                "if no iteration reads what an earlier one wrote, write to another tensor instead"
+            )
         return "work it out in the copy itself, from the loop's variable and from tensors"
     if "inside a branch" in reason:
         return (
@@ -127,7 +129,7 @@ def _cure(case: Case, reason: str) -> str | None:
             "they need no guard"
         )
     if "may leave early" in reason:
-        return "if it has a T.loop_break, count the trips before the loop instead"
+        return "if it has a T.loop_break, compute the trip count before the loop instead"
     return None
 
 
@@ -176,8 +178,8 @@ def conversions(case: Case) -> Iterator[Piece]:
     if names := [name for name in moved if name in case.outline.annotated]:
         source = case.outline.source
         text = (
-            f"The T.Kernel{at(source)} moves {named(names)} through LDS on every trip, to change "
-            f"the layout that you gave: drop {named(names)} from T.annotate_layout."
+            f"The T.Kernel{at(source)} moves {named(names)} through LDS on every iteration, to "
+            f"change the layout that you gave: drop {named(names)} from T.annotate_layout."
         )
         saves = case.saving(case.lost_to(*LDS_STALLS) * case.in_loop)
         yield Piece("conversion", text, saves, source, names)
