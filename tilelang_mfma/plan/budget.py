@@ -7,7 +7,7 @@ lane, and are estimates, since LLVM allocates them.
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
 from math import prod
@@ -26,6 +26,8 @@ FOR_VALUES = 16
 """For what a loop's elementwise statements load an iteration ahead."""
 _ITERATIONS_PER_TILE = 4
 """A loop needs so many for each tile that it keeps in flight in registers."""
+_SHORT_ITERATION = 1 << 19
+"""Multiply-adds that a compute unit gets through in about half the latency of global memory."""
 
 
 class Concession(Enum):
@@ -106,8 +108,19 @@ class Budget:
         most = min(self.registers, MAX_VGPRS) if fits_vgprs(held) else self.registers
         return most - held - FOR_ADDRESSES
 
-    def prefetch_distance(self, stages: int, accumulators: int, tile: int, iterations: int) -> int:
-        """Counts the tiles that a loop can keep in flight, if each takes `tile` registers."""
+    def buffers(self, stages: int, lds_bytes: Callable[[int], int]) -> int:
+        """Counts the buffers of each direct load, given the workgroup's LDS with so many."""
+        return next((n for n in range(stages, 1, -1) if lds_bytes(n) <= self.lds_bytes), 1)
+
+    def prefetch_distance(
+        self, stages: int, accumulators: int, tile: int, iterations: int, multiply_adds: int
+    ) -> int:
+        """Counts the tiles that a loop keeps in flight, if each takes `tile` registers.
+
+        An iteration of many `multiply_adds` hides a load by itself, and gets just one.
+        """
+        if multiply_adds > _SHORT_ITERATION:
+            return 1
         room = min(self.registers - self.needed(accumulators), MAX_VGPRS // 2) // max(tile, 1)
         return max(1, min(stages - 1, room - 1, iterations // _ITERATIONS_PER_TILE))
 

@@ -45,8 +45,6 @@ from tilelang_mfma.program.nodes import (
 COMPILER = "compiler"
 """The schedule that keeps the statements in the user's order, and leaves the rest to LLVM."""
 
-_SHORT_ITERATION = 1 << 19
-"""Multiply-adds that a compute unit gets through in about half the latency of global memory."""
 _SHORT_LOOP = 2
 """Iterations. A schedule works up to so many ahead, so such a loop would be all prologue."""
 _FOR_MASKS = 12
@@ -265,25 +263,25 @@ class Prefetcher:
 
     def _depth(self, loop: Loop, gemms: Sequence[Gemm], copies: Collection[Copy], held: int) -> int:
         """Counts the tiles in flight in registers: 1 for a schedule, or for a long iteration."""
-        is_short = len(gemms) == 1 and prod(gemms[0].call.shape()) <= _SHORT_ITERATION
-        if loop.asked not in (None, COMPILER) or not (is_short and all(c.reads for c in copies)):
+        is_plain = len(gemms) == 1 and all(copy.reads for copy in copies)
+        if loop.asked not in (None, COMPILER) or not is_plain:
             return 1
         each = sum(registers([copy.bytes], 1, self._kernel.threads) for copy in copies)
-        count = self._facts.bounds(loop.header.extent)[1]
-        return self._budget.prefetch_distance(loop.stages, held, each, count)
+        count, work = self._facts.bounds(loop.header.extent)[1], prod(gemms[0].call.shape())
+        return self._budget.prefetch_distance(loop.stages, held, each, count, work)
 
     def _reserve_buffers(self, stages: int, copies: Sequence[Copy]) -> int:
         """Reserves as many buffers as `num_stages` asks for and LDS has room for."""
         tiles = {copy.target.buffer.data: copy.bytes for copy in copies}
-        for buffers in range(stages if copies else 1, 1, -1):
-            extra = sum(
-                max(buffers - self._buffers.get(t, 1), 0) * size for t, size in tiles.items()
-            )
-            if extra <= self._room:
-                self._room -= extra
-                self._buffers |= {tile: max(buffers, self._buffers.get(tile, 1)) for tile in tiles}
-                return buffers
-        return 1
+
+        def extra(count: int) -> int:
+            return sum(max(count - self._buffers.get(t, 1), 0) * size for t, size in tiles.items())
+
+        used = self._budget.lds_bytes - self._room
+        buffers = self._budget.buffers(stages if copies else 1, lambda count: used + extra(count))
+        self._room -= extra(buffers)
+        self._buffers |= {tile: max(buffers, self._buffers.get(tile, 1)) for tile in tiles}
+        return buffers
 
     def _reserve_span(self, header: tirx.For, copy: Copy, buffers: int) -> int:
         """Reserves the buffers for one load to serve several iterations, if occupancy stays."""
