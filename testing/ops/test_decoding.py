@@ -7,13 +7,13 @@ from kernels import CHIPS
 from ops_kit import assert_near, on
 
 from tilelang_mfma import ops
-from tilelang_mfma.ops.kernels.decoding import Cache, Form, decode
+from tilelang_mfma.ops.kernels.decoding import Cache, DecodeSpec, decode
 
 BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
 
 
 def reference(q, keys, values, scale):
-    """For one sequence, whose keys and values are (tokens, heads, size)."""
+    """For one sequence, whose keys and values are (tokens, heads, head_dim)."""
     keys, values = (x.double().repeat_interleave(len(q) // x.shape[1], 1) for x in (keys, values))
     weights = (torch.einsum("hd,thd->ht", q.double(), keys) * scale).softmax(-1)
     return torch.einsum("ht,thd->hd", weights, values)
@@ -151,7 +151,7 @@ def test_compiling_logs_no_warning(caplog):
     cache = Cache("float16", (16, 2, 64), (2048, 128, 64, 1), False)
     logging.getLogger("tilelang").addHandler(caplog.handler)
     try:
-        decode(Form("float16", 4, cache, cache, 64, False, 16, 64, True, False))
+        decode(DecodeSpec("float16", 4, cache, cache, 64, False, 16, 64, True, False))
     finally:
         logging.getLogger("tilelang").removeHandler(caplog.handler)
     assert not caplog.records

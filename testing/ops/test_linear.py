@@ -29,10 +29,16 @@ def test_result_and_gradients(chip, m, n, k, dtype):
 
 
 @on(*CHIPS)
+def listed(chip, bytes_each, m, n, split_k):
+    """The tile with these sides that a large weight is offered."""
+    tiles_of_weight = tiles._Weight(ARCHS[chip], 8192, 8192, bytes_each).tiles()
+    return next(t for t in tiles_of_weight if (t.m, t.n, t.split_k) == (m, n, split_k))
+
+
 @pytest.mark.parametrize("tile", [(256, 256, 1), (80, 160, 4), (12, 24, 1), (4, 8, 2)])
 def test_tiles_that_only_larger_shapes_get(chip, tile, monkeypatch):
     (x, _), (w, _), (bias, _) = dense((tile[0] + 3, 1400)), dense((tile[1] + 6, 1400)), dense((1,))
-    forced = tiles._Weight(ARCHS[chip], *w.shape, 2)._tile(*tile)
+    forced = listed(chip, 2, *tile)
     monkeypatch.setattr(tiles, "for_linear", lambda *_: forced)
     assert_near(ops.linear(x, w, bias), reference(x.double(), w.double(), bias.double()))
 
@@ -98,7 +104,7 @@ def test_quantized_weights(chip, kind):
 @pytest.mark.parametrize("make", [awq, fp8, mxfp4])
 def test_quantized_weights_on_the_largest_tile(chip, make, monkeypatch):
     (weight, matrix), (x, wide) = make((264, 640)), dense((130, 640))
-    forced = tiles._Weight(ARCHS[chip], 264, 640, 1)._tile(128, 128, 1)
+    forced = listed(chip, 1, 128, 128, 1)
     monkeypatch.setattr(tiles, "for_linear", lambda *_: forced)
     assert_near(ops.linear(x, weight), wide @ matrix.T)
 

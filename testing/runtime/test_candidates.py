@@ -1,16 +1,20 @@
-"""What `gemm_configs` offers. Times are estimates, and are only compared with one another."""
+"""The tiles that are listed. Times are estimates, and are only compared with one another."""
 
 import pytest
 import tilelang
 import tilelang.language as T
 from runtime_kernels import hip
+from tvm.target import Target
 
 from examples.decode_gemm import decode_gemm
 from examples.gemm import matmul
 from examples.split_k import split_k
 from tilelang_mfma import gemm_configs
 from tilelang_mfma.arch import ARCHS
+from tilelang_mfma.plan.prefetch import Pipeline
 from tilelang_mfma.runtime import executable_of
+from tilelang_mfma.runtime.tuning.tiles import GemmTile, TileRanges, TileSpace
+from tilelang_mfma.seams import passes
 from tilelang_mfma.sim.timing import time_launch
 
 KEYS = ["block_M", "block_N", "block_K", "threads", "num_stages"]
@@ -45,6 +49,50 @@ def test_candidates_fit_the_problem_and_the_chip(arch, dtype, size, shape):
 @pytest.mark.parametrize("dtype", ["float64", "float8_e4m3", "float6_e2m3fn", "float4_e2m1fn"])
 def test_every_width_gets_whole_instructions_along_k(arch, dtype):
     assert {config["block_K"] % 16 for config in gemm_configs(16, 512, 4096, dtype, arch)} == {0}
+
+
+def halves(arch, *sizes):
+    return TileSpace(ARCHS[arch], sizes, loaded=(2, 2), in_lds=(2, 2))
+
+
+@pytest.mark.parametrize(
+    ("arch", "tile", "k", "is_direct", "distance"),
+    [
+        ("gfx942", GemmTile(32, 32, 64, 256, 4), 4096, False, 3),
+        ("gfx942", GemmTile(32, 32, 64, 256, 4), 512, False, 2),  # Few iterations.
+        ("gfx942", GemmTile(16, 16, 512, 128, 3), 8192, False, 1),  # Few registers.
+        ("gfx942", GemmTile(96, 96, 64, 256, 3), 4096, False, 1),  # A long iteration.
+        ("gfx950", GemmTile(96, 96, 64, 256, 3), 4096, True, 2),
+    ],
+)
+def test_a_tiles_footprint_is_what_the_planner_gives_it(arch, tile, k, is_direct, distance):
+    function = matmul(tile.m, tile.n, k, *tile[:3], tile.stages, tile.threads)
+    with Target(hip(arch)) as target:
+        _, (plan,) = passes.plans_of(function, target)
+    (loop,) = (node for node in plan.nodes if isinstance(node, Pipeline))
+    planned = {(c.direct, loop.buffers - 1 if c.direct else c.ahead) for c in loop.copies}
+    assert (
+        planned == {halves(arch, tile.m, tile.n, k).footprint(tile)[:2]} == {(is_direct, distance)}
+    )
+
+
+def test_only_tiles_that_fit_are_listed():
+    ranges = TileRanges([128, 512], [128], [64, 128], [256], lambda tile: tile.k // 32, [1, 4])
+    assert list(halves("gfx942", 512, 512, 512).tiles(ranges)) == [
+        (128, 128, 64, 256, 2, 1),
+        (128, 128, 64, 256, 2, 4),
+        (128, 128, 128, 256, 4, 1),  # All of LDS, and too deep for a split.
+    ]
+    # Four buffers of 64 KiB do not fit, and two of 80 KiB just do.
+    listed = halves("gfx950", 512, 512, 128).tiles(ranges)
+    assert [tile[:3] for tile in listed] == [(128, 128, 64), (512, 128, 64)]
+
+
+def test_no_candidate_has_a_stage_that_the_planner_would_not_use():
+    shape = (4, 8192, 7168)
+    deep = [c for c in gemm_configs(*shape, arch="gfx942") if c["num_stages"] > 2]
+    footprints = [halves("gfx942", *shape).footprint(GemmTile(*c.values())) for c in deep]
+    assert deep and [f.distance for f in footprints] == [c["num_stages"] - 1 for c in deep]
 
 
 def test_candidates_follow_the_shape():

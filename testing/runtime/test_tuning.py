@@ -13,8 +13,7 @@ from examples.decode_gemm import decode_gemm
 from tilelang_mfma import gemm_configs
 from tilelang_mfma.arch import ARCHS
 from tilelang_mfma.runtime import adapter, executable_of, targets, tuning
-from tilelang_mfma.runtime.tuning import Trial, Tuning, search
-from tilelang_mfma.runtime.tuning.survey import Survey
+from tilelang_mfma.runtime.tuning import Trial, search
 from tilelang_mfma.seams import passes
 from tilelang_mfma.sim.timing import time_launch
 from tilelang_mfma.toolchain.store import CacheWarning
@@ -92,9 +91,48 @@ def test_stages_are_candidates_for_as_long_as_they_change_the_code():
     assert found.trials[-1].reason == "gives the same code as with num_stages=2"
 
 
-def test_equal_plans_that_lower_differently_are_both_kept(monkeypatch):
-    monkeypatch.setattr(passes, "survey", lambda *_: Survey(0, 64, ()))
-    assert not tuned([SLOW, {}])(64, 64, 64).tuning.dropped
+def steered(threads=256, schedule=None, occupancy=None):
+    @T.prim_func
+    def matmul(
+        A: T.Tensor((64, 512), "float16"),
+        B: T.Tensor((64, 512), "float16"),
+        C: T.Tensor((64, 64), "float32"),
+    ):
+        with T.Kernel(1, threads=threads):
+            T.annotate_occupancy(occupancy)
+            a, b = T.alloc_shared((64, 64), "float16"), T.alloc_shared((64, 64), "float16")
+            c = T.alloc_fragment((64, 64), "float32")
+            T.clear(c)
+            for k in T.Pipelined(8, num_stages=2, annotations={"schedule": schedule}):
+                T.copy(A[0, k * 64], a)
+                T.copy(B[0, k * 64], b)
+                T.gemm(a, b, c, transpose_B=True)
+            T.copy(c, C)
+
+    return matmul
+
+
+def test_the_schedule_is_a_knob(lowered):
+    names = None, "interleaved", "alternating", "compiler", "ping-pong", "fastest"
+    found = tune(steered, [{"schedule": name} for name in names], ref_prog=product)
+    _, picked, alternating, compiler, ping_pong, unknown = found.trials
+    assert picked.reason == "gives the same code as with schedule=None"
+    assert "cannot have the ping-pong schedule" in ping_pong.reason
+    assert "threads=512" in ping_pong.reason
+    assert "the schedule is 'fastest'" in unknown.reason
+    assert len({found.trials[0].cost, alternating.cost, compiler.cost} - {None}) == 3
+    assert len(lowered) == 3 and found.checked
+
+
+def test_the_occupancy_is_a_knob_of_a_decorated_kernel():
+    configs = [{"occupancy": count} for count in (None, 1, 4, 5, 64, 0)]
+    jitted = tilelang.jit(out_idx=[2], target=hip())(steered)
+    found = tilelang.autotune(configs=configs, ref_prog=product)(jitted)().tuning
+    assert [trial.reason for trial in found.trials[:3]] == [None] * 3 and found.checked
+    lds, slots, none = (trial.reason for trial in found.trials[3:])
+    assert "an occupancy of 5" in lds and "16384 bytes of LDS" in lds
+    assert "wave slots for 8" in slots
+    assert "the occupancy is 0" in none
 
 
 def test_drops_have_reasons_and_are_never_compiled(lowered):
@@ -165,30 +203,6 @@ def test_each_reference_gets_the_best_candidate_that_passes_it():
     for config in (*configs, *configs):
         found = tune(add_constant, configs, ref_prog=lambda a, c=config: a + c["constant"])
         assert (found.best.config, found.checked) == (config, True)
-
-
-VERSION_1 = (
-    b'{\n "version": 1,\n "method": "estimated",\n "checked": true,\n "trials": [\n  {\n'
-    b'   "cost": 2400.5,\n   "reason": null\n  },\n  {\n   "cost": 1800.0,\n'
-    b'   "reason": null\n  },\n  {\n   "cost": null,\n   "reason": "is listed twice"\n  }\n ]\n}'
-)
-
-
-def test_a_record_of_version_1_opens_whole():
-    configs = [SLOW, {}, SLOW]
-    trials = Trial(SLOW, 2400.5), Trial({}, 1800.0), Trial(SLOW, reason="is listed twice")
-    expected = Tuning("estimated", trials, checked=True)
-    assert Tuning.loads(VERSION_1, configs) == expected == Tuning.loads(expected.dumps(), configs)
-    assert "1,800 cycles" in str(expected)
-
-    tuned(configs)(32, 32, 64)
-    search._STORE.put(saved_record().name, VERSION_1)
-    assert tuned(configs, ref_prog=product)(32, 32, 64).tuning == expected
-    with pytest.raises(RuntimeError, match="is wrong"):
-        tuned(configs, ref_prog=off_by(100))(32, 32, 64)
-    assert search._STORE.get(saved_record().name) == VERSION_1
-    with pytest.raises(ValueError, match="version 3"):
-        Tuning.loads(VERSION_1.replace(b'"version": 1', b'"version": 3'), configs)
 
 
 def test_a_saved_timing_is_checked_again(monkeypatch):

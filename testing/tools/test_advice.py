@@ -31,28 +31,28 @@ def facts_of(function, chip="gfx942"):
 def earn(topic, function, chip="gfx942"):
     """The advice, and a function that checks the kernel which follows it."""
     before = facts_of(function, chip)
-    (piece,) = (piece for piece in before["advice"] if piece["topic"] == topic)
-    assert piece["source"] in piece["text"] and piece["saves"] > 0
+    (advice,) = (advice for advice in before["advice"] if advice["topic"] == topic)
+    assert advice["source"] in advice["text"] and advice["saves"] > 0
 
     def follow(changed):
         after = facts_of(changed, chip)
         assert after["microseconds"] < before["microseconds"]
-        assert piece["text"] not in [other["text"] for other in after["advice"]]
+        assert advice["text"] not in [other["text"] for other in after["advice"]]
 
-    return piece, follow
+    return advice, follow
 
 
-def number(pattern, piece, default=None):
-    found = re.search(pattern, piece["text"])
+def number(pattern, advice, default=None):
+    found = re.search(pattern, advice["text"])
     return int(found[1]) if found else default
 
 
-def retiled(piece, tile, threads, stages):
-    found = re.search(r"M×N×K (\d+)×(\d+)×(\d+)", piece["text"])
+def retiled(advice, tile, threads, stages):
+    found = re.search(r"M×N×K (\d+)×(\d+)×(\d+)", advice["text"])
     return (
         tuple(map(int, found.groups())) if found else tile,
-        number(r"threads=(\d+)", piece, threads),
-        number(r"num_stages=(\d+)", piece, stages),
+        number(r"threads=(\d+)", advice, threads),
+        number(r"num_stages=(\d+)", advice, stages),
     )
 
 
@@ -66,9 +66,9 @@ def retiled(piece, tile, threads, stages):
     ],
 )
 def test_a_better_tile(topic, chip, size, tile, threads):
-    piece, follow = earn(topic, matmul(tile, size, tb=True, threads=threads, stages=2), chip)
-    assert piece["buffers"] == ["a", "b", "c"]
-    tile, threads, stages = retiled(piece, tile, threads, 2)
+    advice, follow = earn(topic, matmul(tile, size, tb=True, threads=threads, stages=2), chip)
+    assert advice["buffers"] == ["a", "b", "c"]
+    tile, threads, stages = retiled(advice, tile, threads, 2)
     follow(matmul(tile, size, tb=True, threads=threads, stages=stages))
 
 
@@ -78,23 +78,23 @@ def test_a_decode_is_sent_one_way_until_nothing_is_left():
         (_, n, k), threads, stages = setting
         facts = facts_of(decode_gemm(4, 7168, 2048, "bfloat16", n, k, stages, threads))
         times.append(facts["microseconds"])
-        (piece,) = facts["advice"]
-        if piece["topic"] in ("none", "split"):
+        (advice,) = facts["advice"]
+        if advice["topic"] in ("none", "split"):
             break
-        setting = retiled(piece, *setting)
+        setting = retiled(advice, *setting)
     assert 1 < len(times) < 4 and times == sorted(set(times), reverse=True)
 
 
 def test_a_deep_decode_is_spread_over_more_compute_units():
     shape = (4, 7168, 2048, "bfloat16")
-    piece, follow = earn("grid", decode_gemm(*shape))
-    (_, n, k), threads, stages = retiled(piece, (4, 64, 128), 256, 4)
+    advice, follow = earn("grid", decode_gemm(*shape))
+    (_, n, k), threads, stages = retiled(advice, (4, 64, 128), 256, 4)
     follow(decode_gemm(*shape, n, k, stages, threads))
 
 
 def test_a_good_gemm_gets_none():
     good = matmul((128, 128, 64), (2432, 4096, 512), tb=True, out="float16", stages=2)
-    assert [piece["topic"] for piece in facts_of(good)["advice"]] == ["none"]
+    assert [advice["topic"] for advice in facts_of(good)["advice"]] == ["none"]
 
 
 def test_a_tile_that_is_a_chunk_of_the_algorithm_is_left_alone():
@@ -109,10 +109,10 @@ def test_a_tile_that_is_a_chunk_of_the_algorithm_is_left_alone():
                 T.gemm_v2(x, x, gram, transpose_B=True)
             T.copy(gram, Gram[chunk * 128, 0])
 
-    assert [piece["topic"] for piece in facts_of(main)["advice"]] == ["none"]
+    assert [advice["topic"] for advice in facts_of(main)["advice"]] == ["none"]
 
 
-def test_splitting_a_long_sum():
+def test_splitting_a_long_k():
     def summed(parts):
         @T.prim_func
         def main(
@@ -133,10 +133,10 @@ def test_splitting_a_long_sum():
 
         return main
 
-    piece, follow = earn("split", summed(1))
-    assert piece["source"] == line_of(__file__, "The long sum.")
-    assert "last bits may change" in piece["text"]
-    follow(summed(number(r"among (\d+) times", piece)))
+    advice, follow = earn("split", summed(1))
+    assert advice["source"] == line_of(__file__, "The long sum.")
+    assert "last bits may change" in advice["text"]
+    follow(summed(number(r"among (\d+) times", advice)))
 
 
 def chain(rows, heads, length=512, causal=False, longest_first=False):
@@ -175,14 +175,16 @@ def chain(rows, heads, length=512, causal=False, longest_first=False):
 
 @pytest.mark.parametrize(("topic", "rows", "heads"), [("grid", 128, 2), ("padding", 16, 76)])
 def test_the_rows_of_a_chain_of_gemms(topic, rows, heads):
-    piece, follow = earn(topic, chain(rows, heads))
-    assert piece["buffers"] == ["s", "out"]
-    follow(chain(number(r"(\d+) rows in place", piece), heads))
+    advice, follow = earn(topic, chain(rows, heads))
+    assert advice["buffers"] == ["s", "out"]
+    follow(chain(number(r"(\d+) rows in place", advice), heads))
 
 
 def test_starting_the_longest_workgroups_first():
-    piece, follow = earn("order", chain(128, 80, 1024, causal=True))
-    assert "first axis" in piece["text"] and "last axis and count that index down" in piece["text"]
+    advice, follow = earn("order", chain(128, 80, 1024, causal=True))
+    assert (
+        "first axis" in advice["text"] and "last axis and count that index down" in advice["text"]
+    )
     follow(chain(128, 80, 1024, causal=True, longest_first=True))
 
 
@@ -198,8 +200,8 @@ def test_smaller_blocks_without_a_gemm():
 
         return main
 
-    piece, follow = earn("grid", doubled(2))
-    follow(doubled(2 * number(r"launch (\d+) times", piece)))
+    advice, follow = earn("grid", doubled(2))
+    follow(doubled(2 * number(r"launch (\d+) times", advice)))
 
 
 def looped(stages=2, guard=False, leave=False, counter=False, in_place=False, annotate=None):
@@ -209,7 +211,7 @@ def looped(stages=2, guard=False, leave=False, counter=False, in_place=False, an
     def main(
         A: T.Tensor((304 * 64, 1024), "float16"),
         B: T.Tensor((64, 1024), "float16"),
-        Trips: T.Tensor((1,), "int32"),
+        Skipped: T.Tensor((1,), "int32"),
         C: T.Tensor((304 * 64, 1024), "float16"),
     ):
         with T.Kernel(304, threads=256) as block:
@@ -219,12 +221,14 @@ def looped(stages=2, guard=False, leave=False, counter=False, in_place=False, an
             if annotate is not None:
                 T.annotate_layout(annotate(a, c))
             T.clear(c)
-            trips = 16 - Trips[0]
+            iterations = 16 - Skipped[0]
             column = T.alloc_var("int32", init=0)
-            for k in T.Pipelined(16 if guard or leave else trips, num_stages=stages):  # Main loop.
-                if leave and k >= trips:
+            for k in T.Pipelined(
+                16 if guard or leave else iterations, num_stages=stages
+            ):  # Main loop.
+                if leave and k >= iterations:
                     T.loop_break()
-                if not guard or k < trips:
+                if not guard or k < iterations:
                     T.copy(A[block * 64, column if counter else k * 64], a)
                 T.copy(B[0, k * 64], b)
                 if counter:
@@ -247,25 +251,25 @@ def looped(stages=2, guard=False, leave=False, counter=False, in_place=False, an
         ({"in_place": "A"}, "write to another tensor", {"in_place": "C"}),
     ],
 )
-def test_loading_ahead(flaw, words, mended):
-    piece, follow = earn("prefetch", looped(**flaw))
-    assert words in piece["text"] and "a" in piece["buffers"]
-    assert piece["source"] == line_of(__file__, "Main loop.")
+def test_prefetching(flaw, words, mended):
+    advice, follow = earn("prefetch", looped(**flaw))
+    assert words in advice["text"] and "a" in advice["buffers"]
+    assert advice["source"] == line_of(__file__, "Main loop.")
     follow(looped(**mended))
 
 
 def test_dropping_a_layout_that_conflicts():
     plain = looped(annotate=lambda a, c: {a: T.Layout((64, 64), lambda i, j: [i, j])})
-    piece, follow = earn("bank-conflicts", plain, "gfx950")
-    assert "drop `a` from T.annotate_layout" in piece["text"]
-    assert piece["source"] == line_of(__file__, "The GEMM.")
+    advice, follow = earn("bank-conflicts", plain, "gfx950")
+    assert "drop `a` from T.annotate_layout" in advice["text"]
+    assert advice["source"] == line_of(__file__, "The GEMM.")
     follow(looped())
 
 
 def test_dropping_a_layout_that_has_to_be_converted():
     rows = T.Fragment((64, 64), lambda i, j: (i * 4 + j // 16, j % 16))
-    piece, follow = earn("conversion", looped(annotate=lambda a, c: {c: rows}))
-    assert "drop `c` from T.annotate_layout" in piece["text"]
+    advice, follow = earn("conversion", looped(annotate=lambda a, c: {c: rows}))
+    assert "drop `c` from T.annotate_layout" in advice["text"]
     follow(looped())
 
 
@@ -286,9 +290,9 @@ def test_padding_the_rows_of_a_shared_buffer():
 
         return main
 
-    piece, follow = earn("bank-conflicts", row_sums())
-    assert (piece["source"], piece["buffers"]) == (line_of(__file__, "Down a column."), ["x"])
-    follow(row_sums(number(r"x: T.Layout\(\(128, 64\), lambda i, j: i \* (\d+) \+ j\)", piece)))
+    advice, follow = earn("bank-conflicts", row_sums())
+    assert (advice["source"], advice["buffers"]) == (line_of(__file__, "Down a column."), ["x"])
+    follow(row_sums(number(r"x: T.Layout\(\(128, 64\), lambda i, j: i \* (\d+) \+ j\)", advice)))
 
 
 @pytest.mark.parametrize(
@@ -302,8 +306,8 @@ def test_ending_spills(flawed, words, mended):
     def gemm(tile, threads):
         return matmul(tile, (4864, 6144, 128), tb=True, out="float16", threads=threads, stages=2)
 
-    piece, follow = earn("scratch", gemm(*flawed))
-    assert words in piece["text"]
+    advice, follow = earn("scratch", gemm(*flawed))
+    assert words in advice["text"]
     follow(gemm(*mended))
 
 
@@ -327,8 +331,8 @@ def test_moving_an_array_out_of_scratch():
 
         return main
 
-    piece, follow = earn("scratch", histogram(False))
-    assert piece["buffers"] == ["table"] and "T.alloc_shared((128, 64)" in piece["text"]
+    advice, follow = earn("scratch", histogram(False))
+    assert advice["buffers"] == ["table"] and "T.alloc_shared((128, 64)" in advice["text"]
     follow(histogram(True))
 
 
@@ -366,18 +370,18 @@ def weights(dtype, cast=False):
     ],
 )
 def test_storing_the_chips_own_type(chip, dtype, cast, words):
-    piece, follow = earn("widening", weights(dtype, cast), chip)
-    assert words in piece["text"] and set(piece["buffers"]) == {"W", *"X" * (not cast)}
-    follow(weights(re.search(r"Store the values as (\w+)", piece["text"])[1], cast))
+    advice, follow = earn("widening", weights(dtype, cast), chip)
+    assert words in advice["text"] and set(advice["buffers"]) == {"W", *"X" * (not cast)}
+    follow(weights(re.search(r"Store the values as (\w+)", advice["text"])[1], cast))
 
 
 @pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2"])
 def test_the_recipe_for_ocp_fp8_keeps_every_finite_value(dtype):
-    piece, _ = earn("widening", weights(dtype))
+    advice, _ = earn("widening", weights(dtype))
     codes = torch.arange(256, dtype=torch.uint8)
     values = codes.view(getattr(torch, dtype)).float()
-    kind = getattr(torch, re.search(r"\(torch\.(\w+)\)", piece["text"])[1])
+    kind = getattr(torch, re.search(r"\(torch\.(\w+)\)", advice["text"])[1])
     kept = values.to(kind).float()
-    if minus_zero := re.search(r"set each byte (0x\w+) .* to 0, then .view", piece["text"]):
+    if minus_zero := re.search(r"set each byte (0x\w+) .* to 0, then .view", advice["text"]):
         kept = 2 * torch.where(codes == int(minus_zero[1], 16), 0, codes).view(kind).float()
     assert_exact(kept[values.isfinite()], values[values.isfinite()])

@@ -171,7 +171,7 @@ def test_doctor_multiplies(run):
     assert status == 0 and "2 of 2 GEMMs exact" in out and "clang version" in out
 
 
-def test_doctor_sees_a_wrong_product(run, monkeypatch):
+def test_doctor_sees_a_wrong_result(run, monkeypatch):
     monkeypatch.setattr(checkup, "_SCALE_BIAS", 128)
     status, out, _ = run("doctor 16x16x128 --arch gfx950")
     assert status == 1 and "1 of 2 GEMMs exact" in out and "differ from torch's" in out

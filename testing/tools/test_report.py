@@ -1,3 +1,4 @@
+import html
 import json
 import warnings
 
@@ -9,8 +10,10 @@ from kernels import compiled, integers, matmul
 from pytest import approx
 
 from tilelang_mfma import named_by, report
+from tilelang_mfma.plan.budget import Concession
 from tilelang_mfma.runtime import executable_of
 from tilelang_mfma.sim.timing import time_launch
+from tilelang_mfma.tools.compiled import CompiledKernel
 
 
 def facts_of(kernel, *inputs, **options):
@@ -47,7 +50,7 @@ def test_a_tuned_gemm():
     assert "LDS" in kernel["occupancy"]["limited_by"]
     sample = kernel["sample"]
     assert sample["counted"]["mfma_cycles"] == gemm["mfma_cycles"] == 256
-    assert 6 <= sample["counted"]["trips"] < 8, "the last of the 8 are written out after the loop"
+    assert 6 <= sample["counted"]["trips"] < 8, "the last of the 8 are peeled into the epilogue"
     assert sample["bank_conflicts"]["cycles"] == 0
     assert not {"grid", "prefetch", "bank-conflicts", "padding"} & set(topics(facts))
 
@@ -149,6 +152,72 @@ def test_a_conversion_and_a_refused_prefetch_give_their_reasons():
     assert [c["buffer"] for c in facts["kernels"][0]["conversions"]] == ["c"]
     assert "none: nothing is prefetched (a: the loop writes A" in str(found)
     assert "the loop writes A" in advice(facts, "prefetch")
+
+
+def shown(found):
+    """The text and the page, each on one line."""
+    return [" ".join(form.split()) for form in (str(found), html.unescape(found.html()))]
+
+
+def test_each_pipelined_loop_gives_its_reason():
+    @T.prim_func
+    def main(A: T.Tensor((64, 512), "float16"), C: T.Tensor((64, 64), "float32")):
+        with T.Kernel(1, threads=256):
+            T.annotate_occupancy(2)
+            a, x = T.alloc_shared((64, 64), "float16"), T.alloc_shared((64, 64), "float16")
+            c = T.alloc_fragment((64, 64), "float32")
+            T.clear(c)
+            for k in T.Pipelined(8, num_stages=2, annotations={"schedule": "interleaved"}):
+                T.copy(A[0, k * 64], a)
+                T.gemm_v2(a, a, c, transpose_B=True)
+            for step in T.Pipelined(8, num_stages=3):
+                T.copy(A[0, step * 64], x)
+                for i, j in T.Parallel(64, 64):
+                    c[i, j] += x[j, i]
+            T.copy(c, C)
+
+    found = report(compiled(main))
+    (kernel,) = json.loads(found.json())["kernels"]
+    assert [loop["why"] for loop in kernel["loops"]] == ["it was asked for", "it has no GEMM"]
+    assert kernel["asked_occupancy"] == 2
+    for form in shown(found):
+        words = ["in loop 0", "Loop 0: over k, with 2 stages", "interleaved: it was asked for"]
+        words += ['annotations={"schedule": NAME}', "Loop 1: over step, with 3 stages"]
+        words += ["compiler: it has no GEMM", "x: one iteration ahead"]
+        words += ["T.annotate_occupancy asked for 2 workgroups"]
+        assert sorted(words, key=form.index) == words
+
+
+def test_a_concession_is_shown():
+    @T.prim_func
+    def main(A: T.Tensor((4, 128, 160), "float16"), B: T.Tensor((4, 160, 128), "float16")):
+        with T.Kernel(1, threads=256):
+            a, b = T.alloc_shared((128, 160), "float16"), T.alloc_shared((160, 128), "float16")
+            for k in T.serial(4):
+                T.copy(A[k, 0, 0], a)
+                for i, j in T.Parallel(160, 128):
+                    B[k, i, j] = a[j, i]
+                T.copy(B[k, 0, 0], b)
+                for i, j in T.Parallel(128, 160):
+                    A[k, i, j] = b[j, i]
+
+    for form in shown(report(compiled(main, out_idx=None))):
+        assert "To fit LDS" in form and Concession.SHARED_BYTES.value in form
+
+
+def test_a_plan_from_an_older_release_is_reported_without_reasons(monkeypatch):
+    def older(kernel, plan=CompiledKernel.plan.func):
+        record = {k: v for k, v in plan(kernel).items() if k not in ("occupancy", "concessions")}
+        for loop in record["loops"]:
+            del loop["why"]
+        return record
+
+    now = " ".join(str(report(made.tuned())).split())
+    assert "Schedule interleaved: not ping-pong, as it needs two waves" in now
+    assert "asked for" not in now and "To fit LDS" not in now
+    monkeypatch.setattr(CompiledKernel, "plan", property(older))
+    text = " ".join(str(report(made.tuned())).split())
+    assert "Schedule interleaved to time another" in text and "a: one iteration ahead" in text
 
 
 def test_dynamic_sizes_and_several_launches():

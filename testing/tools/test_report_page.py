@@ -98,22 +98,22 @@ def test_arrow_keys_move_within_a_tile(show):
 def test_names_with_markup_stay_text(show, monkeypatch):
     def renamed(record):
         text = json.dumps(record)
-        for name in ("a", "b", "c", "main", part.symbol):
+        for name in ("a", "b", "c", "main", kernel.symbol):
             text = text.replace(f': "{name}"', f": {json.dumps(name + made.MARKUP)}")
         return json.loads(text)
 
     found = report(made.conflicted())
-    (part,) = found._compiled.parts
-    vars(part).update(plan=renamed(part.plan))
+    (kernel,) = found._compiled.kernels
+    vars(kernel).update(plan=renamed(kernel.plan))
     for cached in ("_tiles", "_fragments"):
-        del vars(part)[cached]
+        del vars(kernel)[cached]
     paths = dict.fromkeys(range(len(found.assembly())), made.MARKUP)
     monkeypatch.setattr(found._compiled.executable, "source_lines", lambda: paths)
     page = show(as_page(renamed(json.loads(found.json())), found._compiled, found._runs))
     page.locator(".timeline rect.mfma:not(.wait)").first.hover()
     assert page.inner_text("#tip").endswith(made.MARKUP)
     page.locator(".roofline circle").hover()
-    assert page.inner_text("#tip").startswith(part.symbol + made.MARKUP)
+    assert page.inner_text("#tip").startswith(kernel.symbol + made.MARKUP)
     assert page.title().startswith(f"main{made.MARKUP} on gfx942")
     assert page.locator("img").count() == 0 and page.locator("script").count() == 1
     assert point(page, "A (a", (32, 64), 0, 0)[0] == f"A (a{made.MARKUP})[M=0, K=0]"

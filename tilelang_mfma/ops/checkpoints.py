@@ -1,4 +1,4 @@
-"""Quantised weights, from a checkpoint's tensors. Those may have a first axis of experts."""
+"""Loads quantised weights from a checkpoint's tensors, which may have a first axis of experts."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def load_awq(
     *,
     group_size: int | None = None,
 ) -> QuantizedWeight:
-    """AutoAWQ's "gemm" layout of 4-bit weights. `group_size` is as in `load_gptq`."""
+    """Loads AutoAWQ's "gemm" layout of 4-bit weights. `group_size` is as in `load_gptq`."""
     stack = _stack_of("qweight", qweight, [torch.int32], "in_features", "out_features / 8")
     k, n = qweight.shape[-2], qweight.shape[-1] * _PER_WORD
     groups = _check_groups(qweight, qzeros, scales, n)
@@ -52,7 +52,7 @@ def load_gptq(
     checkpoint_format: str = "gptq",
     group_size: int | None = None,
 ) -> QuantizedWeight:
-    """GPTQ's 4-bit weights, as GPTQModel writes them.
+    """Loads GPTQ's 4-bit weights, as GPTQModel writes them.
 
     `checkpoint_format` and `group_size` are those of the model's quantization_config. The size,
     which is -1 for one group, is needed only where the tensors leave it in doubt.
@@ -87,7 +87,7 @@ def load_gptq(
 
 
 def load_fp8(weight: torch.Tensor, weight_scale_inv: torch.Tensor) -> QuantizedWeight:
-    """e4m3 weights with a scale for each 128×128 block, as DeepSeek-V3 has them."""
+    """Loads e4m3 weights with a scale for each 128×128 block, as DeepSeek-V3 has them."""
     kinds = torch.float8_e4m3fn, torch.float8_e4m3fnuz
     stack = _stack_of("weight", weight, kinds, "out_features", "in_features")
     blocks = (ceil_div(size, _BLOCK) for size in weight.shape[-2:])
@@ -104,7 +104,7 @@ def load_fp8(weight: torch.Tensor, weight_scale_inv: torch.Tensor) -> QuantizedW
 
 
 def load_mxfp4(blocks: torch.Tensor, scales: torch.Tensor) -> QuantizedWeight:
-    """Packed e2m1, with or without an axis for the 16 bytes that share each E8M0 scale."""
+    """Loads packed e2m1, with or without an axis for the 16 bytes that share an E8M0 scale."""
     e8m0, e2m1 = (_bytes_or(name) for name in ("float8_e8m0fnu", "float4_e2m1fn_x2"))
     _stack_of("scales", scales, e8m0, "out_features", "in_features / 32")
     *rows, groups = scales.shape
@@ -122,7 +122,7 @@ def _bytes_or(name: str) -> list[torch.dtype]:
 
 
 def _stack_of(name: str, tensor: Any, dtypes: Sequence[torch.dtype], *axes: str) -> Sequence[int]:
-    """The axis of experts, if it has one."""
+    """Checks the tensor, and returns its axis of experts, if it has one."""
     expect(name, tensor, dtypes, ("experts", *axes) if getattr(tensor, "ndim", 0) > 2 else axes)
     if not tensor.numel():
         raise ValueError(f"{name} has shape {tuple(tensor.shape)}: pass one that holds a weight")
@@ -137,7 +137,7 @@ def _check_groups(qweight: torch.Tensor, qzeros: Any, scales: Any, n: int) -> in
 
 
 def _group(k: int, groups: int, given: int | None) -> int:
-    """The columns in each group but the last, which may be short."""
+    """Counts the columns in each group but the last, which may be short."""
     if given is None:
         return _even_group(k, groups)
     if isinstance(given, bool) or not isinstance(given, Integral):
@@ -152,7 +152,7 @@ def _group(k: int, groups: int, given: int | None) -> int:
 
 
 def _even_group(k: int, groups: int) -> int:
-    """Quantisers take powers of two, and leave the last group short. None of those may fit too."""
+    """Divides K evenly, and refuses if a power of two with a short last group would fit too."""
     if not groups or k % groups:
         raise ValueError(
             f"scales has {groups} groups, which do not divide {k} in_features: pass the "
@@ -176,7 +176,7 @@ def _int4(
     group: int,
     order: torch.Tensor | None,
 ) -> QuantizedWeight:
-    """From a code for each weight, with K last. A large group's scales are repeated."""
+    """Packs a code for each weight, with K last. A large group's scales are repeated."""
     n, k = codes.shape[-2:]
     if group < k and group % _LEAST_GROUP:
         raise ValueError(

@@ -1,4 +1,4 @@
-"""Refusals of an operator's arguments."""
+"""Checks an operator's arguments."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ MOST_INT32 = 2**31 - 1
 def expect(
     name: str, tensor: Any, dtypes: Sequence[torch.dtype], shape: Sequence[Any] | None = None
 ) -> None:
-    """In `shape`, a name stands for any size."""
+    """Refuses any other type or shape. In `shape`, a name stands for any size."""
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"{name} is a {type(tensor).__name__}: pass a torch.Tensor")
     if tensor.dtype not in dtypes:
@@ -31,7 +31,7 @@ def expect(
 
 
 def expect_axes(name: str, tensor: Any, dtypes: Sequence[torch.dtype], *last: Any) -> None:
-    """Any axes may come before these."""
+    """Checks as `expect` does, with any axes before these."""
     leading = max(getattr(tensor, "ndim", 0) - len(last), 0)
     expect(name, tensor, dtypes, (*getattr(tensor, "shape", ())[:leading], *last))
 
@@ -44,6 +44,6 @@ def expect_together(**tensors: torch.Tensor | None) -> None:
 
 
 def int32(tensor: torch.Tensor) -> torch.Tensor:
-    """Contiguous. A number beyond int32 becomes the nearest one, and never wraps."""
+    """Converts to contiguous int32. A number beyond its range is clamped, and never wraps."""
     within = tensor if tensor.dtype == torch.int32 else tensor.clamp(-MOST_INT32 - 1, MOST_INT32)
     return within.int().contiguous()

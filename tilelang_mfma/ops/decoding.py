@@ -1,4 +1,4 @@
-"""`paged_attention` and `mla_decode`."""
+"""Implements `paged_attention` and `mla_decode`, which decode one token of each sequence."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilelang_mfma.arch import ARCHS
 from tilelang_mfma.layout.distribution import ceil_div
 from tilelang_mfma.ops.checks import (
     FLOATS,
@@ -18,18 +19,23 @@ from tilelang_mfma.ops.checks import (
     int32,
 )
 from tilelang_mfma.ops.kernels import grids
-from tilelang_mfma.ops.kernels.decoding import MOST_PARTS, Cache, Form, decode
+from tilelang_mfma.ops.kernels.decoding import MOST_PARTS, THREADS, Cache, DecodeSpec, decode
 from tilelang_mfma.ops.launching import arch_for, dtype_of, launch
 from tilelang_mfma.ops.registration import operator
+from tilelang_mfma.plan.budget import Budget
+from tilelang_mfma.runtime.tuning.tiles import BLOCK
 
 Scale = Tensor | float | None
 
 _FP8 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz)
 _LARGEST_ROW = 960
-"""Of keys and values together, so that 32 tokens fit LDS."""
+"""Of keys and values together. 32 tokens then take 60 KiB of the smallest LDS, which has 64."""
 _MOST_TOKENS = MOST_INT32 - 2**16
 """With room to round a length up to whole blocks for every part."""
-_TILE_BYTES, _LEAST_STEPS = 32 * 1024, 2
+_TILE_BYTES = min(Budget(arch, THREADS, occupancy=2).lds_bytes for arch in ARCHS.values())
+"""The most for a long block of tokens, with which two workgroups share any chip's compute unit."""
+_LEAST_ITERATIONS = 2
+"""In each part of a split sequence, so that its loop has something to prefetch."""
 
 
 def paged_attention(
@@ -43,22 +49,22 @@ def paged_attention(
     k_scale: Scale = None,
     v_scale: Scale = None,
 ) -> Tensor:
-    """Attention for one new token of each sequence, with grouped queries.
+    """Computes attention for one new token of each sequence, with grouped queries.
 
     Args:
-        q: (batch, heads, size).
-        k_cache: (pages, page_size, kv_heads, size), in q's type or fp8.
-        v_cache: Likewise, with any size.
+        q: (batch, heads, head_dim).
+        k_cache: (pages, page_size, kv_heads, head_dim), in q's type or fp8.
+        v_cache: Likewise, with any head_dim.
         block_table: (batch, most pages). Token t of sequence b is in page `[b, t // page_size]`.
             The tokens of a page that the caches lack, such as -1, count for nothing.
         lengths: (batch,), the tokens that each sequence has in the caches.
-        scale: Of the scores. The default is 1 / sqrt(size).
+        scale: Of the scores. The default is 1 / sqrt(head_dim).
         k_scale: What the numbers of `k_cache` are to be multiplied by: one number.
         v_scale: Likewise.
     """
-    expect("q", q, HALVES, ("batch", "heads", "size"))
+    expect("q", q, HALVES, ("batch", "heads", "head_dim"))
     expect("k_cache", k_cache, [q.dtype, *_FP8], ("pages", "page_size", "kv_heads", q.shape[2]))
-    expect("v_cache", v_cache, [q.dtype, *_FP8], (*k_cache.shape[:3], "size"))
+    expect("v_cache", v_cache, [q.dtype, *_FP8], (*k_cache.shape[:3], "head_dim"))
     if not k_cache.shape[2] or q.shape[1] % k_cache.shape[2]:
         raise ValueError(
             f"q has {q.shape[1]} heads, and the caches {k_cache.shape[2]}: pass a number that "
@@ -82,18 +88,18 @@ def mla_decode(
     value_size: int = 512,
     cache_scale: Scale = None,
 ) -> Tensor:
-    """Multi-head latent attention for one new token of each sequence.
+    """Computes multi-head latent attention for one new token of each sequence.
 
     Args:
-        q: (batch, heads, size), with the up-projection of the keys absorbed.
-        cache: (pages, page_size, size). A token's row is its key, and starts with its value.
+        q: (batch, heads, head_dim), with the up-projection of the keys absorbed.
+        cache: (pages, page_size, head_dim). A token's row is its key, and starts with its value.
         block_table: As in `paged_attention`, and so is `lengths`.
-        scale: Of the scores. It is the model's own, which `size` does not tell.
+        scale: Of the scores. It is the model's own, which head_dim does not tell.
         indices: In place of the table and lengths: (batch, top_k) tokens to attend to, each as
             `page * page_size + offset`, or -1 for none.
         cache_scale: What the numbers of the cache are to be multiplied by: one number.
     """
-    expect("q", q, HALVES, ("batch", "heads", "size"))
+    expect("q", q, HALVES, ("batch", "heads", "head_dim"))
     expect("cache", cache, [q.dtype, *_FP8], ("pages", "page_size", q.shape[2]))
     if not 0 < value_size <= q.shape[2]:
         raise ValueError(f"value_size is {value_size}: give 1 to {q.shape[2]}, the size of a row")
@@ -176,23 +182,23 @@ def _decode(
     scale: float | None,
     value_size: int,
 ) -> Tensor:
-    (batch, heads, key_size), (_, page, kv_heads, _) = q.shape, keys.shape
+    (batch, heads, head_dim), (_, page, kv_heads, _) = q.shape, keys.shape
     out = _result(q, value_size)
     if not (q.numel() and keys.numel() and table.numel()):
         return out.zero_()
-    row = key_size + value_size * (values is not None)
+    row = head_dim + value_size * (values is not None)
     block = 64 if 64 * row * q.element_size() <= _TILE_BYTES else 32
-    rows = min(ceil_div(heads // kv_heads, 16) * 16, 32)
+    rows = min(ceil_div(heads // kv_heads, BLOCK) * BLOCK, 2 * BLOCK)
     # The lengths stay on the GPU, so the table's width stands for them.
     blocks = ceil_div(table.shape[1] * (1 if lengths is None else page), block)
     unsplit = batch * kv_heads * ceil_div(heads // kv_heads, rows)
-    parts = min(arch_for(q).compute_units // unsplit, blocks // _LEAST_STEPS, MOST_PARTS)
+    parts = min(arch_for(q).compute_units // unsplit, blocks // _LEAST_ITERATIONS, MOST_PARTS)
 
     caches = _cache(keys, k_scale), None if values is None else _cache(values, v_scale)
     modes = lengths is None, rows, block, parts > 1, grids.is_long(batch)
-    form = Form(dtype_of(q), heads, caches[0], caches[1], value_size, *modes)
+    spec = DecodeSpec(dtype_of(q), heads, caches[0], caches[1], value_size, *modes)
     shapes = (batch, heads, parts, value_size), *[(batch, heads, parts)] * 2
     partial = (q.new_empty(shape, dtype=torch.float32) if parts > 1 else None for shape in shapes)
-    scales = k_scale, v_scale, key_size**-0.5 if scale is None else scale
-    launch(decode, (form,), q.contiguous(), keys, values, table, lengths, *scales, *partial, out)
+    scales = k_scale, v_scale, head_dim**-0.5 if scale is None else scale
+    launch(decode, (spec,), q.contiguous(), keys, values, table, lengths, *scales, *partial, out)
     return out

@@ -1,4 +1,4 @@
-"""`moe`."""
+"""Implements `moe`, a mixture of experts."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from tilelang_mfma.ops.checks import (
     int32,
 )
 from tilelang_mfma.ops.kernels import experts, grids
-from tilelang_mfma.ops.launching import arch_for, dtype_of, launch
+from tilelang_mfma.ops.launching import dtype_of, launch
 from tilelang_mfma.ops.registration import operator
 from tilelang_mfma.ops.weights import Weight, reader_for, taken_apart
 
@@ -28,7 +28,7 @@ from tilelang_mfma.ops.weights import Weight, reader_for, taken_apart
 def moe(
     x: Tensor, gate: Weight, up: Weight, down: Weight, topk_ids: Tensor, topk_weights: Tensor
 ) -> Tensor:
-    """For each token, the weighted sum over its experts of `down(silu(gate(x)) * up(x))`.
+    """Computes each token's weighted sum over its experts of `down(silu(gate(x)) * up(x))`.
 
     Args:
         x: (..., features).
@@ -70,7 +70,7 @@ def _moe(
     inner: int,
     outer: int,
 ) -> Tensor:
-    """`parts` has the weights' other parts. Their numbers stand apart for autograd to see."""
+    """Runs the experts. `parts` has all of the weights but the numbers, which autograd sees."""
     (tokens, k), slots, count, y = x.shape, ids.numel(), len(gate), _result(x, outer)
     if not (slots and count and k and inner and outer):
         return y.zero_()
@@ -79,13 +79,13 @@ def _moe(
     readers, tensors = zip(
         *(reader_for(given[i], groups[i], *shapes[i]) for i in range(3)), strict=True
     )
-    tile = tiles.for_experts(arch_for(x), readers, slots)
+    tile = tiles.for_experts(readers, slots)
     choices = int32(ids)
     ranked, order = choices.flatten().sort(stable=True)
     numbers = torch.arange(count + 1, dtype=torch.int32, device=x.device)
     routes = choices, shares.float().contiguous(), int32(order)
     starts = torch.searchsorted(ranked, numbers, out_int32=True)
-    most = min(slots, (slots + count * (tile.rows - 1)) // tile.rows)
+    most = min(slots, (slots + count * (tile.m - 1)) // tile.m)
     spaces = choices.new_empty(most, 2), x.new_empty(slots, inner), x.new_empty(slots, outer)
     parameters = *readers, dtype_of(x), ids.shape[1], tile, grids.is_long(most, tokens)
     launch(experts.moe, parameters, x.contiguous(), *chain(*tensors), *routes, starts, *spaces, y)

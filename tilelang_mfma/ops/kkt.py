@@ -1,4 +1,4 @@
-"""`chunk_kkt`."""
+"""Implements `chunk_kkt`, a step of gated linear attention."""
 
 from __future__ import annotations
 
@@ -22,10 +22,10 @@ def chunk_kkt(
     *,
     chunk_size: int = 64,
 ) -> Tensor:
-    """In each chunk, `beta[i] * (k[i] · k[j]) * exp(g[i] - g[j])` where i > j, and else 0.
+    """Computes `beta[i] * (k[i] · k[j]) * exp(g[i] - g[j])` in each chunk, or 0 unless i > j.
 
     Args:
-        k: (batch, tokens, heads, size).
+        k: (batch, tokens, heads, head_dim).
         beta: (batch, tokens, value_heads), a multiple of the heads.
         g: Likewise, already summed within its chunk.
         cu_seqlens: For a batch of one: where each sequence starts, and then where the last ends.
@@ -34,7 +34,7 @@ def chunk_kkt(
     Returns:
         (batch, tokens, value_heads, chunk_size), in float32.
     """
-    expect("k", k, HALVES, ("batch" if cu_seqlens is None else 1, "tokens", "heads", "size"))
+    expect("k", k, HALVES, ("batch" if cu_seqlens is None else 1, "tokens", "heads", "head_dim"))
     expect("beta", beta, FLOATS, (*k.shape[:2], "value_heads"))
     if not k.shape[2] or beta.shape[2] % k.shape[2]:
         raise ValueError(f"beta has {beta.shape[2]} heads: pass a multiple of k's {k.shape[2]}")
@@ -61,9 +61,9 @@ def _chunk_kkt(
         a.zero_()
     if k.numel() and a.numel() and (starts is None or len(starts) > 1):
         sizes = k.shape[2], beta.shape[2], k.shape[3], chunk
-        form = starts is not None, g is not None, dtype_of(k), dtype_of(beta)
+        modes = starts is not None, g is not None, dtype_of(k), dtype_of(beta)
         g = None if g is None else g.float().contiguous()
         arguments = k.contiguous(), beta.contiguous(), g, None if starts is None else int32(starts)
         chunks = ceil_div(k.shape[1], chunk) + (0 if starts is None else len(starts))
-        launch(kkt.chunk_kkt, (*sizes, *form, grids.is_long(len(k), chunks)), *arguments, a)
+        launch(kkt.chunk_kkt, (*sizes, *modes, grids.is_long(len(k), chunks)), *arguments, a)
     return a

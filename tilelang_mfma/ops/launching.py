@@ -21,7 +21,7 @@ _HELD_BACK: ContextVar[list[Call] | None] = ContextVar("calls", default=None)
 
 
 def arch_for(tensor: torch.Tensor) -> Arch:
-    """The chip of the tensor's GPU, if we serve it. Else the machine's, or the one to simulate."""
+    """Gives the tensor's chip if we serve it, or else the machine's or the one to simulate."""
     on_amd = tensor.is_cuda and torch.version.hip is not None
     own = find_arch(chip_of(tensor.device.index)) if on_amd else None
     return own or get_arch(automatic_chip())
@@ -52,7 +52,7 @@ def is_operator(function: Any) -> bool:
 
 
 def call_of(operator: Callable[..., Any], inputs: Sequence[Any]) -> Call:
-    """What the operator would call, left unrun. All of its launches are in that one function."""
+    """Returns the one function that the operator would call, and its arguments, unrun."""
     token = _HELD_BACK.set(calls := list[Call]())
     try:
         with torch.no_grad():

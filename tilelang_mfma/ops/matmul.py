@@ -1,4 +1,4 @@
-"""`linear`."""
+"""Implements `linear` and its gradients."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from tilelang_mfma.ops.weights import Weight, dequantized, reader_for, taken_apa
 
 
 def linear(x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
-    """`x @ weight.T + bias`, summed in float32, with the same bits in every run."""
+    """Computes `x @ weight.T + bias`, accumulated in float32, with the same bits in every run."""
     expect_axes("x", x, HALVES, "in_features")
     if isinstance(weight, Tensor) and weight.ndim == 1:
         return linear(x, weight[None], bias).squeeze(-1)
@@ -73,11 +73,11 @@ def _linear(
         return y.zero_() if bias is None else y.copy_(bias)
     reader, parts = reader_for((numbers, scales, zeros, None), group, n, k)
     tile = tiles.for_linear(arch_for(x), reader, m)
-    is_long = grids.is_long(m if tile.parts > 1 else ceil_div(m, tile.rows))
+    is_long = grids.is_long(m if tile.split_k > 1 else ceil_div(m, tile.m))
     parameters = reader, dtype_of(x), bias is not None, tile, is_long
     bias = None if bias is None else bias.contiguous()
     launch(
-        matmul.linear, parameters, x.contiguous(), *parts[:3], bias, _workspace(y, tile.parts), y
+        matmul.linear, parameters, x.contiguous(), *parts[:3], bias, _workspace(y, tile.split_k), y
     )
     return y
 
@@ -102,10 +102,10 @@ def _weight_gradient(dy: Tensor, x: Tensor) -> Tensor:
     if not (m and n and k):
         return dw.zero_()
     tile = tiles.for_gradient(arch_for(x), n, k, m)
-    arguments = dy.contiguous(), x.contiguous(), _workspace(dw, tile.parts), dw
+    arguments = dy.contiguous(), x.contiguous(), _workspace(dw, tile.split_k), dw
     launch(matmul.weight_gradient, (n, k, dtype_of(x), tile), *arguments)
     return dw
 
 
-def _workspace(result: Tensor, parts: int) -> Tensor | None:
-    return result.new_empty(parts, *result.shape, dtype=torch.float32) if parts > 1 else None
+def _workspace(result: Tensor, split_k: int) -> Tensor | None:
+    return result.new_empty(split_k, *result.shape, dtype=torch.float32) if split_k > 1 else None

@@ -1,4 +1,4 @@
-"""`attention`."""
+"""Implements `attention` and its backward pass, for prefill and training."""
 
 from __future__ import annotations
 
@@ -12,13 +12,13 @@ from torch.nn.functional import pad
 from tilelang_mfma.ops.checks import HALVES, INDICES, expect, expect_axes, expect_together, int32
 from tilelang_mfma.ops.kernels import attention as kernels
 from tilelang_mfma.ops.kernels import grids
-from tilelang_mfma.ops.kernels.attention import ALIGNMENT, Blocks, Form
+from tilelang_mfma.ops.kernels.attention import ALIGNMENT, AttentionSpec, Blocks
 from tilelang_mfma.ops.launching import dtype_of, launch
 from tilelang_mfma.ops.registration import operator
 
 _LARGEST_HEAD = 256
 _FAR = 1 << 29
-"""As a reach, no limit."""
+"""A side of the sliding window that sets no limit."""
 _LEAST_SCALE = 2.0**-149
 """The least positive float32."""
 _FEW_QUERIES = 32
@@ -39,14 +39,14 @@ def attention(
     cu_seqlens_k: Tensor | None = None,
     return_lse: bool = False,
 ) -> Any:
-    """As `torch.nn.functional.scaled_dot_product_attention`.
+    """Computes `torch.nn.functional.scaled_dot_product_attention`.
 
     Args:
-        window: A query sees only keys that are fewer than this many places from its own.
+        window: A sliding window: a query sees only keys fewer than this many places from its own.
         align_ends: The last query has the last key's place, as when earlier keys are cached.
             Otherwise the first ones share a place, as in torch.
         cu_seqlens_q: Where each sequence starts, and then where the last ends. The tensors are
-            then (tokens, heads, size).
+            then (tokens, heads, head_dim).
         cu_seqlens_k: The same for k and v, if their lengths are not q's.
         return_lse: Also return each query's log of the sum of exp(score), in float32.
     """
@@ -64,10 +64,10 @@ def attention(
     if cu_seqlens_q is None:
         (q, k, v), outer = _batched(q, k, v, enable_gqa)
     else:
-        expect("q", q, HALVES, ("tokens", "heads", "size"))
+        expect("q", q, HALVES, ("tokens", "heads", "head_dim"))
         tokens = q.shape[0] if cu_seqlens_k is None else "tokens"
         expect("k", k, [q.dtype], (tokens, "heads", q.shape[2]))
-        expect("v", v, [q.dtype], (*k.shape[:2], "size"))
+        expect("v", v, [q.dtype], (*k.shape[:2], "head_dim"))
         _check_heads(q.shape[1], k.shape[1], enable_gqa)
         expect("cu_seqlens_q", cu_seqlens_q, INDICES, ("sequences + 1",))
         cu_seqlens_k = cu_seqlens_q if cu_seqlens_k is None else cu_seqlens_k
@@ -75,17 +75,17 @@ def attention(
         starts = [int32(cu_seqlens_q), int32(cu_seqlens_k)]
         q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
     expect_together(q=q, k=k, v=v, cu_seqlens_q=starts[0], cu_seqlens_k=starts[1])
-    key_size, value_size = q.shape[3], v.shape[3]
-    if max(key_size, value_size) > _LARGEST_HEAD:
+    head_dim, value_size = q.shape[3], v.shape[3]
+    if max(head_dim, value_size) > _LARGEST_HEAD:
         raise ValueError(
-            f"q's heads have {key_size} numbers and v's {value_size}, but the most is "
+            f"q's heads have {head_dim} numbers and v's {value_size}, but the most is "
             f"{_LARGEST_HEAD}: use torch's attention, or mla_decode"
         )
-    if scale is not None and scale < _LEAST_SCALE:  # The kernel finds the top before it scales.
+    if scale is not None and scale < _LEAST_SCALE:  # The kernel finds the maximum before it scales.
         q, scale = (-q, -scale) if -scale >= _LEAST_SCALE else (q * 0, 1.0)
     behind = _FAR if window is None else min(window - 1, _FAR)
     reach = behind, 0 if is_causal else behind, bool(align_ends)
-    out, lse = _attention(*map(_padded, (q, k, v)), *starts, scale, key_size, *reach)
+    out, lse = _attention(*map(_padded, (q, k, v)), *starts, scale, head_dim, *reach)
     out = out[..., :value_size]
     if is_packed:
         out, lse = out[0].transpose(0, 1), lse[0].transpose(0, 1)
@@ -103,10 +103,10 @@ def _check_heads(heads: int, kv_heads: int, enable_gqa: bool) -> None:
 
 
 def _batched(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> tuple[list[Tensor], list[int]]:
-    """Each as (batch, heads, length, size), broadcast; and the result's axes before its length."""
-    expect_axes("q", q, HALVES, "length", "size")
+    """Broadcasts each to (batch, heads, length, head_dim), and gives the result's outer axes."""
+    expect_axes("q", q, HALVES, "length", "head_dim")
     expect_axes("k", k, [q.dtype], "length", q.shape[-1])
-    expect_axes("v", v, [q.dtype], k.shape[-2], "size")
+    expect_axes("v", v, [q.dtype], k.shape[-2], "head_dim")
     rank = max(q.ndim, k.ndim, v.ndim)
     q, k, v = (x[(None,) * (max(rank, 4) - x.ndim)] for x in (q, k, v))
     try:
@@ -133,7 +133,7 @@ def _padded(x: Tensor) -> Tensor:
 
 
 def _by_tokens(like: Tensor, size: int) -> Tensor:
-    """It lies token by token, as a model goes on with it. It is no view, so it may be written."""
+    """Allocates a result token by token, as models use it. It is no view, so may be written."""
     batch, heads, length, _ = like.shape
     return like.new_empty_strided(
         (batch, heads, length, size), (length * heads * size, size, heads * size, 1)
@@ -148,8 +148,10 @@ def _gradients(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor
     return _by_tokens(q, q.shape[3]), _by_tokens(k, k.shape[3]), _by_tokens(v, v.shape[3])
 
 
-def _prepared(q: Tensor, k: Tensor, v: Tensor, starts: Tensor | None) -> tuple[Form, list[Tensor]]:
-    """A tensor stays where it is, if its rows are aligned."""
+def _prepared(
+    q: Tensor, k: Tensor, v: Tensor, starts: Tensor | None
+) -> tuple[AttentionSpec, list[Tensor]]:
+    """Describes the call, and copies each tensor whose rows are not aligned."""
 
     def usable(x: Tensor) -> Tensor:
         steps = [
@@ -164,11 +166,11 @@ def _prepared(q: Tensor, k: Tensor, v: Tensor, starts: Tensor | None) -> tuple[F
     pitches = q.stride(2), k.stride(2), v.stride(2)
     sequences = 1 if starts is None else len(starts)
     is_long = grids.is_long(len(q), max(q.shape[2], k.shape[2]) // _FEW_QUERIES + sequences)
-    return Form(dtype_of(q), *sizes, starts is not None, pitches, is_long), tensors
+    return AttentionSpec(dtype_of(q), *sizes, starts is not None, pitches, is_long), tensors
 
 
-def _has_small_heads(form: Form) -> bool:
-    return max(form.key_size, form.value_size) <= _LARGEST_HEAD // 2
+def _has_small_heads(spec: AttentionSpec) -> bool:
+    return max(spec.head_dim, spec.value_size) <= _LARGEST_HEAD // 2
 
 
 def _is_empty(q: Tensor, k: Tensor, starts: Tensor | None) -> bool:
@@ -197,7 +199,7 @@ def _attention(
     q_starts: Tensor | None,
     k_starts: Tensor | None,
     scale: float | None,
-    key_size: int,
+    head_dim: int,
     behind: int,
     ahead: int,
     aligns_ends: bool,
@@ -207,12 +209,12 @@ def _attention(
         out.zero_()
         lse.fill_(-math.inf)
     if not is_empty:
-        form, given = _prepared(q, k, v, q_starts)
-        blocks = Blocks(128, 64, 256) if _has_small_heads(form) else Blocks(64, 32, 256)
+        spec, given = _prepared(q, k, v, q_starts)
+        blocks = Blocks(128, 64, 256) if _has_small_heads(spec) else Blocks(64, 32, 256)
         if q.shape[2] <= _FEW_QUERIES:
             blocks = Blocks(_FEW_QUERIES, 32, 128)
-        scalars = _scale(scale, key_size), behind, ahead, int(aligns_ends)
-        launch(kernels.forward, (form, blocks), *given, q_starts, k_starts, *scalars, out, lse)
+        scalars = _scale(scale, head_dim), behind, ahead, int(aligns_ends)
+        launch(kernels.forward, (spec, blocks), *given, q_starts, k_starts, *scalars, out, lse)
     return out, lse
 
 
@@ -228,7 +230,7 @@ def _attention_backward(
     dout: Tensor,
     dlse: Tensor,
     scale: float | None,
-    key_size: int,
+    head_dim: int,
     behind: int,
     ahead: int,
     aligns_ends: bool,
@@ -238,11 +240,11 @@ def _attention_backward(
         for gradient in gradients:
             gradient.zero_()
     if not is_empty:
-        form, given = _prepared(q, k, v, q_starts)
-        blocks = Blocks(64, 32 if _has_small_heads(form) else 16, 256)
+        spec, given = _prepared(q, k, v, q_starts)
+        blocks = Blocks(64, 32 if _has_small_heads(spec) else 16, 256)
         out, dout = (x.transpose(1, 2).contiguous().transpose(1, 2) for x in (out, dout))
-        scalars = _scale(scale, key_size), behind, ahead, int(aligns_ends)
+        scalars = _scale(scale, head_dim), behind, ahead, int(aligns_ends)
         saved = out, lse.contiguous(), dout, dlse.contiguous(), lse.new_empty(lse.shape)
         arguments = *given, q_starts, k_starts, *scalars, *saved, *gradients
-        launch(kernels.backward, (form, blocks), *arguments)
+        launch(kernels.backward, (spec, blocks), *arguments)
     return gradients

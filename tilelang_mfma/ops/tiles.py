@@ -1,38 +1,36 @@
-"""Picks a product's tile from its shape and the chip, by formula: nothing is compiled or timed."""
+"""Picks a GEMM's tile from its shape and the chip, by formula: nothing is compiled or timed."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
-from itertools import product
 
 import numpy as np
 
-from tilelang_mfma.arch import WAVE, Arch
-from tilelang_mfma.device.formats import BF16
+from tilelang_mfma.arch import Arch
+from tilelang_mfma.device.formats import BF16, F32
 from tilelang_mfma.layout.distribution import ceil_div
-from tilelang_mfma.layout.moves import WIDEST
-from tilelang_mfma.ops.kernels.readers import Dense, Reader, Tile
-from tilelang_mfma.runtime.tuning import sketch
+from tilelang_mfma.ops.kernels.readers import Dense, Reader
+from tilelang_mfma.runtime.tuning.sketch import Sketch, peak_rate
+from tilelang_mfma.runtime.tuning.tiles import BLOCK, SPLITS, STAGES, GemmTile, TileRanges
 from tilelang_mfma.sim import timing
 
 _MOST_TILES = 8
 """For one weight, up to the most of the usual rows. All more share one further tile."""
 
 _SIDES = (4, 8, 12, 16, 24, 32, 48, 64, 80, 96, 128, 160, 192, 256)
-_SPLITS = (1, 2, 4, 8, 16)
 _USUAL_ROWS = sorted({*(1 << i for i in range(13)), *(3 << i for i in range(3, 11))})
 _MANY_ROWS = 16384
-_TRIP_BYTES = 24 * 1024
-_QUANTIZED_DEPTH = 128
-_HALF = 2
-_SUMMING_CYCLES = 2000
+_ITERATION_BYTES = 24 * 1024
+_QUANTIZED_K = 128
+"""The largest group of scales that a loader gives, so an iteration has whole groups."""
+_REDUCTION_CYCLES = 2000
 
 
 @dataclass(frozen=True)
 class _Weight:
-    """All that the choice knows of it."""
+    """All that the choice of a tile knows of a weight."""
 
     arch: Arch
     n: int
@@ -41,68 +39,76 @@ class _Weight:
 
     @property
     def is_dense(self) -> bool:
-        return self.bytes_each == _HALF
+        return self.bytes_each == BF16.size
 
-    def tiles(self) -> Iterator[Tile]:
+    def tiles(self) -> list[GemmTile]:
         across = _SIDES if self.is_dense else (64, 128)
-        down = _SIDES if self.is_dense else (16, 32, 64, 128)
-        for rows, columns, parts in product(down, across, _SPLITS):
-            tile = self._tile(rows, columns, parts)
-            is_long = parts == 1 or self.k >= 2 * parts * tile.depth
-            if is_long and columns <= max(2 * self.n - 1, sketch.BLOCK, across[0]):
-                yield tile
+        ranges = TileRanges(
+            m=_SIDES if self.is_dense else (16, 32, 64, 128),
+            n=[side for side in across if side <= max(2 * self.n - 1, BLOCK, across[0])],
+            k=self._dense_k if self.is_dense else [_QUANTIZED_K],
+            threads=lambda tile: 512 if tile.m * tile.n > 128 * 128 else 256,
+            stages=self._dense_stages if self.is_dense else lambda tile: _quantized_stages(tile.m),
+            split_k=SPLITS,
+        )
+        return list(self._sketch(_MANY_ROWS).tiles(ranges))
 
-    def _tile(self, rows: int, columns: int, parts: int) -> Tile:
-        threads = 512 if rows * columns > 128 * 128 else 256
-        if not self.is_dense:  # A trip of few rows is short, so many are kept in flight.
-            return Tile(rows, columns, _QUANTIZED_DEPTH, threads, 8 if rows <= 32 else 2, parts)
-        row_bytes = (rows + columns) * _HALF
-        fitting = 1 << (_TRIP_BYTES // row_bytes).bit_length() - 1
-        depth = max(64, min(fitting, 1024, 1 << (ceil_div(self.k, parts) - 1).bit_length()))
-        has_rings = WIDEST in self.arch.direct_to_lds_bytes
-        stages = min(4, self.arch.lds_bytes // (row_bytes * depth)) if has_rings else 2
-        return Tile(rows, columns, depth, threads, stages, parts)
+    def _dense_k(self, tile: GemmTile) -> int:
+        fitting = 1 << (_ITERATION_BYTES // ((tile.m + tile.n) * BF16.size)).bit_length() - 1
+        return max(64, min(fitting, 1024, 1 << (ceil_div(self.k, tile.split_k) - 1).bit_length()))
 
-    def microseconds(self, m: int, tile: Tile) -> float:
-        arch, n, k = self.arch, self.n, self.k
-        rate = _rate(arch)
-        loaded, in_lds = (_HALF, self.bytes_each), (_HALF, _HALF * self.is_dense)
-        sizes = m, n, ceil_div(k, tile.parts)
-        rough = sketch.Sketch(arch, sizes, rate, loaded, in_lds, tile.parts, shares_k=True)
-        own = sketch.Tile(*tile[:3], tile.threads // WAVE, tile.stages)
-        cycles = rough.rounds(own) * rough.cycles(own)
-        matrix = m * n * k / rough.useful(own) / rate / arch.compute_units
-        read, result = k * (m * _HALF + n * self.bytes_each), m * n * _HALF
-        if tile.parts == 1:
+    def _dense_stages(self, tile: GemmTile) -> int:
+        """Takes a stage for each buffer that direct loads can have, and else the fewest."""
+        space, deepest = self._sketch(_MANY_ROWS), tile._replace(stages=max(STAGES))
+        return space.most_buffers(deepest) if space.is_direct(deepest) else min(STAGES)
+
+    def _sketch(self, m: int, split_k: int = 1) -> Sketch:
+        """Treats a split K as a batch of GEMMs, since each stores its result without atomics."""
+        sizes = m, self.n, ceil_div(self.k, split_k)
+        loaded, in_lds = (BF16.size, self.bytes_each), (BF16.size, BF16.size * self.is_dense)
+        return Sketch(self.arch, sizes, loaded, in_lds, _rate(self.arch), split_k, shares_k=True)
+
+    def microseconds(self, m: int, tile: GemmTile) -> float:
+        n, k = self.n, self.k
+        sketch, unsplit = self._sketch(m, tile.split_k), tile._replace(split_k=1)
+        cycles = sketch.rounds(unsplit) * sketch.cycles(unsplit)
+        matrix = m * n * k / sketch.useful(unsplit) / sketch.rate / self.arch.compute_units
+        read, result = k * (m * BF16.size + n * self.bytes_each), m * n * BF16.size
+        if tile.split_k == 1:
             return self._price(read, result, matrix, cycles)
-        partials = 4 * m * n * tile.parts
-        summing = self._price(partials, result, 0, _SUMMING_CYCLES)
-        return self._price(read, partials, matrix, cycles) + summing
+        partials = F32.size * m * n * tile.split_k
+        reduction = self._price(partials, result, 0, _REDUCTION_CYCLES)
+        return self._price(read, partials, matrix, cycles) + reduction
 
     def _price(self, read: float, written: float, matrix: float, cycles: float) -> float:
         return timing.price(timing.Work(self.arch.name, 0, read, written, matrix, cycles, cycles))
 
-    def contenders(self, m: int, tiles: Sequence[Tile]) -> list[Tile]:
-        """Without those that are plainly too small or too large."""
+    def ranked(self, m: int, tiles: Sequence[GemmTile]) -> list[GemmTile]:
+        """Sorts the tiles by time, without those that are plainly too small or too large."""
         units, fit = self.arch.compute_units, []
         for tile in tiles:
-            count = ceil_div(m, tile.rows) * ceil_div(self.n, tile.columns) * tile.parts
-            is_snug = tile.rows <= max(2 * m, 16) and (tile.parts == 1 or count <= 4 * units)
-            if is_snug and (count <= 8 * units or tile.columns >= min(128, self.n / 2)):
+            count = ceil_div(m, tile.m) * ceil_div(self.n, tile.n) * tile.split_k
+            is_snug = tile.m <= max(2 * m, BLOCK) and (tile.split_k == 1 or count <= 4 * units)
+            if is_snug and (count <= 8 * units or tile.n >= min(128, self.n / 2)):
                 fit.append(tile)
         return sorted(fit, key=lambda tile: self.microseconds(m, tile))
 
 
+def _quantized_stages(rows: int) -> int:
+    """Keeps many tiles in flight where few rows make an iteration short."""
+    return 8 if rows <= 32 else 2
+
+
 @cache
 def _rate(arch: Arch) -> int:
-    return sketch.peak_rate(arch, BF16, BF16)
+    return peak_rate(arch, BF16, BF16)
 
 
 @cache
-def _menu(weight: _Weight) -> list[Tile]:
-    """The few tiles that together serve the usual numbers of rows best."""
-    every = list(weight.tiles())
-    tiles = list(dict.fromkeys(t for m in _USUAL_ROWS for t in weight.contenders(m, every)[:3]))
+def _menu(weight: _Weight) -> list[GemmTile]:
+    """Picks the few tiles that together serve the usual numbers of rows best."""
+    every = weight.tiles()
+    tiles = list(dict.fromkeys(t for m in _USUAL_ROWS for t in weight.ranked(m, every)[:3]))
     costs = np.log([[weight.microseconds(m, tile) for m in _USUAL_ROWS] for tile in tiles])
     chosen = list(range(len(tiles)))
     while len(chosen) > _MOST_TILES:
@@ -111,29 +117,28 @@ def _menu(weight: _Weight) -> list[Tile]:
 
 
 @lru_cache(maxsize=1 << 16)
-def for_linear(arch: Arch, reader: Reader, rows: int) -> Tile:
+def for_linear(arch: Arch, reader: Reader, rows: int) -> GemmTile:
     weight = _Weight(arch, reader.n, reader.k, reader.bytes_each)
     if rows > _USUAL_ROWS[-1]:
         return _best(weight, _MANY_ROWS)
     return min(_menu(weight), key=lambda tile: weight.microseconds(rows, tile))
 
 
-def for_gradient(arch: Arch, n: int, k: int, rows: int) -> Tile:
-    """The rows are this product's K. They are rounded up to a power of four."""
+def for_gradient(arch: Arch, n: int, k: int, rows: int) -> GemmTile:
+    """Picks the tile of dW. The rows are that GEMM's K, and are rounded up to a power of four."""
     depth = 4 ** ceil_div((max(rows, 64) - 1).bit_length(), 2)
-    return _best(_Weight(arch, k, depth, _HALF), n)
+    return _best(_Weight(arch, k, depth, BF16.size), n)
 
 
 @cache
-def _best(weight: _Weight, m: int) -> Tile:
-    whole = [t for t in weight.tiles() if t.rows % sketch.BLOCK == t.columns % sketch.BLOCK == 0]
-    return weight.contenders(m, whole)[0]
+def _best(weight: _Weight, m: int) -> GemmTile:
+    return weight.ranked(m, [t for t in weight.tiles() if t.m % BLOCK == t.n % BLOCK == 0])[0]
 
 
-def for_experts(arch: Arch, readers: Sequence[Reader], slots: int) -> Tile:
-    """With room for twice an expert's fair share of the rows."""
+def for_experts(readers: Sequence[Reader], slots: int) -> GemmTile:
+    """Picks a tile with room for twice an expert's fair share of the rows."""
     share = 2 * slots / readers[0].experts
-    rows = next((side for side in (16, 32, 64) if share <= side), 128)
+    m = next((side for side in (16, 32, 64) if share <= side), 128)
     if all(isinstance(reader, Dense) for reader in readers):
-        return Tile(rows, 64, 128, 256, 2) if rows < 64 else Tile(rows, 128, 64, 256, 2)
-    return Tile(rows, 64, _QUANTIZED_DEPTH, 256, 8 if rows <= 32 else 2)
+        return GemmTile(m, 64, 128, 256, 2) if m < 64 else GemmTile(m, 128, 64, 256, 2)
+    return GemmTile(m, 64, _QUANTIZED_K, 256, _quantized_stages(m))

@@ -1,4 +1,4 @@
-"""Weights as the kernels take them."""
+"""Holds weights as the kernels take them."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ VERSION = 1
 _READERS: dict[torch.dtype, Any] = {torch.int32: readers.Int4, torch.uint8: readers.Mxfp4}
 _E2M1 = np.arange(16, dtype=np.uint8).view(ml_dtypes.float4_e2m1fn).astype(float).tolist()
 
-Parts = tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None, torch.Tensor | None]
+WeightParts = tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None, torch.Tensor | None]
 """The numbers, scales, zero points and order of columns, each with a first axis of experts."""
 
 
@@ -30,7 +30,7 @@ class QuantizedWeight:
     shape: tuple[int, ...]
     _group: int
     """Numbers along K that share a scale."""
-    _parts: Parts
+    _parts: WeightParts
     version: int
 
     def __repr__(self) -> str:
@@ -45,7 +45,7 @@ class QuantizedWeight:
         return replace(self, _parts=moved)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-        """The matrix that it stands for."""
+        """Returns the matrix that it stands for."""
         _check_version(self)
         *_, n, k = self.shape
         return dequantized(self._parts, self._group, n, k, dtype).reshape(self.shape)
@@ -63,7 +63,9 @@ def _check_version(weight: QuantizedWeight) -> None:
         )
 
 
-def taken_apart(name: str, weight: Weight, dtype: torch.dtype, *shape: Any) -> tuple[Parts, int]:
+def taken_apart(
+    name: str, weight: Weight, dtype: torch.dtype, *shape: Any
+) -> tuple[WeightParts, int]:
     """Checks it as `expect` does, and gives its parts and its group, which is 0 if it has none."""
     if not isinstance(weight, QuantizedWeight):
         expect(name, weight, [dtype], shape)
@@ -73,8 +75,10 @@ def taken_apart(name: str, weight: Weight, dtype: torch.dtype, *shape: Any) -> t
     return weight._parts, weight._group
 
 
-def reader_for(parts: Parts, group: int, n: int, k: int) -> tuple[readers.Reader, Parts]:
-    """With the parts as it takes them. A matrix is copied only if no axis of it is contiguous."""
+def reader_for(
+    parts: WeightParts, group: int, n: int, k: int
+) -> tuple[readers.Reader, WeightParts]:
+    """Picks the reader and its tensors. A matrix is copied only if no axis is contiguous."""
     numbers, scales, zeros, order = parts
     if scales is None:
         is_transposed = not _has_rows(numbers) and _has_rows(numbers.mT)
@@ -95,12 +99,12 @@ def _has_rows(stack: torch.Tensor) -> bool:
 
 
 def fields(words: torch.Tensor) -> torch.Tensor:
-    """The 4-bit fields of each element, lowest first, along the last axis."""
+    """Unpacks the 4-bit fields of each element, lowest first, along the last axis."""
     halves = words.contiguous().view(torch.uint8)
     return torch.stack([halves & 15, halves >> 4], -1).flatten(-2)
 
 
-def dequantized(parts: Parts, group: int, n: int, k: int, dtype: torch.dtype) -> torch.Tensor:
+def dequantized(parts: WeightParts, group: int, n: int, k: int, dtype: torch.dtype) -> torch.Tensor:
     codes, scales, zeros, order = parts
     assert scales is not None
     numbers, wide = unshuffled(codes)[:, :n], torch.promote_types(dtype, torch.float32)

@@ -1,4 +1,4 @@
-"""The page's roofline and timeline, as SVG. `page.css` colours them, and `page.js` shows tips."""
+"""Draws the page's roofline and timeline as SVG. `page.css` colours them; `page.js` adds tips."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _MOST_BARS = 4000
 
 
 def _tag(name: str, content: str = "", /, **attributes: float | str) -> str:
-    """`content` is markup already. Write `class_` for `class`, and `data_tip` for `data-tip`."""
+    """Wraps markup in a tag. Write `class_` for `class`, and `data_tip` for `data-tip`."""
     pairs = (
         (key.rstrip("_").replace("_", "-"), escape(v) if isinstance(v, str) else f"{v:.6g}")
         for key, v in attributes.items()
@@ -49,7 +49,7 @@ def _svg(kind: str, width: int, height: int, label: str, shapes: Sequence[str]) 
 
 
 def roofline(facts: Record) -> str:
-    """A point for each kernel that multiplies, under the chip's peaks. Empty if none does."""
+    """Draws a point for each kernel with MFMAs under the chip's peaks, or else nothing."""
     times = {k["symbol"]: k["time"] for k in facts["kernels"] if k["time"] and k["time"]["flops"]}
     if not times:
         return ""
@@ -87,8 +87,8 @@ def _decades(least: float, most: float) -> range:
     return range(floor(log10(least)), ceil(log10(most)) + 1)
 
 
-def timeline(intervals: Sequence[Interval], sources: Mapping[int, str], residents: int) -> str:
-    """Two bars for each wave: its MFMAs, above what it issues or waits for meanwhile."""
+def timeline(intervals: Sequence[Interval], sources: Mapping[int, str], occupancy: int) -> str:
+    """Draws two bars for each wave: its MFMAs, above what it issues or waits for meanwhile."""
     waves, clocks = 1 + max(i.wave for i in intervals), max(i.end for i in intervals)
     width, left, right, bottom = 1180, 56, 1156, waves * _ROW
     scale = (right - left) / clocks
@@ -122,8 +122,8 @@ def timeline(intervals: Sequence[Interval], sources: Mapping[int, str], resident
     legend = (_tag("span", _tag("i", class_=css) + k) for k, css in _KINDS.items() if k in shown)
     chart = _svg("timeline", width, bottom + 20, "Timeline of each wave, estimated", shapes)
     note = "A wave's upper bar is its MFMAs. The lower is what it issues or waits for meanwhile."
-    if residents > 1:
-        note += f" This is one of {residents} workgroups that take turns on the compute unit."
+    if occupancy > 1:
+        note += f" This is one of {occupancy} workgroups that take turns on the compute unit."
     return (
         _tag("div", chart, class_="wide")
         + _tag("p", "".join(legend), class_="legend")
@@ -136,7 +136,7 @@ def _kind(what: str) -> str:
 
 
 def _bars(intervals: Sequence[Interval], grain: int) -> Iterator[Interval]:
-    """To keep a long trip's page small, the longest of each `grain` clocks stands for the rest."""
+    """Keeps a long iteration's page small: the longest bar in `grain` clocks stands for all."""
 
     def row(interval: Interval) -> tuple[int, bool]:
         return interval.wave, interval.what == "MFMA"

@@ -1,4 +1,4 @@
-"""One small GEMM on a given instruction, compared with torch."""
+"""Runs one small GEMM on a given instruction, and compares it with torch."""
 
 import re
 
@@ -18,7 +18,7 @@ _SCALE_BIAS = 127
 
 
 def multiply(instruction: Instruction, arch: Arch, *formats: Format) -> None:
-    """Raises unless the kernel uses the instruction and gives the exact product."""
+    """Raises unless the kernel uses the instruction and gives the exact result."""
     m, n, k = 2 * instruction.m, instruction.columns, 2 * instruction.k
     dtypes = [(F32 if f is XF32 else f).dtypes[0] for f in formats]
     target = {"kind": "hip", "mcpu": arch.name}

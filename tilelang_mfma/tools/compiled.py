@@ -1,4 +1,4 @@
-"""The buffers of a compiled kernel: from its plan, or else from TileLang's inference."""
+"""Finds a compiled kernel's buffers, from its plan or else from TileLang's inference."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ from tilelang_mfma.runtime import executable_of
 from tilelang_mfma.seams.backend import enabled_chip
 from tilelang_mfma.tools.layouts import layout_view
 from tilelang_mfma.tools.outline import Outline, outlines
-from tilelang_mfma.tools.views import AXES, Holders, Memory, View, default_axes, times
+from tilelang_mfma.tools.views import AXES, Holders, LdsMap, View, default_axes, times
 
 Record = Mapping[str, Any]
 
@@ -41,7 +41,7 @@ _APPLIES_LAYOUTS = "tl.LowerTileOp"
 
 
 class Compiled:
-    """What `tilelang.compile` returns, as one `Part` for each `T.Kernel` in it."""
+    """What `tilelang.compile` returns, as one `CompiledKernel` for each `T.Kernel` in it."""
 
     def __init__(self, kernel: Any) -> None:
         if not isinstance(kernel, tilelang.JITKernel):
@@ -54,12 +54,12 @@ class Compiled:
         self.arch: Arch = get_arch(self.executable.build.arch)
         host = self.executable.lowered.host.script()
         symbols = sorted(self.executable.lowered.kernels, key=lambda s: host.find(f'"{s}"'))
-        self.parts = [Part(self, index, symbol) for index, symbol in enumerate(symbols)]
+        self.kernels = [CompiledKernel(self, index, symbol) for index, symbol in enumerate(symbols)]
         self.outlines = outlines(kernel.prim_func, len(symbols))
 
     def buffer(self, name: str) -> View:
-        """The plans are looked in first, since asking TileLang means lowering again."""
-        if name not in (views := _by_name(v for p in self.parts for v in p.planned)):
+        """Finds a buffer by name: in the plans first, as asking TileLang means lowering again."""
+        if name not in (views := _by_name(v for k in self.kernels for v in k.planned)):
             views = self.buffers()
         if name not in views:
             raise ValueError(
@@ -69,12 +69,12 @@ class Compiled:
         return views[name]
 
     def buffers(self) -> dict[str, View]:
-        planned = [view for part in self.parts for view in part.planned]
-        return _by_name([*planned, *(view for part in self.parts for view in part.inferred)])
+        planned = [view for kernel in self.kernels for view in kernel.planned]
+        return _by_name([*planned, *(view for kernel in self.kernels for view in kernel.inferred)])
 
     @cached_property
     def roots(self) -> list[tirx.SBlock]:
-        """Each kernel's outermost block, once TileLang has inferred its layouts."""
+        """Finds each kernel's outermost block, once TileLang has inferred its layouts."""
         if enabled_chip() is None:
             raise ValueError(
                 "the layouts that TileLang chose are found by lowering the kernel again: call "
@@ -100,7 +100,7 @@ class Compiled:
 
 
 def _by_name(views: Iterable[View]) -> dict[str, View]:
-    """A name's second bearer becomes `name#2`."""
+    """Indexes the views by name. The second of one name becomes `name#2`."""
     named, bearers = {}, Counter[str]()
     for view in views:
         bearers[view.name] += 1
@@ -110,7 +110,9 @@ def _by_name(views: Iterable[View]) -> dict[str, View]:
 
 
 @dataclass(frozen=True, eq=False)
-class Part:
+class CompiledKernel:
+    """One `T.Kernel` of a compiled function."""
+
     whole: Compiled
     index: int
     symbol: str
@@ -130,7 +132,7 @@ class Part:
 
     @cached_property
     def inferred(self) -> list[View]:
-        """The buffers of a kernel that TileLang lowered."""
+        """Lists the buffers of a kernel that TileLang lowered."""
         if self.plan is not _NO_PLAN:
             return []
         root = self.whole.roots[self.index]
@@ -155,16 +157,16 @@ class Part:
         return views
 
     def operands(self, gemm: Record) -> list[View]:
-        """Which lanes take each element of a GEMM's operands, and from which bank; then C."""
+        """Shows which lanes take each element of a GEMM's operands, from which bank; then C."""
         views = []
         for operand in gemm["operands"]:
-            parts = [Holders.of(_distribution(s), gemm["team"]) for s in operand["segments"]]
-            before = np.cumsum([0, *(part.register.max() + 1 for part in parts)])
+            segments = [Holders.of(_distribution(s), gemm["team"]) for s in operand["segments"]]
+            before = np.cumsum([0, *(each.register.max() + 1 for each in segments)])
             along = 1 + operand["k_dim"]
             holders = Holders(
-                np.concatenate([part.thread for part in parts], along),
+                np.concatenate([each.thread for each in segments], along),
                 np.concatenate(
-                    [p.register + n for p, n in zip(parts, before, strict=False)], along
+                    [s.register + n for s, n in zip(segments, before, strict=False)], along
                 ),
             )
             shape, memory = holders.thread.shape[1:], None
@@ -201,7 +203,7 @@ class Part:
                 layout = TileLayout((rows, columns), record["size"], **record.get("layout", {}))
                 offsets = layout.offset(*np.indices((rows, columns)))
             name, uses = record["name"], tuple(map(_use, record["uses"]))
-            memory = Memory(offsets, 8 * record["size"], self.whole.arch, self._base(name), uses)
+            memory = LdsMap(offsets, 8 * record["size"], self.whole.arch, self._base(name), uses)
             view = View(name, (rows, columns), record["dtype"], self._axes_of("tile", index, 2))
             if prod(stack) > 1:
                 view = view.noting(f"This is the first of {times(stack)} such tiles.")
@@ -212,7 +214,7 @@ class Part:
         return self.whole.executable.lowered.kernels[self.symbol].lds_offsets.get(name, 0)
 
     def _axes_of(self, kind: str, index: int, rank: int) -> tuple[str, str]:
-        """Named after the first GEMM that uses the buffer."""
+        """Names a buffer's axes after the first GEMM that uses it."""
         for gemm in self.plan["gemms"] if rank == 2 else ():
             for operand in (*gemm["operands"], gemm["c"]):
                 if operand.get(kind) == index:

@@ -1,4 +1,4 @@
-"""`tilelang-mfma doctor`: says what is installed, and multiplies with each instruction."""
+"""Says what is installed, and multiplies with each instruction, for `tilelang-mfma doctor`."""
 
 import json
 import platform
@@ -47,7 +47,7 @@ def _version(package: str) -> str:
 
 
 def _hipcc() -> str:
-    """What it can build, found by trying."""
+    """Says what hipcc can build, which it finds by trying."""
     from tilelang_mfma import toolchain
 
     if not (hipcc := toolchain.find_hipcc()):
@@ -71,7 +71,7 @@ def _rocm() -> str:
 
 
 def examine(archs: Sequence[Arch], words: Sequence[str]) -> bool:
-    """Whether all is well. With no `archs`, those of the local GPUs are tried, or else gfx942."""
+    """Checks each instruction on `archs`, the local GPUs or gfx942, and says if all is well."""
     _say("python", f"{platform.python_version()} ({sys.executable})")
     for package in _PACKAGES:
         _say(package, _version(package))
@@ -105,13 +105,13 @@ def examine(archs: Sequence[Arch], words: Sequence[str]) -> bool:
 
 
 def bench(size: int, as_json: bool) -> bool:
-    """Whether every kernel that ran was right."""
+    """Prints the times, and returns whether every kernel that ran was right."""
     if size <= 0 or size % _SIZE_STEP:
         raise ValueError(f"--size is {size}: give a positive multiple of {_SIZE_STEP}")
     tilelang_mfma.enable()
     from tilelang_mfma import toolchain
     from tilelang_mfma.runtime import targets
-    from tilelang_mfma.tools.bench import rows
+    from tilelang_mfma.tools.bench import results
 
     chip = next(iter(targets.local_chips()), "")
     note = (
@@ -120,10 +120,10 @@ def bench(size: int, as_json: bool) -> bool:
     found = []
     if not as_json:
         print(note or f"{chip}, in microseconds:\n{_COLUMNS.format(*_HEADINGS)}", flush=True)
-    for row in rows(ARCHS[chip], size) if chip in ARCHS else ():
-        found.append(row)
+    for result in results(ARCHS[chip], size) if chip in ARCHS else ():
+        found.append(result)
         if not as_json:
-            print(_line(row), flush=True)
+            print(_line(result), flush=True)
     if as_json:
         record = {
             "version": _JSON_VERSION,
@@ -134,11 +134,11 @@ def bench(size: int, as_json: bool) -> bool:
             "kernels": list(map(asdict, found)),
         }
         print(json.dumps(record, indent=2))
-    return not any(row.problem for row in found)
+    return not any(result.problem for result in found)
 
 
-def _line(row: Any) -> str:
-    if row.problem:
-        return f"{row.kernel:<34}FAILED: {row.problem}"
-    times = (f"{time:.1f}" for time in (row.measured_us, row.estimated_us, row.torch_us))
-    return _COLUMNS.format(row.kernel, *times, f"{row.measured_us / row.estimated_us:.2f}")
+def _line(result: Any) -> str:
+    if result.problem:
+        return f"{result.kernel:<34}FAILED: {result.problem}"
+    times = (f"{time:.1f}" for time in (result.measured_us, result.estimated_us, result.torch_us))
+    return _COLUMNS.format(result.kernel, *times, f"{result.measured_us / result.estimated_us:.2f}")

@@ -1,4 +1,4 @@
-"""Everything that a report says about a kernel, as plain data. `docs/tools.md` has the format."""
+"""Gathers all that a report says about a kernel, as plain data. `docs/tools.md` has the format."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ from tilelang_mfma.runtime.executable import Executable
 from tilelang_mfma.runtime.expressions import Scope, variables
 from tilelang_mfma.runtime.signature import Signature
 from tilelang_mfma.sim import timing
-from tilelang_mfma.tools.compiled import Compiled, Part, Record
-from tilelang_mfma.tools.trials import Timed, Trial, try_launches
+from tilelang_mfma.tools.compiled import Compiled, CompiledKernel, Record
+from tilelang_mfma.tools.samples import KernelSample, TimedLaunch, sample_launches
 from tilelang_mfma.tools.views import View
 
 VERSION = 1
@@ -34,7 +34,7 @@ _GEMM_FIELDS = ("m", "n", "k", "a_type", "b_type", "multiplied_as", "instruction
 @dataclass(frozen=True)
 class Study:
     facts: dict[str, Any]
-    trials: Mapping[str, Trial]
+    samples: Mapping[str, KernelSample]
     """By symbol, for each kernel that is launched."""
     scope: Scope
     """The call's dynamic sizes and scalars."""
@@ -56,10 +56,10 @@ def gather(
 
     # The timed runs get tensors of their own, so that the checked ones start as a call would.
     launches, timed = executable.launches(values := arguments()), executable.launches(arguments())
-    trials = try_launches(launches, timed, workgroup)
+    samples = sample_launches(launches, timed, workgroup)
     firsts = {launch.symbol: launch for launch in reversed(launches)}
     times = Counter(launch.symbol for launch in launches)
-    whole = _time([each for trial in trials.values() for each in trial.times])
+    whole = _time([each for sample in samples.values() for each in sample.times])
     facts = {
         "version": VERSION,
         "name": signature.name,
@@ -71,22 +71,22 @@ def gather(
         "assumed_sizes": assumed,
         "kernels": [
             {
-                "symbol": part.symbol,
-                "source": part.outline.source or None,
-                "launches": times[part.symbol],
-                "time": (trial := trials.get(part.symbol)) and _time(trial.times),
-                **_decisions(part),
-                **_occupation(part, firsts.get(part.symbol)),
-                "sample": trial and _sample(trial, executable),
+                "symbol": built.symbol,
+                "source": built.outline.source or None,
+                "launches": times[built.symbol],
+                "time": (sample := samples.get(built.symbol)) and _time(sample.times),
+                **_decisions(built),
+                **_resources(built, firsts.get(built.symbol)),
+                "sample": sample and _sampled(sample, executable),
             }
-            for part in compiled.parts
+            for built in compiled.kernels
         ],
     }
-    return Study(facts, trials, signature.check(values, ("cpu",)))
+    return Study(facts, samples, signature.check(values, ("cpu",)))
 
 
 def _usual_sizes(signature: Signature, given: Collection[str]) -> dict[str, int]:
-    """For each dynamic size and integer scalar not given, a value that keeps tensors bearable."""
+    """Picks a value for each dynamic size and integer scalar not given, with no huge tensor."""
     sizes = {p.var: _USUAL_SIZE for p in signature.inputs if p.shape is None and "int" in p.dtype}
     for shape in (p.shape for p in signature.parameters if p.shape):
         dynamic = [var for size in shape for var in variables(size)]
@@ -99,7 +99,7 @@ def _usual_sizes(signature: Signature, given: Collection[str]) -> dict[str, int]
     return {names[0]: size for names, size in named if set(names).isdisjoint(given)}
 
 
-def _time(timed: Sequence[Timed]) -> dict[str, Any] | None:
+def _time(timed: Sequence[TimedLaunch]) -> dict[str, Any] | None:
     if not timed:
         return None
     launches, first = [(each.launches, each.time) for each in timed], timed[0].time
@@ -121,10 +121,10 @@ def _time(timed: Sequence[Timed]) -> dict[str, Any] | None:
     }
 
 
-def _decisions(part: Part) -> dict[str, Any]:
-    plan = part.plan
+def _decisions(built: CompiledKernel) -> dict[str, Any]:
+    plan = built.plan
     return {
-        "gemms": [_gemm(part, gemm) for gemm in plan["gemms"]],
+        "gemms": [_gemm(built, gemm) for gemm in plan["gemms"]],
         "loops": [
             {key: loop.get(key) for key in ("variable", "stages", "schedule", "why", "fills")}
             for loop in plan["loops"]
@@ -138,20 +138,20 @@ def _decisions(part: Part) -> dict[str, Any]:
     }
 
 
-def _gemm(part: Part, gemm: Record) -> dict[str, Any]:
+def _gemm(built: CompiledKernel, gemm: Record) -> dict[str, Any]:
     operands = [*gemm["operands"], {"role": "C", **gemm["c"]}]
     return {
         **{key: gemm[key] for key in (*_GEMM_FIELDS, "waves_along_k", "replicas", "why", "loop")},
         "mfma_cycles": gemm["cycles"],
         "waste": round(1 - gemm["m"] * gemm["n"] * gemm["k"] / gemm["multiply_adds"], 6),
         "operands": [
-            _operand(part, operand, view)
-            for operand, view in zip(operands, part.operands(gemm), strict=True)
+            _operand(built, operand, view)
+            for operand, view in zip(operands, built.operands(gemm), strict=True)
         ],
     }
 
 
-def _operand(part: Part, operand: Record, view: View) -> dict[str, Any]:
+def _operand(built: CompiledKernel, operand: Record, view: View) -> dict[str, Any]:
     assert view.holders
     thread, runs = view.holders.thread[0], []
     for edge in (thread[:, 0], thread[0]):
@@ -166,7 +166,7 @@ def _operand(part: Part, operand: Record, view: View) -> dict[str, Any]:
         "lds": None,
     }
     if (index := operand["tile"]) is not None:
-        tile, memory = part.plan["tiles"][index], part.planned[index].memory
+        tile, memory = built.plan["tiles"][index], built.planned[index].memory
         assert memory
         layout, worst = tile.get("layout", {}), memory.worst_phase
         plain = "swizzled" if any(layout.get("masks", ())) else "plain"
@@ -178,8 +178,8 @@ def _operand(part: Part, operand: Record, view: View) -> dict[str, Any]:
     return record
 
 
-def _occupation(part: Part, launch: Launch | None) -> dict[str, Any]:
-    code, arch = part.whole.executable.program.kernels[part.symbol], part.whole.arch
+def _resources(built: CompiledKernel, launch: Launch | None) -> dict[str, Any]:
+    code, arch = built.whole.executable.program.kernels[built.symbol], built.whole.arch
     used = asdict(code.resources)
     used["mfma"] = any(each.mnemonic.startswith("v_mfma") for each in code.instructions)
     if launch is None:
@@ -206,10 +206,10 @@ def _occupancy(arch: Arch, threads: int, lds_bytes: int, used: sim.Resources) ->
     }
 
 
-def _sample(trial: Trial, executable: Executable) -> dict[str, Any]:
-    record: dict[str, Any] = {"workgroup": trial.workgroup, "faults": [*trial.faults]}
-    record["fault_sources"] = [*trial.faults.values()]
-    if (seen := trial.seen) is None:
+def _sampled(sample: KernelSample, executable: Executable) -> dict[str, Any]:
+    record: dict[str, Any] = {"workgroup": sample.workgroup, "faults": [*sample.faults]}
+    record["fault_sources"] = [*sample.faults.values()]
+    if (traced := sample.traced) is None:
         return record | dict.fromkeys(("counted", "bank_conflicts", "estimated"))
 
     def line(instruction: sim.Instruction, cycles: float) -> dict[str, Any]:
@@ -221,16 +221,16 @@ def _sample(trial: Trial, executable: Executable) -> dict[str, Any]:
         }
 
     conflicts = [
-        line(seen.run.kernel.instructions[index], cycles)
-        for index, cycles in Counter(seen.conflicts).most_common()
+        line(traced.run.kernel.instructions[index], cycles)
+        for index, cycles in Counter(traced.conflicts).most_common()
     ]
-    estimate = seen.estimate
+    estimate = traced.estimate
     stalls = [line(s.instruction, s.cycles) | {"reason": s.reason} for s in estimate.stalls]
     fields = ("loop_cycles", "mfma_busy", "workgroup_cycles", "kernel_cycles", "workgroups_per_cu")
     return record | {
-        "counted": asdict(timing.count(seen.run)),
+        "counted": asdict(timing.count(traced.run)),
         "bank_conflicts": {
-            "cycles": sum(seen.conflicts.values()),
+            "cycles": sum(traced.conflicts.values()),
             "instructions": _worst(conflicts),
             "sources": _by_source(conflicts),
         },
@@ -244,7 +244,7 @@ def _sample(trial: Trial, executable: Executable) -> dict[str, Any]:
 
 
 def _by_source(instructions: Sequence[Record]) -> list[Record]:
-    """Cycles summed by the user's line, which lists its worst instruction."""
+    """Sums the cycles by the user's line, and lists each line's worst instruction."""
     lines: dict[str | None, dict[str, Any]] = {}
     for each in instructions:
         line = lines.setdefault(each["source"], {**each, "cycles": 0})

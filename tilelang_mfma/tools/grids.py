@@ -9,7 +9,7 @@ from matplotlib.colors import to_rgba_array
 from tilelang_mfma.arch import BANK_BYTES, WAVE
 from tilelang_mfma.layout.drawing import ALARM, Grid
 from tilelang_mfma.layout.swizzle import CHUNK_BYTES
-from tilelang_mfma.tools.views import Holders, Memory, View, counted, spans, times
+from tilelang_mfma.tools.views import Holders, LdsMap, View, counted, spans, times
 
 # Okabe and Ito's colours, which readers with any common colour blindness can tell apart.
 _HUES = to_rgba_array(
@@ -35,7 +35,7 @@ def _tinted(colours: np.ndarray, strength: np.ndarray | float) -> np.ndarray:
 
 
 def _brief(values: np.ndarray) -> str:
-    """What a cell has room to say of its replicas."""
+    """Shortens a cell's list of replicas to what it has room for."""
     found = sorted(set(values.tolist()))
     if len(found) <= 2:
         return ",".join(map(str, found))
@@ -94,14 +94,14 @@ def _holders_grid(view: View, holders: Holders) -> Grid:
     )
 
 
-def bank_colours(memory: Memory, banks: np.ndarray) -> np.ndarray:
-    """One colour to each 16 bytes of banks, along a scale whose lightness only rises."""
+def bank_colours(memory: LdsMap, banks: np.ndarray) -> np.ndarray:
+    """Gives one colour to each 16 bytes of banks, along a scale whose lightness only rises."""
     step = CHUNK_BYTES // BANK_BYTES
     position = banks // step / (memory.bank_count // step - 1)
     return _tinted(colormaps["viridis"](0.08 + 0.92 * position)[..., :3], 0.52)
 
 
-def describe_conflicts(memory: Memory) -> str:
+def describe_conflicts(memory: LdsMap) -> str:
     if (phase := memory.worst_phase) is None:
         return "No planned GEMM reads it, so conflicts are not marked: the report counts them."
     return (
@@ -109,7 +109,7 @@ def describe_conflicts(memory: Memory) -> str:
     )
 
 
-def _memory_grid(view: View, memory: Memory) -> Grid:
+def _memory_grid(view: View, memory: LdsMap) -> Grid:
     banks, phase, conflicted = memory.banks, memory.worst_phase, memory.ways > 1
     firsts = np.arange(0, memory.bank_count, CHUNK_BYTES // BANK_BYTES)
     legend: list = [
@@ -140,7 +140,7 @@ def _memory_grid(view: View, memory: Memory) -> Grid:
 
 
 def difference(first: View, second: View) -> Grid:
-    """How far each element would have to move. A grid's `groups` are 0 where it need not."""
+    """Draws how far each element would have to move. `groups` is 0 where it need not."""
     if first.cells != second.cells:
         raise ValueError(
             f"{first.name} is {times(first.shape)} and {second.name} is {times(second.shape)}, but "
@@ -186,7 +186,7 @@ def difference(first: View, second: View) -> Grid:
 def _moves(
     first: Holders, second: Holders
 ) -> tuple[np.ndarray, list[tuple[str, np.ndarray, np.ndarray]]]:
-    """The farthest that any replica of an element is from all of the other layout's."""
+    """Finds the farthest that any replica of an element is from all of the other layout's."""
     registers = int(max(first.register.max(), second.register.max())) + 1
     cell = np.arange(first.thread[0].size).reshape(first.thread.shape[1:])
     keys = [

@@ -1,4 +1,4 @@
-"""The catalogue as people ask about it. Importing this does not load TileLang."""
+"""Searches, lists and shows the instruction catalogue. Importing this does not load TileLang."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _SCALES = {"SCALE_A": "M", "SCALE_B": "N"}
 
 
 def find_instruction(name: str) -> Instruction:
-    """By its catalogue name, its mnemonic, or an ending of either that only it has."""
+    """Finds an instruction by its name, its mnemonic, or an ending that only it has."""
     bare = name.strip().lower().removeprefix("v_").removeprefix("mfma_")
     if bare in BY_NAME:
         return BY_NAME[bare]
@@ -88,7 +88,7 @@ class Filter:
         ]
 
     def table(self) -> list[list[str]]:
-        """The first row is the heading. Each chip's column has cycles."""
+        """Makes a table whose first row is the heading. Each chip's column has cycles."""
         return [["Instruction", "M×N×K", "A", "B", "C", *(arch.name for arch in self.archs)]] + [
             [
                 i.name,

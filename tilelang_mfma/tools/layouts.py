@@ -1,4 +1,4 @@
-"""Views of TileLang's `Fragment` and `Layout`."""
+"""Makes views of TileLang's `Fragment` and `Layout`."""
 
 from __future__ import annotations
 
@@ -16,14 +16,14 @@ from tilelang_mfma.intrinsics.tiling import Problem
 from tilelang_mfma.layout.tir import NotConstant, fragment_tables, offset_function
 from tilelang_mfma.tileop import tilings
 from tilelang_mfma.tools.instructions import find_format
-from tilelang_mfma.tools.views import Holders, Memory, View, as_matrix, default_axes
+from tilelang_mfma.tools.views import Holders, LdsMap, View, as_matrix, default_axes
 
 _MOST_ENTRIES = 1 << 24
 _INSTRUCTION_ROWS = 16
 
 
 def layout_view(name: str, layout: Any, dtype: str | None, arch: Arch, base: int = 0) -> View:
-    """A `Layout` is taken to be of a tile in LDS."""
+    """Tabulates a `Fragment`, or a `Layout`, which is taken to be of a tile in LDS."""
     try:
         shape = tuple(int(n) for n in layout.get_input_shape())
         replicas = int(layout.replicate_size) if isinstance(layout, Fragment) else 1
@@ -47,7 +47,7 @@ def layout_view(name: str, layout: Any, dtype: str | None, arch: Arch, base: int
         raise ValueError(f"{name} cannot be drawn, as {error}") from None
     if offsets.min() < 0:
         raise ValueError(f"{name} gives the offset {offsets.min()}, but offsets start at 0")
-    return replace(view, memory=Memory(as_matrix(offsets), bits_of(dtype), arch, base))
+    return replace(view, memory=LdsMap(as_matrix(offsets), bits_of(dtype), arch, base))
 
 
 def bits_of(dtype: str | None) -> int:
@@ -61,7 +61,7 @@ def bits_of(dtype: str | None) -> int:
 
 
 def read_by_a_gemm(view: View) -> View:
-    """With the reads that one wave's GEMM would make, so that their conflicts show."""
+    """Adds the reads that one wave's GEMM would make, so that their conflicts show."""
     memory = view.memory
     assert memory
     alike = (f for f in OPERAND_FORMATS if f.bits == memory.bits >= 8 and f.minifloat is None)

@@ -26,7 +26,7 @@ _MOST_CALLS = 3
 def load(
     spec: str, arguments: Mapping[str, Any], arch: str | None, inputs: str | None = None
 ) -> tuple[Any, Any]:
-    """A compiled kernel or a layout, and the script's value named `inputs`.
+    """Returns a compiled kernel or a layout, and the script's value named `inputs`.
 
     A function is called with `arguments` to get the first, and with none to get the second.
     """
@@ -70,7 +70,7 @@ def _is_candidate(value: Any) -> bool:
 
 @contextlib.contextmanager
 def _users_code() -> Iterator[None]:
-    """A fault in the script deserves its traceback, which our own errors do without."""
+    """Prints the traceback of a fault in the script, which our own errors do without."""
     try:
         yield
     except Exception as error:
@@ -79,7 +79,7 @@ def _users_code() -> Iterator[None]:
 
 
 def _run(path: Path) -> Any:
-    """As a module that can import its neighbours, and whose `__main__` block stays idle."""
+    """Runs the script as a module that can import its neighbours, and is not `__main__`."""
     spec = importlib.util.spec_from_file_location(_MODULE, path)
     if spec is None or spec.loader is None:
         raise ValueError(f"{path} is not a Python file: its name must end in .py")
@@ -106,7 +106,7 @@ def _call(function: Any, name: str, arguments: Mapping[str, Any]) -> Any:
 
 
 def _compiled(found: Any, arch: str | None) -> Any:
-    """`arch` wins over the target of a kernel that the script compiled itself."""
+    """Compiles it if need be. `arch` wins over the target that the script compiled for."""
     target = "hip" if arch is None else {"kind": "hip", "mcpu": arch}
     if isinstance(found, tirx.PrimFunc):
         return tilelang.compile(found, target=target)

@@ -1,4 +1,4 @@
-"""A `T.Kernel` as its user wrote it, so that a report can speak of its buffers, loops and lines."""
+"""Outlines a `T.Kernel` as written, so that a report can speak of its buffers, loops and lines."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _REGION, _THREAD_INDEX = "tl.region", "tl.launch_thread_idx"
 
 
 @dataclass(frozen=True, eq=False)
-class Transfer:
+class TensorCopy:
     """A `T.copy` or `T.atomic_add` between a tensor and one of the kernel's own buffers."""
 
     statement: tirx.Evaluate
@@ -29,7 +29,7 @@ class Transfer:
 
 
 @dataclass(frozen=True, eq=False)
-class Product:
+class SourceGemm:
     """A GEMM, and the innermost loop around it."""
 
     source: str
@@ -38,7 +38,7 @@ class Product:
 
     @property
     def buffers(self) -> list[tirx.Buffer]:
-        """A, B and C."""
+        """Lists A, B and C."""
         return [region.buffer for region in (*self.call.operands[:2], self.call.c)]
 
 
@@ -65,7 +65,7 @@ class Outline:
 
     @cached_property
     def loops(self) -> list[tirx.For]:
-        """Those whose trips follow one another, innermost first."""
+        """Lists the serial loops, innermost first."""
         return [n for n in ir.nodes(self.root, tirx.For) if n.kind != tirx.ForKind.PARALLEL]
 
     @property
@@ -74,13 +74,13 @@ class Outline:
 
     @cached_property
     def buffers(self) -> list[tirx.Buffer]:
-        """Those that it allocates with a constant shape."""
+        """Lists the buffers that it allocates with a constant shape."""
         own = (b for block in ir.nodes(self.root, tirx.SBlock) for b in block.alloc_buffers)
         return list(filter(_is_fixed, own))
 
     @cached_property
     def annotated(self) -> set[str]:
-        """The names of the buffers in `T.annotate_layout`."""
+        """Names the buffers in `T.annotate_layout`."""
         blocks = ir.nodes(self.root, tirx.SBlock)
         laid = {getattr(k, "data", k) for b in blocks for k in b.annotations.get(LAYOUTS, {})}
         return {buffer.name for buffer in self.buffers if buffer.data in laid}
@@ -91,15 +91,15 @@ class Outline:
         return ir.mentions(self.root, self.thread_indices)
 
     @cached_property
-    def products(self) -> list[Product]:
+    def gemms(self) -> list[SourceGemm]:
         return [
-            Product(source_of(each), GemmCall.of(each.value), self._loop_around(each))
+            SourceGemm(source_of(each), GemmCall.of(each.value), self._loop_around(each))
             for each in ir.nodes(self.root, tirx.Evaluate)
             if ir.op_name(each) in GEMMS
         ]
 
     @cached_property
-    def transfers(self) -> list[Transfer]:
+    def copies(self) -> list[TensorCopy]:
         found = []
         for each in ir.nodes(self.root, tirx.Evaluate):
             ends = list(each.value.args)[:2] if ir.op_name(each) not in ("", *GEMMS) else []
@@ -107,32 +107,32 @@ class Outline:
                 source, target = map(Region.of, ends)
                 if (loads := ir.is_global(source.buffer)) != ir.is_global(target.buffer):
                     tensor, tile = (source, target) if loads else (target, source)
-                    found.append(Transfer(each, tensor, tile, loads))
+                    found.append(TensorCopy(each, tensor, tile, loads))
         return [each for each in found if _is_fixed(each.tile.buffer)]
 
     @cached_property
     def written(self) -> set[str]:
-        """The names of the tensors that it stores to."""
+        """Names the tensors that it stores to."""
         stores = (each.buffer for each in ir.nodes(self.root, tirx.BufferStore))
-        copied = (each.tensor.buffer for each in self.transfers if not each.loads)
+        copied = (each.tensor.buffer for each in self.copies if not each.loads)
         return {buffer.name for buffer in (*stores, *copied) if ir.is_global(buffer)}
 
-    def transfers_in(self, loop: tirx.For | None) -> list[Transfer]:
-        """Those that it is the innermost loop around."""
-        return [each for each in self.transfers if self._loop_around(each.statement) == loop]
+    def copies_in(self, loop: tirx.For | None) -> list[TensorCopy]:
+        """Lists the copies whose innermost loop this is."""
+        return [each for each in self.copies if self._loop_around(each.statement) == loop]
 
     def _loop_around(self, statement: tirx.Stmt) -> tirx.For | None:
         around = (n for n in self.loops if any(map(statement.same_as, ir.nodes(n.body))))
         return next(around, None)
 
     def accesses(self, source: str | None = None) -> Iterator[tirx.BufferLoad | tirx.BufferStore]:
-        """Those that one line makes, or else all."""
+        """Yields the loads and stores of one line, or else all."""
         for each in ir.nodes(self.root, tirx.Evaluate | tirx.BufferStore | tirx.Bind):
             if source is None or source_of(each) == source:
                 yield from ir.nodes(each, tirx.BufferLoad | tirx.BufferStore)
 
     def reach(self, call: GemmCall, axis: int) -> Reach | None:
-        """For M, N or K, by its number. None if no transfer shows it."""
+        """Finds how M, N or K (0, 1 or 2) lies in a tensor, if any copy shows it."""
         return next(self._reaches(call, axis), None)
 
     def is_chunked(self, call: GemmCall) -> bool:
@@ -159,7 +159,7 @@ class Outline:
     def _pairs(self, region: Region) -> Iterator[tuple[Region, Region]]:
         if ir.is_global(region.buffer):
             yield region, region
-        yield from ((t.tensor, t.tile) for t in self.transfers if t.tile.buffer == region.buffer)
+        yield from ((t.tensor, t.tile) for t in self.copies if t.tile.buffer == region.buffer)
 
     def _reach(self, tensor: Region, dim: int) -> Reach:
         start = tensor.origin[dim]
@@ -179,7 +179,7 @@ def _is_fixed(buffer: tirx.Buffer) -> bool:
 
 
 def outlines(function: tirx.PrimFunc, count: int) -> list[Outline]:
-    """One for each of `count` compiled kernels. They are empty if the source has another number."""
+    """Outlines each of `count` compiled kernels, or gives empty ones if the count differs."""
     roots = [block for block in ir.nodes(function.body, tirx.SBlock) if block.name_hint == ROOT]
     if len(roots) != count:
         return [Outline(tirx.Evaluate(0))] * count

@@ -3,7 +3,7 @@
 const WAVE = Number(document.querySelector("main").dataset.wave);
 const SIDE = 384; // The most pixels that a tile gets, unless it has more elements.
 const LARGEST_CELL = 14;
-const BAND = 6; // Pixels across one replica's stripe.
+const STRIPE = 6; // Pixels across one replica's stripe.
 const ALARM = 0xff150fa5; // Dark red, as a pixel's bytes.
 const LISTED_REPLICAS = 4;
 const ARROWS = { ArrowUp: [-1, 0], ArrowDown: [1, 0], ArrowLeft: [0, -1], ArrowRight: [0, 1] };
@@ -51,15 +51,15 @@ function describe(view, cell) {
   return lines.join("\n");
 }
 
-// The tile with nothing pointed at. Replicas take turns in diagonal bands.
+// The tile with nothing pointed at. Replicas take turns in diagonal stripes.
 function backdrop({ rows, columns, tables: { pixels, ways } }, width, height) {
   const image = new ImageData(columns * width, rows * height);
   const stripes = pixels.length / (rows * columns);
   new Int32Array(image.data.buffer).forEach((_, at, words) => {
     const [x, y] = [at % image.width, Math.floor(at / image.width)];
     const cell = Math.floor(y / height) * columns + Math.floor(x / width);
-    const conflict = ways?.[cell] > 1 && (x + y) % (2 * BAND) < 2;
-    words[at] = conflict ? ALARM : pixels[cell * stripes + (Math.floor((x + y) / BAND) % stripes)];
+    const conflict = ways?.[cell] > 1 && (x + y) % (2 * STRIPE) < 2;
+    words[at] = conflict ? ALARM : pixels[cell * stripes + (Math.floor((x + y) / STRIPE) % stripes)];
   });
   return image;
 }

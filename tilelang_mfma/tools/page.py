@@ -1,4 +1,4 @@
-"""A report as one HTML page. `page.js` draws the layouts from the tables that are packed here."""
+"""Writes a report as one HTML page. `page.js` draws the layouts from the tables packed here."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from tilelang_mfma.tools.views import View
 
 
 def as_page(facts: Record, compiled: Compiled, runs: Mapping[str, sim.Run] | None = None) -> str:
-    """Each kernel with a traced run, by its symbol, gets a timeline."""
+    """Writes the page. Each kernel with a traced run, by its symbol, gets a timeline."""
     style, script = (
         (files(__package__) / f"page.{kind}").read_text("utf-8") for kind in ("css", "js")
     )
@@ -60,12 +60,12 @@ def _body(facts: Record, compiled: Compiled, runs: Mapping[str, sim.Run]) -> Ite
         "tile, or use the arrow keys on it, to see an element's wave, lane, register and bank.</p>"
     )
     buffers = compiled.buffers()
-    for kernel, part in zip(facts["kernels"], compiled.parts, strict=True):
+    for kernel, built in zip(facts["kernels"], compiled.kernels, strict=True):
         yield _element("h2", kernel["symbol"])
-        if run := runs.get(part.symbol):
+        if run := runs.get(built.symbol):
             yield _timeline(kernel["sample"], run, compiled.executable.source_lines())
-        for section, gemm in zip(prose.gemm_sections(kernel), part.plan["gemms"], strict=True):
-            yield _section(section, _tiles(part.operands(gemm)))
+        for section, gemm in zip(prose.gemm_sections(kernel), built.plan["gemms"], strict=True):
+            yield _section(section, _tiles(built.operands(gemm)))
         yield from map(_section, prose.kernel_sections(facts, kernel))
     if buffers:
         yield _element("h2", "Buffers")

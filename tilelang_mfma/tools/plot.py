@@ -1,4 +1,4 @@
-"""`plot_layout`."""
+"""Draws layouts, for `plot_layout`."""
 
 from __future__ import annotations
 
@@ -90,7 +90,7 @@ def plot_layout(
 def _source(
     what: Any, dtype: str | None, arch: str | None, axes: Sequence[str] | None
 ) -> Callable[[str | None], View]:
-    """What gives the view of each part of `what`."""
+    """Returns a function that gives the view of each part of `what`."""
     if not isinstance(what, str | Instruction):
         return _tilelang_source(what, dtype, arch, axes)
     instruction = find_instruction(what) if isinstance(what, str) else what

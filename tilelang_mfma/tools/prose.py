@@ -1,4 +1,4 @@
-"""A report's facts in words: sections that the text and the page both show."""
+"""Puts a report's facts in words, as sections that the text and the page both show."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from tilelang_mfma.schedule.orders import KINDS
 from tilelang_mfma.tools.compiled import Record
 from tilelang_mfma.tools.views import counted, times
 
-Row = tuple[str, str]
-"""A label and a line. A row with no label continues the one above."""
+LabelledLine = tuple[str, str]
+"""A label and its text. One with no label continues the one above."""
 
 _WIDTH, _LABEL = 100, 16
 _SHOWN_LINES = 3
@@ -22,7 +22,7 @@ _SHOWN_LINES = 3
 @dataclass(frozen=True)
 class Section:
     title: str
-    rows: list[Row]
+    rows: list[LabelledLine]
 
 
 def heading(facts: Record) -> str:
@@ -30,7 +30,7 @@ def heading(facts: Record) -> str:
 
 
 def preamble(facts: Record) -> str:
-    """What was run to get the figures."""
+    """Says what was run to get the figures."""
     text = "A few workgroups of each kernel ran on the simulator, "
     text += "on the given inputs." if facts["inputs"] == "given" else "on tensors of zeros."
     for verb, key in (("given", "sizes"), ("assumed", "assumed_sizes")):
@@ -81,7 +81,7 @@ def kernel_sections(facts: Record, kernel: Record) -> list[Section]:
 
 
 def summary(facts: Record) -> Section:
-    """What the report leads with."""
+    """Gives what the report leads with: the time and the advice."""
     best, *others = map(_advice, facts["advice"])
     rows = [("Time", "unknown, as nothing ran to its end")]
     if facts["time"]:
@@ -98,20 +98,20 @@ def as_text(facts: Record) -> str:
 
 
 def figure(number: float) -> str:
-    """Three significant digits, or a whole number."""
+    """Writes three significant digits, or a whole number."""
     return (
         f"{number:,.0f}" if number >= 100 else f"{float(f'{number:.3g}'):f}".rstrip("0").rstrip(".")
     )
 
 
-def _advice(piece: Record) -> str:
-    if not piece["saves"]:
-        return piece["text"]
-    rounded = float(f"{piece['saves']:.2g}")
-    return f"{piece['text']} It may save about {figure(rounded)} µs."
+def _advice(advice: Record) -> str:
+    if not advice["saves"]:
+        return advice["text"]
+    rounded = float(f"{advice['saves']:.2g}")
+    return f"{advice['text']} It may save about {figure(rounded)} µs."
 
 
-def _time(time: Record, kernels: list[Record]) -> Iterator[Row]:
+def _time(time: Record, kernels: list[Record]) -> Iterator[LabelledLine]:
     launches = sum(kernel["launches"] for kernel in kernels if kernel["time"])
     scope = f", in {launches} launches" * (launches > 1)
     if missing := [k["symbol"] for k in kernels if k["launches"] and not k["time"]]:
@@ -151,11 +151,11 @@ def _block(section: Section) -> str:
     return "\n".join([section.title, *lines])
 
 
-def _listed(label: str, lines: list[str]) -> list[Row]:
+def _listed(label: str, lines: list[str]) -> list[LabelledLine]:
     return [("" if index else label, line) for index, line in enumerate(lines)]
 
 
-def _gemm(gemm: Record) -> Iterator[Row]:
+def _gemm(gemm: Record) -> Iterator[LabelledLine]:
     names = " and ".join(gemm["instructions"])
     yield "Instruction", f"{names}; {gemm['mfma_cycles']} matrix-core cycles in each wave"
     if [gemm["a_type"], gemm["b_type"]] != gemm["multiplied_as"]:
@@ -175,7 +175,7 @@ def _gemm(gemm: Record) -> Iterator[Row]:
         yield "Pipelined", f"in loop {gemm['loop']}"
 
 
-def _loop(loop: Record) -> Iterator[Row]:
+def _loop(loop: Record) -> Iterator[LabelledLine]:
     """Gives the schedule and its reason, which a library from an older release lacks."""
     schedule, why = loop["schedule"], loop["why"]
     yield "Schedule", (schedule or "none") + f": {why}" * bool(why)
@@ -214,7 +214,7 @@ def _size(count: int) -> str:
     return f"{count / 1024:.4g} KiB" if count >= 1024 else counted(count, "byte")
 
 
-def _resources(kernel: Record, arch: Arch) -> Iterator[Row]:
+def _resources(kernel: Record, arch: Arch) -> Iterator[LabelledLine]:
     used, occupancy = kernel["resources"], kernel["occupancy"]
     if kernel["grid"]:
         waves = counted(-(-kernel["threads"] // WAVE), "wave")
@@ -254,7 +254,7 @@ def _resources(kernel: Record, arch: Arch) -> Iterator[Row]:
 
 
 def _blamed(lines: list[Record]) -> list[str]:
-    """Each of the user's lines, with the instruction of it that loses most."""
+    """Names each of the user's lines, with the instruction of it that loses most."""
     return [
         f"{line['cycles']:,.0f} at {line['source'] or 'no known line'}, most in "
         f"{line['text'].split()[0]} at assembly line {line['line']}"
@@ -263,7 +263,7 @@ def _blamed(lines: list[Record]) -> list[str]:
     ]
 
 
-def _counts(sample: Record) -> Iterator[Row]:
+def _counts(sample: Record) -> Iterator[LabelledLine]:
     counts, conflicts = sample["counted"], sample["bank_conflicts"]
     first, last = counts["lines"]
     looped = counts["trips"] > 1
@@ -290,7 +290,7 @@ def _counts(sample: Record) -> Iterator[Row]:
     yield from _listed("Bank conflicts", [lost, *_blamed(conflicts["sources"])])
 
 
-def _estimate(sample: Record) -> Iterator[Row]:
+def _estimate(sample: Record) -> Iterator[LabelledLine]:
     estimate, counts = sample["estimated"], sample["counted"]
     busy = f", matrix cores {estimate['mfma_busy']:.1%} busy" * bool(counts["macs"])
     yield "An iteration", f"{estimate['loop_cycles']:,.0f} cycles{busy}"

@@ -1,4 +1,4 @@
-"""`report`."""
+"""Reports a kernel's estimated time, what to change, and how it was compiled."""
 
 from __future__ import annotations
 
@@ -36,17 +36,17 @@ class Report:
         return self._json
 
     def html(self) -> str:
-        """One page, which loads nothing else."""
+        """Writes one page, which loads nothing else."""
         from tilelang_mfma.tools.page import as_page  # Only the page needs matplotlib's colours.
 
         return as_page(json.loads(self._json), self._compiled, self._runs)
 
     def assembly(self) -> str:
-        """The machine code that the report's line numbers refer to."""
+        """Gives the machine code that the report's line numbers refer to."""
         return self._compiled.executable.build.assembly
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """As text, JSON, a page or assembly, by the ending: .txt, .json, .html or .s."""
+        """Saves text, JSON, a page or assembly, by the ending: .txt, .json, .html or .s."""
         forms = {".txt": self.text, ".json": self.json, ".html": self.html, ".s": self.assembly}
         if (form := forms.get(Path(path).suffix.lower())) is None:
             raise ValueError(
@@ -102,5 +102,5 @@ def _report(
 ) -> Report:
     compiled = Compiled(kernel)
     study = gather(compiled, inputs, sizes or {}, workgroup)
-    runs = {symbol: trial.seen.run for symbol, trial in study.trials.items() if trial.seen}
+    runs = {symbol: sample.traced.run for symbol, sample in study.samples.items() if sample.traced}
     return Report(compiled, study.facts | {"advice": advise(study, compiled)}, runs)

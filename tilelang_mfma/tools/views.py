@@ -1,4 +1,4 @@
-"""A layout as plain tables, whatever it came from, for pictures and the report's page."""
+"""Holds any layout as plain tables, for pictures and the report's page."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ AXES = {"A": ("M", "K"), "B": ("K", "N"), "C": ("M", "N")}
 
 
 def as_matrix(table: np.ndarray, leading: int = 0) -> np.ndarray:
-    """With the axes after the `leading` ones folded into rows and columns."""
+    """Folds the axes after the `leading` ones into rows and columns."""
     return table.reshape(*table.shape[:leading], -1, table.shape[-1] if table.ndim > leading else 1)
 
 
@@ -33,7 +33,7 @@ class Holders:
 
     @staticmethod
     def of(distribution: Distribution, waves: Sequence[int] | None = None) -> Holders:
-        """`waves` are those that the distribution's threads belong to, if not the first ones."""
+        """Tabulates a distribution. Its threads are those of `waves`, or else the first ones."""
         shape = (distribution.replicas, *distribution.shape)
         replica, *coordinates = np.indices(shape, sparse=True)
         thread, register = (
@@ -60,7 +60,7 @@ class Phase:
 
 
 @dataclass(frozen=True, eq=False)
-class Memory:
+class LdsMap:
     """The offset, in elements, of each [row, column] of a tile in LDS."""
 
     offsets: np.ndarray
@@ -70,7 +70,7 @@ class Memory:
     """The tile's address in bytes."""
     uses: tuple[tiles.TileUse, ...] = ()
     """Empty where it is not known how the tile is accessed."""
-    whole: Memory | None = None
+    whole: LdsMap | None = None
     """The tile that `uses` are of, if this is only a part of it."""
 
     @property
@@ -94,7 +94,7 @@ class Memory:
 
     @property
     def ways(self) -> np.ndarray:
-        """For each element, the most dwords that are ever wanted from its bank along with it."""
+        """Gives each element's worst conflict: the most dwords wanted from its bank at once."""
         whole = self.whole or self
         ways = np.ones(whole.dwords.max() + 1 + self.bank_count, int)
         for _, dwords, sharing in whole._phases:
@@ -103,7 +103,7 @@ class Memory:
 
     @property
     def worst_phase(self) -> Phase | None:
-        """The first of the slowest, a read if there is one."""
+        """Finds the first of the slowest phases, and prefers a read."""
         if not self._phases:
             return None
         access, dwords, sharing = max(self._phases, key=lambda p: (p[2].max(), not p[0].write))
@@ -113,14 +113,14 @@ class Memory:
 
     @cached_property
     def _phases(self) -> list[tuple[Access, np.ndarray, np.ndarray]]:
-        """Each access, its dwords of [lane group, lane], and how many share each one's bank."""
+        """Lists each access, its dwords of [lane group, lane], and how many share their bank."""
         found = []
         for access in tiles.accesses(cast(TileLayout, self), self.uses, self.arch):
             dwords, banks = np.sort(access.dwords(self.arch)), access.phases(self.arch).banks
-            slots = dwords % banks + np.arange(len(dwords))[:, None] * banks
+            bins = dwords % banks + np.arange(len(dwords))[:, None] * banks
             distinct = np.diff(dwords, prepend=-1) != 0
             if dwords.size:
-                found.append((access, dwords, np.bincount(slots[distinct])[slots]))
+                found.append((access, dwords, np.bincount(bins[distinct])[bins]))
         return found
 
 
@@ -133,7 +133,7 @@ class View:
     dtype: str | None = None
     axes: tuple[str, str] = UNNAMED
     holders: Holders | None = None
-    memory: Memory | None = None
+    memory: LdsMap | None = None
     notes: tuple[str, ...] = ()
 
     @property
@@ -142,7 +142,7 @@ class View:
 
     @property
     def cells(self) -> tuple[int, ...]:
-        """The rows and columns of its tables."""
+        """Counts the rows and columns of its tables."""
         if self.holders:
             return self.holders.thread.shape[1:]
         assert self.memory
@@ -167,7 +167,7 @@ def counted(number: float, noun: str) -> str:
 
 
 def spans(numbers: Iterable[int]) -> str:
-    """Such as `0–3, 20–23`."""
+    """Writes numbers as ranges, such as `0–3, 20–23`."""
     values = np.unique(list(numbers))
     runs = np.split(values, np.flatnonzero(np.diff(values) != 1) + 1)
     return ", ".join(f"{run[0]}–{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)

@@ -1,1 +1,1 @@
-"""The operators' kernels, in TileLang's public language. Each function returns a `T.prim_func`."""
+"""Holds the operators' kernels, in public TileLang. Each function returns a `T.prim_func`."""

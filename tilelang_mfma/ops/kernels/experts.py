@@ -1,22 +1,24 @@
-"""A gated MLP over routed experts, in four launches.
+"""Runs a gated MLP over routed experts, in four launches.
 
 A slot is one choice of one token: `token * top_k + choice`. `Slots` lists them expert by expert,
-and `Starts` says where each expert's begin. A tile is up to `tile.rows` neighbours in that list.
+and `Starts` says where each expert's begin. A tile is up to `tile.m` neighbours in that list.
 """
 
 from typing import Any
 
 import tilelang.language as T
 
-from tilelang_mfma.ops.kernels.grids import Grid
-from tilelang_mfma.ops.kernels.readers import Reader, Tile
+from tilelang_mfma.ops.kernels.grids import PiecewiseGrid
+from tilelang_mfma.ops.kernels.readers import Reader
+from tilelang_mfma.runtime.tuning.tiles import GemmTile
 
-_SUMMED = 1024
+_SUMMED = 4 * 256
+"""Elements in a workgroup of the last launch: four for each thread."""
 
 
 @T.macro
 def _list_tiles(Starts: Any, Tiles: Any, rows: int) -> None:
-    """Each tile's expert and first place. A spare one starts past the end."""
+    """Lists each tile's expert and first place. A spare tile starts past the end."""
     experts = Starts.shape[0] - 1
     with T.Kernel(1, threads=256):
         ends = T.alloc_shared((experts,), "int32")
@@ -36,11 +38,11 @@ def _list_tiles(Starts: Any, Tiles: Any, rows: int) -> None:
 
 @T.macro
 def _rows(
-    X: Any, row_of: Any, weight: Reader, Order: Any, expert: Any, step: Any, tile: Tile
+    X: Any, row_of: Any, weight: Reader, Order: Any, expert: Any, step: Any, tile: GemmTile
 ) -> Any:
-    x = T.alloc_shared((tile.rows, tile.depth), X.dtype)
-    for i, j in T.Parallel(tile.rows, tile.depth):
-        at = step * tile.depth + j
+    x = T.alloc_shared((tile.m, tile.k), X.dtype)
+    for i, j in T.Parallel(tile.m, tile.k):
+        at = step * tile.k + j
         if weight.is_ordered:
             x[i, j] = T.if_then_else(at < weight.k, X[row_of(i), Order[expert, at]], 0)
         else:
@@ -49,12 +51,12 @@ def _rows(
 
 
 def moe(
-    gate: Reader, up: Reader, down: Reader, dtype: str, top_k: int, tile: Tile, is_long: bool
+    gate: Reader, up: Reader, down: Reader, dtype: str, top_k: int, tile: GemmTile, is_long: bool
 ) -> Any:
     tokens, slots, tiles = map(T.dynamic, ("tokens", "slots", "tiles"))
     experts, inner, outer = gate.experts, gate.n, down.n
     g, u, d = gate.tensors(), up.tensors(), down.tensors()
-    shape = (tile.rows, tile.columns)
+    shape = (tile.m, tile.n)
 
     def token_of(Slots: Any, first: Any) -> Any:
         return lambda i: Slots[first + i] // top_k
@@ -86,13 +88,13 @@ def moe(
         Results: T.Tensor((slots, outer), dtype),
         Y: T.Tensor((tokens, outer), dtype),
     ) -> None:
-        _list_tiles(Starts, Tiles, tile.rows)
+        _list_tiles(Starts, Tiles, tile.m)
 
-        grid = Grid(T.ceildiv(inner, tile.columns), tiles, threads=tile.threads, is_long=is_long)
+        grid = PiecewiseGrid(T.ceildiv(inner, tile.n), tiles, threads=tile.threads, is_long=is_long)
         with grid.pieces() as piece, grid.kernel(piece) as numbers:
-            bx, t, _ = grid.place(piece, numbers)
+            bx, t, _ = grid.indices(piece, numbers)
             expert, first = T.max(Tiles[t, 0], 0), T.max(Tiles[t, 1], 0)
-            end, column = Starts[expert + 1], bx * tile.columns
+            end, column = Starts[expert + 1], bx * tile.n
             if first < end:
                 gated, raised = (
                     T.alloc_fragment(shape, "float32"),
@@ -100,7 +102,7 @@ def moe(
                 )
                 T.clear(gated)
                 T.clear(raised)
-                for step in T.Pipelined(T.ceildiv(gate.k, tile.depth), num_stages=tile.stages):
+                for step in T.Pipelined(T.ceildiv(gate.k, tile.k), num_stages=tile.stages):
                     x = _rows(X, token_of(Slots, first), gate, GateOrder, expert, step, tile)
                     gate.multiply(x, gated, (Gate, GateScales, GateZeros), expert, column, step)
                     if gate.is_ordered or up.is_ordered:
@@ -112,24 +114,24 @@ def moe(
                     if first + i < end:
                         Hidden[first + i, column + j] = raised[i, j]
 
-        grid = Grid(T.ceildiv(outer, tile.columns), tiles, threads=tile.threads, is_long=is_long)
+        grid = PiecewiseGrid(T.ceildiv(outer, tile.n), tiles, threads=tile.threads, is_long=is_long)
         with grid.pieces() as piece, grid.kernel(piece) as numbers:
-            bx, t, _ = grid.place(piece, numbers)
+            bx, t, _ = grid.indices(piece, numbers)
             expert, first = T.max(Tiles[t, 0], 0), T.max(Tiles[t, 1], 0)
-            end, column = Starts[expert + 1], bx * tile.columns
+            end, column = Starts[expert + 1], bx * tile.n
             if first < end:
                 y = T.alloc_fragment(shape, "float32")
                 T.clear(y)
-                for step in T.Pipelined(T.ceildiv(inner, tile.depth), num_stages=tile.stages):
+                for step in T.Pipelined(T.ceildiv(inner, tile.k), num_stages=tile.stages):
                     x = _rows(Hidden, counting_from(first), down, DownOrder, expert, step, tile)
                     down.multiply(x, y, (Down, DownScales, DownZeros), expert, column, step)
                 for i, j in T.Parallel(*shape):
                     if first + i < end:
                         Results[Slots[first + i], column + j] = y[i, j]
 
-        grid = Grid(tokens, T.ceildiv(outer, _SUMMED), threads=256, is_long=is_long)
+        grid = PiecewiseGrid(tokens, T.ceildiv(outer, _SUMMED), threads=256, is_long=is_long)
         with grid.pieces() as piece, grid.kernel(piece) as numbers:
-            token, by, _ = grid.place(piece, numbers)
+            token, by, _ = grid.indices(piece, numbers)
             total = T.alloc_fragment((_SUMMED,), "float32")
             T.clear(total)
             for choice in T.unroll(top_k):

@@ -1,11 +1,11 @@
-"""The chunked K·Kᵀ step of gated linear attention."""
+"""Computes the chunked K·Kᵀ step of gated linear attention."""
 
 from typing import Any
 
 import tilelang.language as T
 
 from tilelang_mfma.ops.kernels import sequences
-from tilelang_mfma.ops.kernels.grids import Grid
+from tilelang_mfma.ops.kernels.grids import PiecewiseGrid
 from tilelang_mfma.ops.kernels.softmax import LOG2_E
 from tilelang_mfma.ops.kernels.strides import contiguous
 
@@ -23,7 +23,7 @@ def chunk_kkt(
     depth: int = 64,
     num_stages: int = 2,
 ) -> Any:
-    """`G` is None unless it is gated, and `Starts` unless it is packed."""
+    """Makes the kernel. `G` is None unless it is gated, and `Starts` unless it is packed."""
     batch, tokens, bounds = map(T.dynamic, ("batch", "tokens", "bounds"))
 
     @T.prim_func
@@ -37,9 +37,9 @@ def chunk_kkt(
         count = (
             sequences.most_blocks(tokens, Starts, chunk) if is_packed else T.ceildiv(tokens, chunk)
         )
-        grid = Grid(count, value_heads, batch, threads=256, is_long=is_long)
+        grid = PiecewiseGrid(count, value_heads, batch, threads=256, is_long=is_long)
         with grid.pieces() as piece, grid.kernel(piece) as numbers:
-            number, h, b = grid.place(piece, numbers)
+            number, h, b = grid.indices(piece, numbers)
             k = T.alloc_shared((chunk, depth), dtype)
             g = T.alloc_shared((chunk,), "float32")
             beta = T.alloc_fragment((chunk,), "float32")

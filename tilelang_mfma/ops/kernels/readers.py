@@ -1,4 +1,4 @@
-"""How each kind of weight is stored, and multiplied: `y += x @ w.T` for one trip along K.
+"""Says how each kind of weight is stored, and does `y += x @ w.T` for one iteration along K.
 
 A reader's `tensors` are its numbers, scales, zero points and order of columns, each with a first
 axis of experts. One that it lacks is passed as None. Quantised numbers are preshuffled, and go
@@ -6,23 +6,13 @@ straight into the registers of the wave that has their columns.
 """
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import tilelang.language as T
 
 from tilelang_mfma.ops.kernels.strides import strided
 
 _BY_COLUMNS = T.GemmWarpPolicy.FullCol
-
-
-class Tile(NamedTuple):
-    rows: int
-    columns: int
-    depth: int
-    threads: int
-    stages: int
-    parts: int = 1
-    """Workgroups that share K."""
 
 
 def _absent() -> Any:
@@ -83,7 +73,7 @@ class _Quantized:
             self._add(stretch, y, tensors, expert, column, step * groups + i)
 
     def _add(self, *arguments: Any) -> None:
-        """One group's product, whose numbers are exact, and whose scales apply in float32."""
+        """Accumulates one group. Its numbers are exact, and its scales apply in float32."""
         raise NotImplementedError
 
 

@@ -1,4 +1,4 @@
-"""Sequences that lie end to end, cut into blocks with no table and no look at their lengths.
+"""Cuts sequences that lie end to end into blocks, with no table and no look at their lengths.
 
 The blocks of sequence s are numbered from `Starts[s] // block + s`. That leaves each enough
 numbers, and at most one to spare.
@@ -10,8 +10,8 @@ import tilelang.language as T
 
 
 @T.macro
-def settled(value: Any) -> Any:
-    """The same number, unseen by TileLang's simplifier, which takes minutes over nested limits."""
+def unsimplified(value: Any) -> Any:
+    """Hides a number from TileLang's simplifier, which takes minutes over nested limits."""
     variable = T.alloc_var("int32")
     variable = value
     number = variable + 0
@@ -24,7 +24,7 @@ def most_blocks(rows: Any, Starts: Any, block: int) -> Any:
 
 @T.macro
 def find_block(Starts: Any, number: Any, block: int) -> Any:
-    """Its sequence, and its first row within that. A spare number's row is past the end."""
+    """Finds a block's sequence and its first row there. A spare number's row is past the end."""
     low, high = T.alloc_var("int32", init=0), T.alloc_var("int32")
     high = Starts.shape[0] - 1
     while high - low > 1:
@@ -35,12 +35,12 @@ def find_block(Starts: Any, number: Any, block: int) -> Any:
             high = middle
     sequence = T.max(low, 0)
     row = (number - Starts[sequence] // block - sequence) * block
-    row = settled(T.if_then_else(row < 0, Starts[sequence + 1], row))
+    row = unsimplified(T.if_then_else(row < 0, Starts[sequence + 1], row))
     return sequence, T.max(row, 0)
 
 
 @T.macro
 def extent(Starts: Any, sequence: Any, rows: Any) -> Any:
-    """Its first row and its length, kept within the tensor whatever `Starts` holds."""
+    """Gives a sequence's first row and length, within the tensor whatever `Starts` holds."""
     start = T.max(Starts[sequence], 0)
-    return start, settled(T.max(T.min(Starts[sequence + 1], rows) - start, 0))
+    return start, unsimplified(T.max(T.min(Starts[sequence + 1], rows) - start, 0))

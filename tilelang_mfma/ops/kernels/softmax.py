@@ -1,4 +1,4 @@
-"""What the attention kernels share: an online softmax, which takes its scores a block at a time.
+"""Computes the attention kernels' online softmax, which takes its scores a block at a time.
 
 Any score will do that is finite in float32 both before and after `scale`, which is positive.
 """
@@ -16,61 +16,61 @@ _HUGE = 2.0**27
 
 
 def _rounded_down(scale: Any) -> Any:
-    """To a power of two."""
+    """Rounds down to a power of two."""
     return T.reinterpret(T.reinterpret(T.cast(scale, "float32"), "int32") & _EXPONENT, "float32")
 
 
 @T.macro
-def start(out: Any, top: Any, total: Any, scale: Any = None) -> None:
-    """The top starts at the lowest score, since minus infinity would give NaN under a mask."""
+def initialize(out: Any, row_max: Any, row_sum: Any, scale: Any = None) -> None:
+    """Starts the maximum at the lowest score, as minus infinity would give NaN under a mask."""
     T.clear(out)
-    T.clear(total)
-    T.fill(top, -_LARGEST if scale is None else -_LARGEST / T.max(_rounded_down(scale), 1))
+    T.clear(row_sum)
+    T.fill(row_max, -_LARGEST if scale is None else -_LARGEST / T.max(_rounded_down(scale), 1))
 
 
 @T.macro
-def take_in(s: Any, out: Any, top: Any, total: Any, scale: Any = None) -> None:
+def update(s: Any, out: Any, row_max: Any, row_sum: Any, scale: Any = None) -> None:
     """Makes weights of the scores, and rescales what went before. With no `scale` they have theirs.
 
-    With one, an exponent is a fused multiply-add. That keeps the rounding error of the top's
-    product, which would overflow a weight if the top were huge. Such a top outweighs any lower
+    With one, an exponent is a fused multiply-add. That keeps the rounding error of the scaled
+    maximum, which would overflow a weight if that were huge. Such a maximum outweighs any lower
     score under a somewhat smaller factor too, so its row takes a power of two, which has no error.
     """
     rows, keys = s.shape
     decay = T.alloc_fragment((rows,), "float32")
     added = T.alloc_fragment((rows,), "float32")
-    T.copy(top, decay)
-    T.reduce_max(s, top, dim=1, clear=False)
+    T.copy(row_max, decay)
+    T.reduce_max(s, row_max, dim=1, clear=False)
     for i in T.Parallel(rows):
-        decay[i] = T.exp2((decay[i] - top[i]) * (LOG2_E if scale is None else scale * LOG2_E))
+        decay[i] = T.exp2((decay[i] - row_max[i]) * (LOG2_E if scale is None else scale * LOG2_E))
     if scale is None:
         for i, j in T.Parallel(rows, keys):
-            s[i, j] = T.exp2((s[i, j] - top[i]) * LOG2_E)
+            s[i, j] = T.exp2((s[i, j] - row_max[i]) * LOG2_E)
     else:
         factor = T.alloc_fragment((rows,), "float32")
         for i in T.Parallel(rows):
             factor[i] = T.if_then_else(
-                T.abs(top[i]) < _HUGE / (scale * LOG2_E), scale * LOG2_E, _rounded_down(scale)
+                T.abs(row_max[i]) < _HUGE / (scale * LOG2_E), scale * LOG2_E, _rounded_down(scale)
             )
         for i, j in T.Parallel(rows, keys):
-            s[i, j] = T.exp2(s[i, j] * factor[i] - top[i] * factor[i])
+            s[i, j] = T.exp2(s[i, j] * factor[i] - row_max[i] * factor[i])
     T.reduce_sum(s, added, dim=1)
     for i in T.Parallel(rows):
-        total[i] = total[i] * decay[i] + added[i]
+        row_sum[i] = row_sum[i] * decay[i] + added[i]
     for i, d in T.Parallel(rows, out.shape[1]):
         out[i, d] *= decay[i]
 
 
 @T.macro
-def finish(out: Any, total: Any) -> None:
-    """Divides by the total. A row that saw nothing has zeros."""
-    inverse = T.alloc_fragment(total.shape, "float32")
-    for i in T.Parallel(total.shape[0]):
-        inverse[i] = T.if_then_else(total[i] == 0, 1, 1 / total[i])
+def normalize(out: Any, row_sum: Any) -> None:
+    """Divides by the row sum. A row that saw nothing has zeros."""
+    inverse = T.alloc_fragment(row_sum.shape, "float32")
+    for i in T.Parallel(row_sum.shape[0]):
+        inverse[i] = T.if_then_else(row_sum[i] == 0, 1, 1 / row_sum[i])
     for i, d in T.Parallel(*out.shape):
         out[i, d] *= inverse[i]
 
 
-def log_sum_exp(top: Any, total: Any, scale: Any) -> Any:
-    """Of one row. It is minus infinity if the row saw nothing."""
-    return top * scale + T.log2(total) * math.log(2)
+def log_sum_exp(row_max: Any, row_sum: Any, scale: Any) -> Any:
+    """Gives one row's log-sum-exp, which is minus infinity if the row saw nothing."""
+    return row_max * scale + T.log2(row_sum) * math.log(2)

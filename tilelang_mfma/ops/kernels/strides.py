@@ -1,4 +1,4 @@
-"""Types of tensors whose strides may be past int32."""
+"""Makes the types of tensors whose strides may be past int32."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,7 +7,7 @@ import tilelang.language as T
 
 
 def strided(shape: Sequence[Any], strides: Sequence[Any], dtype: str) -> Any:
-    """As `T.StridedTensor`. A stride past int32 cannot be a constant, so the call gives it."""
+    """Makes a `T.StridedTensor`. A stride past int32 cannot be a constant, so the call gives it."""
     steps = [
         T.dynamic(f"stride_{axis}", "int64") if isinstance(step, int) and step >= 2**31 else step
         for axis, step in enumerate(strides)
@@ -16,7 +16,7 @@ def strided(shape: Sequence[Any], strides: Sequence[Any], dtype: str) -> Any:
 
 
 def contiguous(shape: Sequence[Any], dtype: str) -> Any:
-    """As `T.Tensor`, whose strides wrap where run-time sizes multiply to more than an int32."""
+    """Makes a `T.Tensor` whose strides do not wrap where run-time sizes multiply past int32."""
     steps: list[Any] = [1]
     for size in reversed(shape[1:]):
         steps.insert(0, steps[0] * (size if isinstance(size, int) else T.cast(size, "int64")))

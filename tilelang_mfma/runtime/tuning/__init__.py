@@ -1,4 +1,4 @@
-"""Choosing among a kernel's configurations."""
+"""Chooses among a kernel's configurations."""
 
 from .candidates import gemm_configs
 from .records import Trial, Tuning

@@ -1,33 +1,33 @@
-"""Configurations worth trying for a GEMM."""
+"""Offers `tilelang.autotune` the configurations that are worth trying for a GEMM."""
 
 from __future__ import annotations
 
 import operator
 from collections import defaultdict
-from collections.abc import Iterator
-from itertools import product
 from typing import Any
 
 from tilelang.backend.target import determine_target
 from tilelang.language import dtype as tile_dtype
 from tilelang.rocm.target import target_get_mcpu
 
-from tilelang_mfma.arch import WAVE, Arch, get_arch
+from tilelang_mfma.arch import Arch, get_arch
 from tilelang_mfma.device.formats import F16, OPERAND_FORMATS, XF32
-from tilelang_mfma.runtime.tuning.sketch import (
+from tilelang_mfma.runtime.tuning.sketch import Sketch, peak_rate
+from tilelang_mfma.runtime.tuning.tiles import (
     BLOCK,
     SIDES,
+    SPLITS,
     STAGES,
-    WAVES,
-    Sketch,
-    Tile,
+    THREADS,
+    GemmTile,
+    TileRanges,
     depths,
-    peak_rate,
 )
 
 _KEYS = ("block_M", "block_N", "block_K", "threads", "num_stages", "split_k")
-_SPLITS = (1, 2, 4, 8, 16)
+"""The user's names for the fields of a `GemmTile`."""
 _MOST, _MOST_OF_A_TILE, _PLAIN = 36, 8, 6
+"""Not tuned: they bound how much is compiled, as `docs/tuning.md` promises."""
 
 
 def gemm_configs(
@@ -39,7 +39,7 @@ def gemm_configs(
     *,
     split_k: bool = False,
 ) -> list[dict[str, int]]:
-    """Candidates for `tilelang.autotune`, likeliest first.
+    """Lists candidates for `tilelang.autotune`, likeliest first.
 
     Each has `block_M`, `block_N`, `block_K`, `threads` and `num_stages`. With `split_k=True` it has
     `split_k` too: the number of workgroups that share K, which may be 1. `dtype` is the type of the
@@ -53,47 +53,42 @@ def gemm_configs(
     chip = get_arch(arch or target_get_mcpu(determine_target("hip", return_object=True)))
     bits = tile_dtype(dtype).bits
     each = (bits / 8, bits / 8)
-    sketch = Sketch(chip, (int(M), int(N), int(K)), _rate(chip, bits), loaded=each, in_lds=each)
-    tiles = _tiles(sketch, bits, _SPLITS if split_k else (1,))
+    sketch = Sketch(chip, (int(M), int(N), int(K)), each, each, _rate(chip, bits))
+    fitting = sketch.tiles(_ranges(*sketch.sizes, bits, split_k))
+    tiles = (
+        tile for tile in fitting if sketch.needs_its_waves(tile) and sketch.needs_its_stages(tile)
+    )
     ranked = sorted(tiles, key=lambda tile: sketch.rounds(tile) * sketch.cycles(tile))
     keys = _KEYS if split_k else _KEYS[:-1]
-    return [
-        dict(zip(keys, (t.m, t.n, t.k, t.waves * WAVE, t.stages, t.parts), strict=False))
-        for t in _shortlist(ranked)
-    ]
+    return [dict(zip(keys, tile, strict=False)) for tile in _shortlist(ranked)]
 
 
 def _rate(chip: Arch, bits: int) -> int:
-    """On the best operands of this width, or else on those that they are widened to."""
+    """Gives the peak rate for the best operands of this width, or for what they are widened to."""
     alike = (f for f in OPERAND_FORMATS if f.bits == bits and f is not XF32)
     return max((peak_rate(chip, f, f) for f in alike), default=0) or peak_rate(chip, F16, F16)
 
 
-def _tiles(sketch: Sketch, bits: int, splits: tuple[int, ...]) -> Iterator[Tile]:
-    """All that suit the problem and the chip."""
-    m, n, k = sketch.sizes
+def _ranges(m: int, n: int, k: int, bits: int, split_k: bool) -> TileRanges:
     longest = max(BLOCK, 1 << (k - 1).bit_length())
-    along_k = sorted({min(depth, longest) for depth in depths(bits)})
-    for tile in map(Tile._make, product(_sides(m), _sides(n), along_k, WAVES, STAGES, splits)):
-        long_enough = tile.parts == 1 or k >= 2 * tile.parts * tile.k
-        if long_enough and sketch.needs_its_stages(tile) and sketch.fits(tile):
-            yield tile
+    along_k = {min(depth, longest) for depth in depths(bits)}
+    return TileRanges(_sides(m), _sides(n), along_k, THREADS, STAGES, SPLITS if split_k else (1,))
 
 
-def _shortlist(ranked: list[Tile]) -> list[Tile]:
-    """The best, among several tiles. A few are plain: powers of two, with K in one part."""
+def _shortlist(ranked: list[GemmTile]) -> list[GemmTile]:
+    """Keeps the best, with varied sides. A few are plain: powers of two, with no split of K."""
     by_sides = defaultdict[object, set[object]](set)
     varied = []
     for tile in ranked:  # A tile's transpose runs much as it does, and is left out.
-        variants = by_sides[frozenset(tile[:2]), tile.parts]
+        variants = by_sides[frozenset(tile[:2]), tile.split_k]
         if len(variants) < _MOST_OF_A_TILE and tile[2:] not in variants:
             variants.add(tile[2:])
             varied.append(tile)
-    plain = [t for t in varied if t.parts == 1 and (t.m * t.n).bit_count() == 1][:_PLAIN]
+    plain = [t for t in varied if t.split_k == 1 and (t.m * t.n).bit_count() == 1][:_PLAIN]
     others = [t for t in varied if t not in plain][: _MOST - len(plain)]
     return sorted([*plain, *others], key=varied.index)
 
 
 def _sides(size: int) -> list[int]:
-    """Up to the first that holds `size`."""
+    """Lists the sides up to the first that holds `size`."""
     return [side for side, below in zip(SIDES, (0, *SIDES), strict=False) if below < size]

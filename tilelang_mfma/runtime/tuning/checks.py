@@ -14,12 +14,12 @@ from .records import Config, Trial, Tuning, summary
 
 
 def wants_check(options: Any) -> bool:
-    """`options`, here and below, is TileLang's `ProfileArgs`."""
+    """Whether results are to be checked. `options`, here and below, is a `ProfileArgs`."""
     return options.ref_prog is not None and not options.skip_check
 
 
 def checked(tuning: Tuning, compile: Callable[[Config], Any], options: Any) -> Tuning:
-    """Without the trials that fail ahead of the first that passes."""
+    """Checks the trials, best first, and drops each one until one passes."""
     outcomes: dict[int, Trial] = {}
     passed = False
     for trial in tuning.ranking if wants_check(options) else ():
@@ -40,7 +40,7 @@ def checked(tuning: Tuning, compile: Callable[[Config], Any], options: Any) -> T
 
 
 def supplied(kernel: Any, options: Any) -> list[Any] | None:
-    """Copies of the user's example inputs, if there are any."""
+    """Copies the user's example inputs, if there are any."""
     if options.supply_prog is None:
         return None
     wanted = [param for i, param in enumerate(kernel.params) if i not in kernel.out_idx]

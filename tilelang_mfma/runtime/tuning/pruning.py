@@ -1,11 +1,10 @@
-"""Which configurations are not worth compiling."""
+"""Drops the configurations that are not worth compiling, by their plans alone."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from tilelang_mfma.arch import get_arch
 from tilelang_mfma.runtime.lowered import lowering
 from tilelang_mfma.runtime.naming import PARAMETERS
 from tilelang_mfma.runtime.tuning.survey import Survey
@@ -20,7 +19,7 @@ def prune(
     context: Any,
     pass_configs: Config,
 ) -> dict[int, str]:
-    """The reason for each drop, by index into `configs`."""
+    """Gives the reason for each drop, by index into `configs`."""
     reasons: dict[int, str] = {}
     first: dict[object, int] = {}
     excess: dict[int, int] = {}
@@ -34,14 +33,13 @@ def prune(
             reasons[index] = summary(error)
             continue
         twin = first.setdefault((survey.fingerprint, str(sorted(options.items()))), index)
-        budget = get_arch(str(context.target.attrs["mcpu"])).registers_per_lane(survey.threads)
         if twin != index:
             reasons[index] = _same_code(configs[index], configs[twin])
-        elif survey.registers > budget:
-            excess[index] = survey.registers - budget
+        elif spill := survey.spill:
+            excess[index] = spill.excess
             reasons[index] = (
-                f"needs about {survey.registers} registers a lane, and {survey.threads} threads "
-                f"leave each {budget}: it would spill"
+                f"needs about {spill.registers} registers a lane, and {spill.budget.threads} "
+                f"threads leave each {spill.budget.registers}: it would spill"
             )
     if excess and len(reasons) == len(funcs):  # A kernel that spills is better than none.
         del reasons[min(excess, key=excess.__getitem__)]

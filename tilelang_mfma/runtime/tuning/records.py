@@ -1,4 +1,4 @@
-"""What tuning found, as users read it and as it is saved."""
+"""Holds what tuning found, as users read it and as it is cached."""
 
 from __future__ import annotations
 
@@ -7,9 +7,6 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
-
-_VERSION = 2
-"""Version 1 lacks `microseconds`, and is still read."""
 
 Config = Mapping[str, Any]
 
@@ -36,7 +33,7 @@ class Tuning:
 
     @property
     def ranking(self) -> list[Trial]:
-        """The trials that have a cost, best first."""
+        """Lists the trials that have a cost, best first."""
         ranked = (trial for trial in self.trials if trial.cost is not None)
         return sorted(ranked, key=lambda trial: trial.cost or 0)
 
@@ -50,15 +47,13 @@ class Tuning:
 
     @property
     def latency(self) -> float:
-        """The best kernel's milliseconds. An estimate has none, so it gives NaN."""
+        """Gives the best kernel's milliseconds. An estimate has none, so it gives NaN."""
         return self.best.cost or 0.0 if self.method == "timed" else math.nan
 
     def figure(self, trial: Trial) -> str:
-        """A ranked trial's cost, with its unit."""
+        """Writes a ranked trial's cost, with its unit."""
         if self.method == "timed":
             return f"{trial.cost:.4f} ms"
-        if trial.microseconds is None:
-            return f"{trial.cost:,.0f} cycles"
         return f"{trial.microseconds:,.2f} us"
 
     def __str__(self) -> str:
@@ -71,22 +66,17 @@ class Tuning:
         )
 
     def dumps(self) -> bytes:
-        """The configurations themselves are part of the entry's key, so they are left out."""
+        """Writes the cache's record. Its key has the configurations and this package's source."""
         trials = [
             {"cost": trial.cost, "reason": trial.reason, "microseconds": trial.microseconds}
             for trial in self.trials
         ]
-        record = {"version": _VERSION, "method": self.method, "checked": self.checked}
-        return json.dumps({**record, "trials": trials}, indent=1).encode()
+        record = {"method": self.method, "checked": self.checked, "trials": trials}
+        return json.dumps(record, indent=1).encode()
 
     @classmethod
     def loads(cls, content: bytes, configs: Sequence[Config]) -> Tuning:
         record = json.loads(content)
-        if record["version"] not in range(1, _VERSION + 1):
-            raise ValueError(
-                f"this tuning record has version {record['version']!r}, and only 1 to {_VERSION} "
-                "can be read: upgrade tilelang-mfma, or delete the record"
-            )
         pairs = zip(configs, record["trials"], strict=True)
         trials = tuple(Trial(config, **outcome) for config, outcome in pairs)
         return cls(record["method"], trials, record["checked"])
@@ -97,6 +87,6 @@ def describe(config: Config) -> str:
 
 
 def summary(error: BaseException | str) -> str:
-    """An error on one line."""
+    """Puts an error on one line."""
     text = " ".join(str(error).split()) or type(error).__name__
     return text if len(text) <= 400 else text[:397] + "..."

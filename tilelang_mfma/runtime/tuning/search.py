@@ -1,4 +1,4 @@
-"""One tuning run: prune, then time or estimate what is left, and save the outcome."""
+"""Runs one tuning: prunes, times or estimates what is left, and saves the outcome."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ class Search:
     """Compiles, checks and times configurations on the GPU. None where there is no such GPU."""
 
     def run(self) -> Tuning:
-        """What is saved is the ranking alone. Every run holds it to the `ref_prog` at hand."""
+        """Ranks the configurations or loads the ranking, and holds it to this `ref_prog`."""
         funcs, reasons = self._elaborate_all()
         key = self._key(funcs)
         saving = not env.is_autotune_cache_disabled()
@@ -110,7 +110,7 @@ class Search:
         return funcs, {i: f"its function raised: {summary(error)}" for i, error in errors.items()}
 
     def _key(self, funcs: Mapping[int, Any]) -> str:
-        """An estimate's key names the model and a timing's the GPU, so neither finds the other."""
+        """Makes the cache's key. An estimate's names the model, and a timing's the GPU."""
         judge: tuple[object, ...] = ("estimated", snapshot.stamp("sim/"))
         if self.timer is not None:  # It gives no time to a candidate that fails its own check.
             options = self.profile_args

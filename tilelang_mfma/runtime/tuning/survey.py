@@ -1,4 +1,4 @@
-"""What a function would need and become, found by planning alone. Tuning prunes with it."""
+"""Sums up a function's plans, so that tuning can prune with nothing compiled."""
 
 from __future__ import annotations
 
@@ -7,25 +7,33 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
+from tilelang_mfma.plan.budget import Budget
 from tilelang_mfma.plan.planner import Plan, hash_without_hints
 from tilelang_mfma.program.nodes import Gemm, walk
 
 
 @dataclass(frozen=True)
-class Survey:
-    """Each figure is the largest among the function's kernels."""
+class Spill:
+    """A GEMM whose fragments alone take more registers than the budget has."""
 
     registers: int
-    """The fewest that a thread can do with: those of the largest GEMM's fragments."""
-    threads: int
+    budget: Budget
+
+    @property
+    def excess(self) -> int:
+        return self.registers - self.budget.registers
+
+
+@dataclass(frozen=True)
+class Survey:
     fingerprint: tuple[object, ...]
     """The function and its plans. Functions that share one have the same code."""
+    spill: Spill | None
+    """The worst among its GEMMs."""
 
 
 def survey_of(function: tirx.PrimFunc, plans: Sequence[Plan]) -> Survey:
     gemms = ((plan, node) for plan in plans for node in walk(plan.nodes) if isinstance(node, Gemm))
-    return Survey(
-        max((plan.registers(node) for plan, node in gemms), default=0),
-        max((plan.program.kernel.threads for plan in plans), default=1),
-        (hash_without_hints(function.body), *plans),
-    )
+    needs = (Spill(plan.registers(node), plan.budget) for plan, node in gemms)
+    spill = max((need for need in needs if need.excess > 0), key=lambda s: s.excess, default=None)
+    return Survey((hash_without_hints(function.body), *plans), spill)

@@ -1,4 +1,4 @@
-"""What is worth changing in a kernel, the most promising first."""
+"""Finds what is worth changing in a kernel, the most promising first."""
 
 from tilelang_mfma.tools.advice.ranking import advise
 

@@ -1,4 +1,4 @@
-"""What a rule is given, and what it gives back."""
+"""Defines what a rule of advice is given, `Case`, and what it gives back, `Advice`."""
 
 from __future__ import annotations
 
@@ -13,19 +13,19 @@ from tilelang_mfma.runtime.expressions import Scope
 from tilelang_mfma.sim import timing
 from tilelang_mfma.sim.timing.parameters import PARAMETERS, Parameters
 from tilelang_mfma.tools.compiled import Record
-from tilelang_mfma.tools.outline import Outline, Product
-from tilelang_mfma.tools.trials import Place
+from tilelang_mfma.tools.outline import Outline, SourceGemm
+from tilelang_mfma.tools.samples import WorkgroupIndex
 
 FORMATS = {found.name: found for found in OPERAND_FORMATS}
 MEMORY_STALLS = ("global memory wait", "global load issue")
 LDS_STALLS = ("LDS wait", "LDS read issue", "LDS write issue", "barrier")
 
 TILE = "tile"
-"""The knob for a workgroup's share of the work: its tiles, its threads and its trips."""
+"""The knob for a workgroup's share of the work: its tiles, its threads and its iterations."""
 
 
 @dataclass(frozen=True)
-class Piece:
+class Advice:
     topic: str
     text: str
     saves: float | None = None
@@ -33,7 +33,7 @@ class Piece:
     source: str = ""
     buffers: Sequence[str] = ()
     knobs: Sequence[str] = ()
-    """What it turns: `TILE`, or one thing about one buffer. Only one piece may turn each."""
+    """What it changes: `TILE`, or one thing about one buffer. No other advice may change them."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Case:
     scope: Scope
     time: timing.LaunchTime
     """Of its first launch."""
-    probes: Mapping[Place, int]
+    probes: Mapping[WorkgroupIndex, int]
     """The instructions of each workgroup that was timed, the typical one first."""
 
     @property
@@ -66,25 +66,25 @@ class Case:
         return prod(self.kernel["grid"])
 
     @property
-    def gemms(self) -> list[tuple[Record, Product]]:
-        """Each as planned and as written, or none if the two cannot be paired."""
+    def gemms(self) -> list[tuple[Record, SourceGemm]]:
+        """Pairs each GEMM as planned with the one in the source, or none if their counts differ."""
         planned = self.kernel["gemms"]
-        written = self.outline.products if planned else []
+        written = self.outline.gemms if planned else []
         return list(zip(planned, written, strict=True)) if len(planned) == len(written) else []
 
     @property
     def in_loop(self) -> float:
-        """The main loop's share of a workgroup's time."""
+        """Gives the main loop's share of a workgroup's time."""
         cycles = self.counts["trips"] * self.estimate["loop_cycles"]
         return min(1.0, cycles / self.estimate["workgroup_cycles"])
 
     def lost_to(self, *reasons: str) -> float:
-        """The share of a trip in which the matrix cores idle for these reasons."""
+        """Gives the share of an iteration in which the matrix cores idle for these reasons."""
         idle = self.estimate["idle_cycles"]
         return sum(idle.get(reason, 0) for reason in reasons) / self.estimate["loop_cycles"]
 
     def value(self, expression: Index | None) -> int | None:
-        """In this call. None if it differs between workgroups, or comes from a tensor."""
+        """Evaluates it for this call. Gives None if it depends on the workgroup, or on a tensor."""
         if expression is None or isinstance(expression, int):
             return expression
         try:
@@ -93,7 +93,7 @@ class Case:
             return None
 
     def saving(self, share: float, **changes: float) -> float:
-        """Microseconds of the call, if this share of the cycles went, and its `Work` changed so."""
+        """Estimates the microseconds saved without this share of the cycles, and with `changes`."""
         work = self.time.work
         left = {"cycles": work.cycles * (1 - share), "mean_cycles": work.mean_cycles * (1 - share)}
         after = timing.price(replace(work, arch=work.arch, **left | changes))

@@ -1,4 +1,4 @@
-"""Advice on number formats that the chip lacks. Each piece says what becomes of the values."""
+"""Advises on number formats that the chip lacks, and says what becomes of the values."""
 
 from __future__ import annotations
 
@@ -7,16 +7,16 @@ from collections.abc import Iterator, Sequence
 from tilelang_mfma.arch import Arch
 from tilelang_mfma.device import ir
 from tilelang_mfma.device.formats import BF16, E4M3, E5M2, OPERAND_FORMATS, Format
-from tilelang_mfma.tools.advice.case import FORMATS, TILE, Case, Piece, at, listed, named
+from tilelang_mfma.tools.advice.case import FORMATS, TILE, Advice, Case, at, listed, named
 from tilelang_mfma.tools.compiled import Record
-from tilelang_mfma.tools.outline import Product
+from tilelang_mfma.tools.outline import SourceGemm
 
 _BY_DTYPE = {found.dtypes[0]: found for found in OPERAND_FORMATS if found.dtypes}
 _SPARED_IN_A_CAST = 0.5
-"""Of the vector arithmetic, where the kernel casts the numbers itself and does more besides."""
+"""A guess at the share of the vector work that is conversion, where the kernel does the cast."""
 
 
-def widening(case: Case) -> Iterator[Piece]:
+def widening(case: Case) -> Iterator[Advice]:
     arch, widened = case.arch, [(g, p) for g, p in case.gemms if _widens(g)]
     stored = {name: kind for name, kind in _inputs(case, widened) if not kind.native_on(arch)}
     if not stored or not (widened or arch.fp8):
@@ -25,7 +25,7 @@ def widening(case: Case) -> Iterator[Piece]:
     source = widened[0][1].source if widened else case.outline.source
     share = case.lost_to("VALU", "s_nop") * case.in_loop
     grown = max(_own(kind, arch).bits // kind.bits for kind in kinds)
-    yield Piece(
+    yield Advice(
         "widening",
         f"{arch.name} has no {listed(kind.name for kind in kinds)}, so the "
         f"{'GEMM' if widened else 'T.Kernel'}{at(source)} converts {named(stored)} in software. "
@@ -41,16 +41,16 @@ def widening(case: Case) -> Iterator[Piece]:
     )
 
 
-def _inputs(case: Case, gemms: Sequence[tuple[Record, Product]]) -> Iterator[tuple[str, Format]]:
-    """Each tensor that is only read, and what these GEMMs take their operands' bytes for."""
+def _inputs(case: Case, gemms: Sequence[tuple[Record, SourceGemm]]) -> Iterator[tuple[str, Format]]:
+    """Yields the format of each tensor that is only read, and of these GEMMs' operands."""
     outline = case.outline
     for buffer in (access.buffer for access in outline.accesses()):
         read = ir.is_global(buffer) and buffer.name not in outline.written
         if read and str(buffer.dtype) in _BY_DTYPE:
             yield buffer.name, _BY_DTYPE[str(buffer.dtype)]
-    tensors = {each.tile.buffer: each.tensor.buffer for each in outline.transfers if each.loads}
-    for gemm, product in gemms:
-        for key, buffer in zip(("a_type", "b_type"), product.buffers, strict=False):
+    tensors = {each.tile.buffer: each.tensor.buffer for each in outline.copies if each.loads}
+    for gemm, written in gemms:
+        for key, buffer in zip(("a_type", "b_type"), written.buffers, strict=False):
             yield tensors.get(buffer, buffer).name, FORMATS[gemm[key]]
 
 
@@ -60,7 +60,7 @@ def _widens(gemm: Record) -> bool:
 
 
 def _own(foreign: Format, arch: Arch) -> Format:
-    """The chip's fp8 with the same fields, or with room for them, or else bfloat16."""
+    """Finds the chip's fp8 with the same fields or with room for them, or else bfloat16."""
     kind = foreign.kind if foreign.bits == 8 else E4M3.kind
     return next((f for f in OPERAND_FORMATS if f.kind == kind and f.native_on(arch)), BF16)
 

@@ -1,4 +1,4 @@
-"""Advice on how work is shared among workgroups, where no one GEMM's tile decides it."""
+"""Advises on how work is shared among workgroups, where no one GEMM's tile decides it."""
 
 from __future__ import annotations
 
@@ -12,20 +12,22 @@ from tilelang_mfma.arch import WAVE
 from tilelang_mfma.device import ir
 from tilelang_mfma.layout.distribution import ceil_div
 from tilelang_mfma.program.kernel import source_of
-from tilelang_mfma.runtime.tuning.sketch import BLOCK
+from tilelang_mfma.runtime.tuning.tiles import BLOCK, SPLITS
 from tilelang_mfma.sim import timing
-from tilelang_mfma.tools.advice.case import TILE, Case, Piece, at, listed, named
+from tilelang_mfma.tools.advice.case import TILE, Advice, Case, at, listed, named
 from tilelang_mfma.tools.views import counted
 
-_FEWEST_TRIPS = 4
+# Choices, not fits. testing/tools/test_advice.py follows the advice and sees the estimate fall.
+_FEWEST_ITERATIONS = 4
 """To leave in each part of a loop that is split."""
-_MOST_PARTS = 16
+_MOST_PARTS = max(SPLITS)
 _UNEQUAL, _STEADY = 1.5, 0.9
 """The least ratio of the longest workgroup to the shortest, and correlation with an index."""
 _LEFT_UNEVEN = 1.05
+"""The last compute unit's time over the mean one's, once the longest workgroups start first."""
 _ORDINALS = ("first", "second", "third")
-_ROUND_TRIPS = 3
-"""To global memory, that even the smallest workgroup takes."""
+_LEAST_LATENCIES = 3
+"""Latencies of global memory that even the smallest workgroup takes."""
 
 
 def _sparse(case: Case) -> str:
@@ -34,56 +36,56 @@ def _sparse(case: Case) -> str:
 
 
 def _parts(case: Case, most: int) -> int:
-    """Into how many each workgroup could be cut with a compute unit for each: a power of two."""
+    """Counts the parts, a power of two, into which idle compute units let a workgroup be cut."""
     room = min(case.arch.compute_units // case.workgroups, most, _MOST_PARTS)
     return 1 << max(room.bit_length() - 1, 0)
 
 
-def rows(case: Case) -> Iterator[Piece]:
-    """For a chain of GEMMs on the same rows, as attention is. Each wave is best with 16 or more."""
+def rows(case: Case) -> Iterator[Advice]:
+    """Advises on the rows of a chain of GEMMs, such as attention. A wave wants 16 or more."""
     gemms = case.gemms
     if len(gemms) < 2 or len({gemm["m"] for gemm, _ in gemms}) > 1:
         return
-    if any(case.outline.is_chunked(product.call) for _, product in gemms):
+    if any(case.outline.is_chunked(written.call) for _, written in gemms):
         return
-    reaches = [r for _, product in gemms if (r := case.outline.reach(product.call, 0))]
+    reaches = [r for _, written in gemms if (r := case.outline.reach(written.call, 0))]
     if not reaches or any(reach.by_loop or not reach.by_grid for reach in reaches):
         return
     now, least = gemms[0][0]["m"], BLOCK * ceil_div(case.kernel["threads"], WAVE)
-    names = [product.call.c.buffer.name for _, product in gemms]
+    names = [written.call.c.buffer.name for _, written in gemms]
     source, busy = case.outline.source, case.estimate["mfma_busy"] * case.in_loop
 
-    def piece(topic: str, cause: str, new: int, saves: float) -> Piece:
+    def advice(topic: str, cause: str, new: int, saves: float) -> Advice:
         text = (
             f"{cause}: give each workgroup {new} rows in place of {now}, in {named(names)} and "
             "every buffer that shares them."
         )
-        return Piece(topic, text, saves, source, names, [TILE])
+        return Advice(topic, text, saves, source, names, [TILE])
 
     if (parts := _parts(case, now // least)) > 1:
-        yield piece("grid", _sparse(case), now // parts, case.saving(busy * (1 - 1 / parts)))
+        yield advice("grid", _sparse(case), now // parts, case.saving(busy * (1 - 1 / parts)))
     rounds = case.workgroups // case.arch.compute_units
     size = min(case.value(reach.size) or least for reach in reaches)
     if least % now == 0 and 1 < least // now <= rounds and size >= least:
         cause = f"The waves of the T.Kernel{at(source)} have too few rows to share, and repeat work"
-        yield piece("padding", cause, least, case.saving((1 - now / least) / 2))
+        yield advice("padding", cause, least, case.saving((1 - now / least) / 2))
 
 
-def blocks(case: Case) -> Iterator[Piece]:
-    """For a kernel with no MFMA and no loop of its own to split."""
+def blocks(case: Case) -> Iterator[Advice]:
+    """Advises smaller blocks for a kernel with no MFMA and no loop of its own to split."""
     parts = _parts(case, _MOST_PARTS)
     if parts > 1 and not case.kernel["resources"]["mfma"] and _longest_loop(case) is None:
-        least = _ROUND_TRIPS * case.chip.memory_latency
+        least = _LEAST_LATENCIES * case.chip.memory_latency
         share = (1 - least / case.estimate["workgroup_cycles"]) * (1 - 1 / parts)
         text = (
             f"{_sparse(case)}: if its elements do not depend on each other, launch {parts} times "
             f"as many, each with 1/{parts} of the block."
         )
-        yield Piece("grid", text, case.saving(share), case.outline.source, knobs=[TILE])
+        yield Advice("grid", text, case.saving(share), case.outline.source, knobs=[TILE])
 
 
-def ordering(case: Case) -> Iterator[Piece]:
-    """Unequal workgroups, such as causal attention's, end soonest if the longest start first."""
+def ordering(case: Case) -> Iterator[Advice]:
+    """Advises starting the longest workgroups first, where they differ as under a causal mask."""
     places, work = np.array([*case.probes]), np.array([*case.probes.values()])
     if work.max() < _UNEQUAL * work.min():
         return
@@ -102,14 +104,14 @@ def ordering(case: Case) -> Iterator[Piece]:
         f"The workgroups of the T.Kernel{at(source)} get {'longer' if rising else 'shorter'} along "
         f"its {_ORDINALS[axis]} axis, so long ones start late: {listed(steps)}."
     )
-    yield Piece("order", text, case.saving(0, cycles=cycles), source)
+    yield Advice("order", text, case.saving(0, cycles=cycles), source)
 
 
-def splitting(case: Case) -> Iterator[Piece]:
+def splitting(case: Case) -> Iterator[Advice]:
     if (loop := _longest_loop(case)) is None:
         return
-    trips = case.value(loop.extent) or case.counts["trips"]
-    if (parts := _parts(case, trips // _FEWEST_TRIPS)) == 1:
+    iterations = case.value(loop.extent) or case.counts["trips"]
+    if (parts := _parts(case, iterations // _FEWEST_ITERATIONS)) == 1:
         return
     # Each part stores a result, and clearing or combining those takes another launch.
     stored = case.time.work.stored_bytes * parts
@@ -117,22 +119,22 @@ def splitting(case: Case) -> Iterator[Piece]:
     saves -= case.kernel["time"]["parts"]["launch"]
     source, units = source_of(loop), case.arch.compute_units
     text = (
-        f"The loop over {loop.loop_var.name}{at(source)} has {trips} iterations, in "
+        f"The loop over {loop.loop_var.name}{at(source)} has {iterations} iterations, in "
         f"{counted(case.workgroups, 'workgroup')} for {units} compute units: share them among "
         f"{parts} times as many workgroups, if no iteration needs an earlier one's result. Add "
         "partial sums into zeroed float32 with T.atomic_add, or combine them in a second kernel. "
         "Their last bits may change."
     )
-    yield Piece("split", text, saves, source, knobs=[TILE])
+    yield Advice("split", text, saves, source, knobs=[TILE])
 
 
 def _longest_loop(case: Case) -> tirx.For | None:
-    """Of the user's loops that read a tensor, if the machine code has a main loop."""
+    """Finds the user's longest loop that reads a tensor, if the machine code has a main loop."""
     reading = [
         loop
         for loop in case.outline.loops
         if any(ir.is_global(load.buffer) for load in ir.nodes(loop.body, tirx.BufferLoad))
     ]
-    trips = case.counts["trips"]
-    longest = max(reading, key=lambda loop: case.value(loop.extent) or trips, default=None)
-    return longest if trips > 1 else None
+    iterations = case.counts["trips"]
+    longest = max(reading, key=lambda loop: case.value(loop.extent) or iterations, default=None)
+    return longest if iterations > 1 else None

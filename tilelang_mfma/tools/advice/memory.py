@@ -1,4 +1,4 @@
-"""Advice on where data lies and when it is fetched: scratch, prefetch, banks and layouts."""
+"""Advises on where data lies and when it is fetched: scratch, prefetch, banks and layouts."""
 
 from __future__ import annotations
 
@@ -16,20 +16,22 @@ from tilelang_mfma.tools.advice.case import (
     LDS_STALLS,
     MEMORY_STALLS,
     TILE,
+    Advice,
     Case,
-    Piece,
     at,
     named,
 )
 from tilelang_mfma.tools.views import times
 
+# Choices, not fits. testing/tools/test_advice.py follows the advice and sees the estimate fall.
 _SHORT_LOOP = 8
+"""Iterations. With fewer, other workgroups hide about as much latency as a prefetch would."""
 _COST_OF_PREFETCH = 0.05
-"""Of a trip: it takes registers or LDS, and so may leave room for fewer workgroups."""
+"""Of an iteration: it takes registers or LDS, and so may leave room for fewer workgroups."""
 
 
 def _scratch_saving(case: Case) -> float:
-    """Scratch outside the main loop is touched too seldom to matter."""
+    """Estimates the saving without scratch. Outside the main loop it is too rare to matter."""
     return case.saving(
         (1 - case.estimate["mfma_busy"]) * case.in_loop / 2 * bool(case.counts["scratch"])
     )
@@ -39,7 +41,7 @@ def _bytes(buffer: tirx.Buffer) -> int:
     return prod(ir.shape_of(buffer)) * ir.element_size(buffer)
 
 
-def spills(case: Case) -> Iterator[Piece]:
+def spills(case: Case) -> Iterator[Advice]:
     fragments = [buffer for buffer in case.outline.buffers if ir.is_fragment(buffer)]
     if not (spilled := case.kernel["resources"]["spilled_vgprs"]) or not fragments:
         return
@@ -52,10 +54,10 @@ def spills(case: Case) -> Iterator[Piece]:
         f"The T.Kernel{at(source)} spills {spilled} registers, and its largest fragment is "
         f"`{largest.name}`, {times(ir.shape_of(largest))}: {cure}."
     )
-    yield Piece("scratch", text, _scratch_saving(case), source, [largest.name], [TILE])
+    yield Advice("scratch", text, _scratch_saving(case), source, [largest.name], [TILE])
 
 
-def arrays_in_scratch(case: Case) -> Iterator[Piece]:
+def arrays_in_scratch(case: Case) -> Iterator[Advice]:
     used, threads = case.kernel["resources"], case.kernel["threads"]
     arrays = [buffer for buffer in case.outline.buffers if buffer.scope() == "local"]
     if used["spilled_vgprs"] or not used["scratch_bytes"] or not arrays:
@@ -66,29 +68,29 @@ def arrays_in_scratch(case: Case) -> Iterator[Piece]:
         shape = (*ir.shape_of(array), threads)
         cure += f", or make it T.alloc_shared({shape}) with the thread as its last index"
     text = f"The local array `{array.name}` of the T.Kernel{at(source)} lives in memory: {cure}."
-    yield Piece("scratch", text, _scratch_saving(case), source, [array.name])
+    yield Advice("scratch", text, _scratch_saving(case), source, [array.name])
 
 
 def _prefetch_saving(case: Case, loop: tirx.For) -> float:
-    """Loads that are a trip ahead hide behind the rest of the trip, as far as that lasts."""
-    trips, estimate = case.value(loop.extent) or case.counts["trips"], case.estimate
-    trip = estimate["workgroup_cycles"] * case.in_loop / trips
-    tiles = [each.tile.buffer for each in case.outline.transfers_in(loop) if each.loads]
+    """Estimates the saving from prefetching, which hides loads behind the rest of an iteration."""
+    iterations, estimate = case.value(loop.extent) or case.counts["trips"], case.estimate
+    iteration = estimate["workgroup_cycles"] * case.in_loop / iterations
+    tiles = [each.tile.buffer for each in case.outline.copies_in(loop) if each.loads]
     if tiles and ir.is_fragment(max(tiles, key=_bytes)):
         return 0.0  # Its next load cannot leave until the GEMM is done with the registers.
-    if trips < _SHORT_LOOP and estimate["workgroups_per_cu"] > 1:
-        return 0.0  # The other workgroups hide about as much.
+    if iterations < _SHORT_LOOP and estimate["workgroups_per_cu"] > 1:
+        return 0.0
     least = load_cycles(case.chip, sum(map(_bytes, tiles)), estimate["workgroups_per_cu"])
-    hidden = min(case.lost_to(*MEMORY_STALLS), 1 - least / trip) - _COST_OF_PREFETCH
-    return case.saving(hidden * case.in_loop * (1 - 1 / trips))
+    hidden = min(case.lost_to(*MEMORY_STALLS), 1 - least / iteration) - _COST_OF_PREFETCH
+    return case.saving(hidden * case.in_loop * (1 - 1 / iterations))
 
 
-def plain_loops(case: Case) -> Iterator[Piece]:
+def plain_loops(case: Case) -> Iterator[Advice]:
     outline = case.outline
     if outline.pipelined:
         return
     for loop in outline.loops:
-        loads = (each for each in outline.transfers_in(loop) if each.loads)
+        loads = (each for each in outline.copies_in(loop) if each.loads)
         tiles = [t.tile.buffer.name for t in loads if t.tensor.buffer.name not in outline.written]
         if tiles:
             source = source_of(loop)
@@ -96,10 +98,10 @@ def plain_loops(case: Case) -> Iterator[Piece]:
                 f"The loop over {loop.loop_var.name}{at(source)} waits for {named(tiles)} on every "
                 "iteration: make it T.Pipelined(..., num_stages=2)."
             )
-            yield Piece("prefetch", text, _prefetch_saving(case, loop), source, tiles, ["stages"])
+            yield Advice("prefetch", text, _prefetch_saving(case, loop), source, tiles, ["stages"])
 
 
-def obstacles(case: Case) -> Iterator[Piece]:
+def obstacles(case: Case) -> Iterator[Advice]:
     late: dict[tuple[str, str], list[str]] = {}
     for planned in case.kernel["loops"]:
         for fill in (fill for fill in planned["fills"] if fill["route"] is None):
@@ -112,11 +114,11 @@ def obstacles(case: Case) -> Iterator[Piece]:
                 f"The loop over {variable}{at(source)} does not prefetch {named(tiles)}, because "
                 f"{reason}: {cure}."
             )
-            yield Piece("prefetch", text, _prefetch_saving(case, loop), source, tiles)
+            yield Advice("prefetch", text, _prefetch_saving(case, loop), source, tiles)
 
 
 def _cure(case: Case, reason: str) -> str | None:
-    """For the planner's reason not to load a tile ahead, if the user can remove it."""
+    """Says how to remove the planner's reason not to prefetch a tile, if the user can."""
     if written := re.fullmatch(r"the loop writes (.+), which this load depends on", reason):
         if written[1] in case.outline.written:
             return (
@@ -133,33 +135,35 @@ def _cure(case: Case, reason: str) -> str | None:
     return None
 
 
-def bank_conflicts(case: Case) -> Iterator[Piece]:
+def bank_conflicts(case: Case) -> Iterator[Advice]:
     operands = {o["buffer"]: o["lds"] for g in case.kernel["gemms"] for o in g["operands"]}
     conflicts, annotated = case.kernel["sample"]["bank_conflicts"], case.outline.annotated
 
-    def piece(cycles: float, source: str, names: Sequence[str], cure: str) -> Piece:
+    def advice(cycles: float, source: str, names: Sequence[str], cure: str) -> Advice:
         share = cycles / case.estimate["workgroup_cycles"]
         if case.counts["conflict_cycles"] and case.counts["macs"]:
             share = min(share, case.lost_to(*LDS_STALLS))
         text = f"Bank conflicts in {named(names)}{at(source)} cost a workgroup {cycles:,.0f} cycles"
         knobs = [f"layout of {name}" for name in names]
-        return Piece("bank-conflicts", f"{text}: {cure}.", case.saving(share), source, names, knobs)
+        return Advice(
+            "bank-conflicts", f"{text}: {cure}.", case.saving(share), source, names, knobs
+        )
 
     forced = [
         n for n, tile in operands.items() if n in annotated and tile and tile["conflict_ways"] > 1
     ]
     if forced and conflicts["sources"]:
         cure = f"drop {named(forced)} from T.annotate_layout, to have a swizzle solved"
-        yield piece(conflicts["cycles"], conflicts["sources"][0]["source"], forced, cure)
+        yield advice(conflicts["cycles"], conflicts["sources"][0]["source"], forced, cure)
     for line in (line for line in conflicts["sources"] if line["source"]):
         for buffer in {access.buffer for access in case.outline.accesses(line["source"])}:
             if buffer.name not in {*operands, *annotated} and (layout := _padded(case, buffer)):
                 cure = f"pad its rows, with T.annotate_layout({{{buffer.name}: {layout}}})"
-                yield piece(line["cycles"], line["source"], [buffer.name], cure)
+                yield advice(line["cycles"], line["source"], [buffer.name], cure)
 
 
 def _padded(case: Case, buffer: tirx.Buffer) -> str | None:
-    """A layout whose rows begin one bank apart, if the buffer's all begin in the same few."""
+    """Spells a layout whose rows begin one bank apart, if the buffer's begin in the same few."""
     if not ir.is_shared(buffer) or len(buffer.shape) != 2 or buffer not in case.outline.buffers:
         return None
     (rows, columns), size = ir.shape_of(buffer), ir.element_size(buffer)
@@ -170,8 +174,8 @@ def _padded(case: Case, buffer: tirx.Buffer) -> str | None:
     return f"T.Layout({(rows, columns)}, lambda i, j: i * {columns + pad} + j)"
 
 
-def conversions(case: Case) -> Iterator[Piece]:
-    """The planner makes the others only where they are the cheapest way."""
+def conversions(case: Case) -> Iterator[Advice]:
+    """Advises on conversions that annotations force. The planner's own are the cheapest way."""
     users = {gemm["operands"][-1]["buffer"]: p.call.c.buffer.name for gemm, p in case.gemms}
     through_lds = (c for c in case.kernel["conversions"] if c["route"] == "lds" and c["depth"])
     moved = (users.get(conversion["buffer"], conversion["buffer"]) for conversion in through_lds)
@@ -182,4 +186,4 @@ def conversions(case: Case) -> Iterator[Piece]:
             f"change the layout that you gave: drop {named(names)} from T.annotate_layout."
         )
         saves = case.saving(case.lost_to(*LDS_STALLS) * case.in_loop)
-        yield Piece("conversion", text, saves, source, names)
+        yield Advice("conversion", text, saves, source, names)

@@ -8,11 +8,11 @@ from math import inf
 from typing import Any
 
 from tilelang_mfma.tools.advice import formats, grid, memory, tiles
-from tilelang_mfma.tools.advice.case import TILE, Case, Piece, at
-from tilelang_mfma.tools.compiled import Compiled, Part, Record
+from tilelang_mfma.tools.advice.case import TILE, Advice, Case, at
+from tilelang_mfma.tools.compiled import Compiled, CompiledKernel, Record
 from tilelang_mfma.tools.facts import Study
 
-_RULES: tuple[Callable[[Case], Iterator[Piece]], ...] = (
+_RULES: tuple[Callable[[Case], Iterator[Advice]], ...] = (
     formats.widening,
     memory.spills,
     memory.arrays_in_scratch,
@@ -26,67 +26,67 @@ _RULES: tuple[Callable[[Case], Iterator[Piece]], ...] = (
     grid.ordering,
     grid.splitting,
 )
-"""A knob goes to the first that is worth it: causes come before tiles, and splitting a sum last."""
+"""A knob goes to the first that is worth it: causes come before tiles, and split-K last."""
 _WORTH_SAYING = 0.04
-"""Of the call's time, less what its launches cost."""
+"""The least share of the call's time, less its launches, that gets advice. A choice, not a fit."""
 
 
 def advise(study: Study, compiled: Compiled) -> list[dict[str, Any]]:
-    """Never empty."""
-    facts, ranked = study.facts, list[tuple[Piece, str | None]]()
-    for kernel, part in zip(facts["kernels"], compiled.parts, strict=True):
-        pieces = list(_blockers(facts, kernel)) or _agreeing(_savings(study, kernel, part))
-        ranked += [(piece, part.symbol) for piece in pieces]
+    """Lists the advice, best first. With none to give, it has one entry that says so."""
+    facts, ranked = study.facts, list[tuple[Advice, str | None]]()
+    for kernel, built in zip(facts["kernels"], compiled.kernels, strict=True):
+        found = list(_blockers(facts, kernel)) or _agreeing(_savings(study, kernel, built))
+        ranked += [(advice, built.symbol) for advice in found]
     ranked.sort(key=lambda pair: -(pair[0].saves or inf))
-    nothing = Piece("none", "Nothing here stands out. Time it on a GPU before tuning further.")
+    nothing = Advice("none", "Nothing here stands out. Time it on a GPU before tuning further.")
     return [
         {
             "kernel": symbol,
-            "topic": piece.topic,
-            "text": piece.text,
-            "source": piece.source or None,
-            "buffers": list(dict.fromkeys(piece.buffers)),
-            "saves": piece.saves,
+            "topic": advice.topic,
+            "text": advice.text,
+            "source": advice.source or None,
+            "buffers": list(dict.fromkeys(advice.buffers)),
+            "saves": advice.saves,
         }
-        for piece, symbol in ranked or [(nothing, None)]
+        for advice, symbol in ranked or [(nothing, None)]
     ]
 
 
-def _blockers(facts: Record, kernel: Record) -> Iterator[Piece]:
-    """What makes the kernel's figures mean little, so that no other advice is given on it."""
+def _blockers(facts: Record, kernel: Record) -> Iterator[Advice]:
+    """Yields what makes the kernel's figures mean little, so that it gets no other advice."""
     sample, source, made_up = kernel["sample"], kernel["source"], facts["inputs"] == "zeros"
     if not sample:
         text = f"These sizes never launch the T.Kernel{at(source)}: give others to see it run."
-        yield Piece("not-run", text, source=source)
+        yield Advice("not-run", text, source=source)
     elif sample["faults"]:
         doubt = " The tensors held zeros: if that is the cause, give real inputs." * made_up
         text = f"Mend what stopped the simulator: {sample['faults'][0]}.{doubt}"
-        yield Piece("fault", text, source=sample["fault_sources"][0] or source)
+        yield Advice("fault", text, source=sample["fault_sources"][0] or source)
     elif kernel["resources"]["mfma"] and not sample["counted"]["kernel_macs"]:
         way = "give real inputs in place of zeros" if made_up else "try other inputs or workgroups"
         text = f"The T.Kernel{at(source)} ran no MFMA in the sampled workgroup"
-        yield Piece("not-run", f"{text}, so its figures say little: {way}.", source=source)
+        yield Advice("not-run", f"{text}, so its figures say little: {way}.", source=source)
 
 
-def _savings(study: Study, kernel: Record, part: Part) -> list[Piece]:
-    first = study.trials[part.symbol].times[0]
-    case = Case(part.whole.arch, kernel, part.outline, study.scope, first.time, first.probes)
+def _savings(study: Study, kernel: Record, built: CompiledKernel) -> list[Advice]:
+    first = study.samples[built.symbol].times[0]
+    case = Case(built.whole.arch, kernel, built.outline, study.scope, first.time, first.probes)
     whole = study.facts["time"]
     least = _WORTH_SAYING * (whole["microseconds"] - whole["parts"]["launch"])
     doubt = " That holds for the assumed sizes." * bool(study.facts["assumed_sizes"])
     return [
-        replace(piece, text=piece.text + doubt * (TILE in piece.knobs))
+        replace(advice, text=advice.text + doubt * (TILE in advice.knobs))
         for rule in _RULES
-        for piece in rule(case)
-        if (piece.saves or 0) >= least
+        for advice in rule(case)
+        if (advice.saves or 0) >= least
     ]
 
 
-def _agreeing(pieces: Sequence[Piece]) -> list[Piece]:
-    """Of those that turn the same knob, the first."""
+def _agreeing(found: Sequence[Advice]) -> list[Advice]:
+    """Keeps only the first advice on each knob."""
     kept, turned = [], set[str]()
-    for piece in pieces:
-        if turned.isdisjoint(piece.knobs):
-            kept.append(piece)
-            turned.update(piece.knobs)
+    for advice in found:
+        if turned.isdisjoint(advice.knobs):
+            kept.append(advice)
+            turned.update(advice.knobs)
     return kept

@@ -12,7 +12,8 @@ from tilelang_mfma import sim
 from tilelang_mfma.runtime import Launch
 from tilelang_mfma.sim import timing
 
-Place = tuple[int, ...]
+WorkgroupIndex = tuple[int, ...]
+"""A workgroup's place in the grid."""
 Faults = dict[str, str | None]
 """The user's line, by each one's text."""
 
@@ -21,16 +22,16 @@ _MOST_TIMED = 8
 
 
 @dataclass(frozen=True)
-class Timed:
+class TimedLaunch:
     launches: float
     """How many it stands for."""
     time: timing.LaunchTime
-    probes: Mapping[Place, int]
+    probes: Mapping[WorkgroupIndex, int]
     """The instructions of each workgroup that ran, the traced one first."""
 
 
 @dataclass(frozen=True)
-class Seen:
+class TracedWorkgroup:
     """One workgroup that ran to its end."""
 
     run: sim.Run
@@ -40,37 +41,39 @@ class Seen:
 
 
 @dataclass
-class Trial:
+class KernelSample:
     """What the simulator showed of one kernel. All but `times` is of its first launch."""
 
-    workgroup: Place
-    times: list[Timed] = field(default_factory=list)
+    workgroup: WorkgroupIndex
+    times: list[TimedLaunch] = field(default_factory=list)
     faults: Faults = field(default_factory=dict)
-    seen: Seen | None = None
+    traced: TracedWorkgroup | None = None
 
 
-def try_launches(
+def sample_launches(
     checked: Sequence[Launch], timed: Sequence[Launch], workgroup: Sequence[int] | None
-) -> dict[str, Trial]:
-    """Takes one call's launches twice over. They run in order, as each may read the last's."""
-    trials: dict[str, Trial] = {}
+) -> dict[str, KernelSample]:
+    """Samples a call, given its launches twice. They run in order: each may read the last's."""
+    samples: dict[str, KernelSample] = {}
     chosen = None if workgroup is None else (*workgroup, 0, 0)[:3]
     for index, count in sorted(_representatives(timed).items()):
         launch = timed[index]
         places, time, faults = _time(launch)
-        if launch.symbol not in trials:
-            trial = trials[launch.symbol] = Trial(chosen or places[0])
-            known = time if trial.workgroup == places[0] and not faults else None
-            _check(trial, checked[index], known)
-        trial = trials[launch.symbol]
-        trial.faults = trial.faults or faults
+        if launch.symbol not in samples:
+            sample = samples[launch.symbol] = KernelSample(chosen or places[0])
+            known = time if sample.workgroup == places[0] and not faults else None
+            _check(sample, checked[index], known)
+        sample = samples[launch.symbol]
+        sample.faults = sample.faults or faults
         if time:
-            trial.times.append(Timed(count, time, dict(zip(places, time.run.work, strict=False))))
-    return trials
+            sample.times.append(
+                TimedLaunch(count, time, dict(zip(places, time.run.work, strict=False)))
+            )
+    return samples
 
 
 def _representatives(launches: Sequence[Launch]) -> dict[int, float]:
-    """The launches to time, by index, and how many each stands for."""
+    """Picks the launches to time, by index, and counts how many each stands for."""
     kernels: dict[str, dict[Any, list[int]]] = {}
     for index, launch in enumerate(launches):
         scalars = tuple(arg for arg in launch.args if isinstance(arg, np.generic))
@@ -84,15 +87,15 @@ def _representatives(launches: Sequence[Launch]) -> dict[int, float]:
     return chosen
 
 
-def _time(launch: Launch) -> tuple[list[Place], timing.LaunchTime | None, Faults]:
-    """The workgroups that were run, the traced one first; the time; and what stopped any."""
-    places: list[Place] = []
+def _time(launch: Launch) -> tuple[list[WorkgroupIndex], timing.LaunchTime | None, Faults]:
+    """Returns the workgroups that ran (the traced one first), the time, and any faults."""
+    places: list[WorkgroupIndex] = []
 
-    def sample(workgroups: Sequence[Place], **options: Any) -> sim.Run:
+    def sample(workgroups: Sequence[WorkgroupIndex], **options: Any) -> sim.Run:
         places[:] = workgroups
         return launch.sample(workgroups, **options)
 
-    def sample_first(workgroups: Sequence[Place], **options: Any) -> sim.Run:
+    def sample_first(workgroups: Sequence[WorkgroupIndex], **options: Any) -> sim.Run:
         return launch.sample(places[:1] * len(workgroups), **options)
 
     try:
@@ -105,18 +108,18 @@ def _time(launch: Launch) -> tuple[list[Place], timing.LaunchTime | None, Faults
         return places[:1], None, faults
 
 
-def _check(trial: Trial, launch: Launch, known: timing.LaunchTime | None) -> None:
-    """Runs the trial's workgroup under the sanitizer. `known` has its trace already."""
+def _check(sample: KernelSample, launch: Launch, known: timing.LaunchTime | None) -> None:
+    """Runs the sample's workgroup under the sanitizer. `known` has its trace already."""
     for sanitize in (True, False):
         try:
-            run = launch.sample([trial.workgroup], sanitize=sanitize, trace=known is None)
+            run = launch.sample([sample.workgroup], sanitize=sanitize, trace=known is None)
         except sim.SimulationError as error:
-            trial.faults |= _described(error)
+            sample.faults |= _described(error)
             if not isinstance(error, sim.SanitizerError):
                 return
         else:
             traced = (known.run, known.estimate) if known else (run, timing.estimate(run))
-            trial.seen = Seen(*traced, run.conflicts)
+            sample.traced = TracedWorkgroup(*traced, run.conflicts)
             return
 
 
