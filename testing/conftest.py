@@ -1,8 +1,10 @@
 """Every test runs under `enable()`, with a cache of its own, on the device given by `--device`.
 
+Each stage of every kernel that a test lowers is verified.
 Nothing here imports torch or TileLang before `pytest_configure`: both read the environment once.
 """
 
+import contextlib
 import os
 import shutil
 import tempfile
@@ -40,6 +42,7 @@ def pytest_configure(config):
 
     torch.set_num_threads(1)
     tilelang_mfma.enable()
+    _verify_every_stage(config)
     if on_gpu:
         _use_gpu()
     if config.getoption("--device") == "standin":
@@ -48,6 +51,15 @@ def pytest_configure(config):
         present = standin.install().present()
         present.__enter__()
         config.add_cleanup(lambda: present.__exit__(None, None, None))
+
+
+def _verify_every_stage(config):
+    from tilelang_mfma.seams.stages import watching
+    from tilelang_mfma.tools.stages import verify
+
+    stack = contextlib.ExitStack()
+    stack.enter_context(watching(verify))
+    config.add_cleanup(stack.close)
 
 
 def _use_gpu():

@@ -55,6 +55,8 @@ def matmul(
     out=None,
     threads=256,
     stages=0,
+    schedule=None,
+    occupancy=None,
     **options,
 ):
     """C = A·B. `flow` says whether each operand is in shared memory or in registers."""
@@ -62,6 +64,7 @@ def matmul(
     m, n, k = size or tile
     b_dtype, accum = b_dtype or dtype, accum or accumulator_of(dtype)
     allocate = {"S": T.alloc_shared, "R": T.alloc_fragment}
+    notes = {} if schedule is None else {"schedule": schedule}
 
     @T.prim_func
     def main(
@@ -70,11 +73,13 @@ def matmul(
         C: T.Tensor((m, n), out or accum),
     ):
         with T.Kernel(T.ceildiv(n, bn), T.ceildiv(m, bm), threads=threads) as (bx, by):
+            if occupancy is not None:
+                T.annotate_occupancy(occupancy)
             a = allocate[flow[0]]((bk, bm) if ta else (bm, bk), dtype)
             b = allocate[flow[1]]((bn, bk) if tb else (bk, bn), b_dtype)
             c = T.alloc_fragment((bm, bn), accum)
             T.clear(c)
-            for i in T.Pipelined(T.ceildiv(k, bk), num_stages=stages):
+            for i in T.Pipelined(T.ceildiv(k, bk), num_stages=stages, annotations=notes):
                 if ta:
                     T.copy(A[i * bk, by * bm], a)
                 else:

@@ -4,11 +4,13 @@ from pathlib import Path
 import pytest
 import tilelang
 import tilelang.language as T
-from kernels import assert_exact, compiled, integers, matmul, target
+from kernels import assert_exact, check_matmul, compiled, integers, matmul, plan_of, target
 from tilelang.tileop.gemm import Gemm
+from tvm import tirx
 from tvm.target import Target
 
 from tilelang_mfma.intrinsics import MatrixCoreIntrinEmitter
+from tilelang_mfma.layout.tir import offset_function
 from tilelang_mfma.seams import passes
 from tilelang_mfma.tileop import GemmInst, GemmMFMA
 
@@ -133,3 +135,70 @@ def test_the_class_plans_alone_inside_tilelangs_own_pipeline(monkeypatch):
     kernel = compiled(program(T.gemm_v2), "gfx90a")
     assert "tl_mfma::f32_16x16x16_f16" in kernel.get_kernel_source()
     assert_exact(kernel(a, b), a.double() @ b.double().T)
+
+
+def with_waves_swapped(make):
+    """Changes what the emitter infers: the two digits of the wave's number change places."""
+
+    def changed(emitter, buffer, *role):
+        given = make(emitter, buffer, *role)
+
+        def thread(i, j, *replica):
+            values = dict(zip(given.get_forward_vars()[-2:], (i, j), strict=True))
+            free = tirx.analysis.undefined_vars(given.thread, list(values))
+            old = tirx.stmt_functor.substitute(
+                given.thread, values | dict(zip(free, replica, strict=False))
+            )
+            return old % 64 + old // 64 % 2 * 128 + old // 128 * 64
+
+        return T.Fragment(
+            buffer.shape,
+            forward_thread_fn=thread,
+            forward_index_fn=lambda *at: offset_function(given)(*at[:2]),
+            replicate=int(given.replicate_size),
+        )
+
+    return changed
+
+
+def holders(kernel, name):
+    return next(found["axes"] for found in plan_of(kernel)["fragments"] if found["name"] == name)
+
+
+@pytest.mark.parametrize(
+    ("flow", "methods", "changed", "conversions"),
+    [
+        ("SS", ["make_mfma_store_layout"], "c", 0),
+        ("RR", ["make_mfma_store_layout", "make_mfma_load_layout"], "abc", 0),
+        ("RS", ["make_mfma_load_layout"], "a", 1),
+    ],
+)
+def test_the_code_follows_the_emitters_layouts(flow, methods, changed, conversions, monkeypatch):
+    monkeypatch.setattr(tilelang.env, "is_cache_enabled", lambda: False)
+    options = {"tile": (64, 64, 32), "size": (64, 64, 128), "flow": flow, "stages": 2}
+    before = check_matmul("gfx942", **options)
+    for name in methods:
+        make = getattr(MatrixCoreIntrinEmitter, name)
+        monkeypatch.setattr(MatrixCoreIntrinEmitter, name, with_waves_swapped(make))
+    after = check_matmul("gfx942", **options)
+    assert all(holders(before, name) != holders(after, name) for name in changed)
+    assert len(plan_of(after)["conversions"]) == conversions
+    assert before.get_kernel_source() != after.get_kernel_source()
+
+
+def test_lower_works_from_its_layout_map(monkeypatch):
+    function, lower = matmul((64, 64, 32)), GemmMFMA.lower
+    before = source(function, target("gfx942"))
+
+    def lowering_with(change):
+        def changed(gemm, layouts, *more):
+            c = gemm.gemm_node.cRegion.buffer
+            return lower(gemm, {**layouts, c: change(layouts[c], c)}, *more)
+
+        monkeypatch.setattr(GemmMFMA, "lower", changed)
+        return source(function, target("gfx942"))
+
+    assert lowering_with(with_waves_swapped(lambda given, _: given)) != before
+    by_rows = T.Fragment((64, 64), forward_fn=lambda i, j: (i * 4 + j // 16, j % 16))
+    with pytest.raises(ValueError, match="no MFMA takes c as layout_map lays it out"):
+        lowering_with(lambda *_: by_rows)

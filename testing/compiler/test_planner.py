@@ -68,15 +68,15 @@ def test_plans_are_equal_just_if_they_decide_the_same():
 
 def test_a_plan_is_serialised():
     found = plan(matmul((128, 64, 32), (256, 256, 256), stages=2))
-    saved = json.loads(record(found, dict.fromkeys(nodes_of(found, Pipeline), "")))
+    saved = json.loads(record(found))
     assert [fill["route"] for loop in saved["loops"] for fill in loop["fills"]] == ["registers"] * 2
 
 
-@pytest.mark.parametrize(("stages", "slots"), [(2, 2), (3, 3), (9, 5)])
-def test_a_ring_has_as_many_slots_as_lds_has_room_for(stages, slots):
+@pytest.mark.parametrize(("stages", "buffers"), [(2, 2), (3, 3), (9, 5)])
+def test_a_tile_has_as_many_buffers_as_lds_has_room_for(stages, buffers):
     found = plan(matmul((128, 128, 64), (1024, 1024, 1024), tb=True, stages=stages), "gfx950")
-    assert [loop.buffers for loop in nodes_of(found, Pipeline)] == [slots]
-    assert found.lds_bytes == slots * (32 << 10)
+    assert [loop.buffers for loop in nodes_of(found, Pipeline)] == [buffers]
+    assert found.lds_bytes == buffers * (32 << 10)
 
 
 def chain(length, through_lds=False):

@@ -18,11 +18,14 @@ from tilelang_mfma.sim import SanitizerError
 from tilelang_mfma.toolchain import CompileError
 
 from .generator import draw
+from .knobs import CannotBeHad, asking
 from .program import Program
 
 RIGHT, WRONG, SANITIZER, CRASHED, REFUSED = "right", "wrong", "sanitizer", "crashed", "refused"
 DECLINED = "declined"
 """A refusal that the program allows."""
+UNSUITED = "unsuited"
+"""The schedule or the occupancy that was asked for is refused, with a reason."""
 INVALID = "invalid"
 """The program's own fault: TileLang cannot read it, or it has no one result."""
 
@@ -41,7 +44,7 @@ class Outcome:
 
     @property
     def passed(self):
-        return self.verdict in (RIGHT, DECLINED)
+        return self.verdict in (RIGHT, DECLINED, UNSUITED)
 
     @property
     def symptom(self):
@@ -50,8 +53,8 @@ class Outcome:
         return self.verdict, *words[: {WRONG: 0, SANITIZER: 1}.get(self.verdict, 5)]
 
 
-def check(case, simulations=ALWAYS_SIMULATE):
-    """Takes a seed, or the source of a program."""
+def check(case, simulations=ALWAYS_SIMULATE, **knobs):
+    """Takes a seed, or the source of a program, and any schedule or occupancy to ask it for."""
     outcome, program = Outcome(), None
 
     def simulate():
@@ -78,7 +81,7 @@ def check(case, simulations=ALWAYS_SIMULATE):
         with timed("compile"):
             target = {"kind": "hip", "mcpu": program.chip}
             kernel = tilelang.compile(
-                program.function, target=target, pass_configs=program.pass_configs
+                asking(program, **knobs), target=target, pass_configs=program.pass_configs
             )
         with timed("run"):
             outcome.reached = set(_reached(kernel))
@@ -86,6 +89,8 @@ def check(case, simulations=ALWAYS_SIMULATE):
                 simulations = ALWAYS_SIMULATE
             if difference := simulations.result(simulate, depends_on, lambda wrong: not wrong):
                 outcome.verdict, outcome.detail = WRONG, difference
+    except CannotBeHad as error:
+        outcome.verdict, outcome.detail = UNSUITED, str(error)
     except Exception as error:
         outcome.verdict, outcome.detail = _blame(error, program, phase=list(outcome.seconds)[-1])
     return outcome

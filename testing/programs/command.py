@@ -10,8 +10,12 @@ from pathlib import Path
 
 import tilelang_mfma
 from benchmarks.simulations import Simulations
+from tilelang_mfma.plan.prefetch import COMPILER
+from tilelang_mfma.schedule.orders import KINDS
+from tilelang_mfma.seams.stages import watching
+from tilelang_mfma.tools.stages import verify
 
-from .check import CRASHED, DECLINED, INVALID, REFUSED, RIGHT, SANITIZER, WRONG, check
+from .check import CRASHED, DECLINED, INVALID, REFUSED, RIGHT, SANITIZER, UNSUITED, WRONG, check
 from .generator import draw
 from .shrink import shrink
 from .workers import Worker, check_all
@@ -32,6 +36,8 @@ def _options(arguments):
     parser.add_argument("--show", action="store_true", help="print the programs, and run none")
     parser.add_argument("--shrink", action="store_true", help="print a small form of each failure")
     parser.add_argument("--fresh", action="store_true", help="simulate code that passed before too")
+    parser.add_argument("--schedule", choices=(*KINDS, COMPILER), help="for each pipelined loop")
+    parser.add_argument("--occupancy", type=int, help="workgroups on a compute unit to ask for")
     options = parser.parse_args(arguments)
     if options.jobs < 1:
         parser.error("--jobs must be at least 1")
@@ -57,11 +63,13 @@ def main(arguments=None):
 
     start, outcomes = time.monotonic(), {}
     with ExitStack() as stack:
-        run = partial(check, simulations=Simulations.in_cache(options.fresh))
+        stack.enter_context(watching(verify))
+        knobs = {"schedule": options.schedule, "occupancy": options.occupancy}
+        run = partial(check, simulations=Simulations.in_cache(options.fresh), **knobs)
         workers = [stack.enter_context(Worker(run, options.timeout)) for _ in range(options.jobs)]
         for case, outcome in check_all(names, workers):
             outcomes[case] = outcome
-            if outcome.verdict != RIGHT:
+            if outcome.verdict not in (RIGHT, UNSUITED):
                 print(f"{names[case]}: {outcome}", flush=True)
         _print_totals(outcomes.values(), time.monotonic() - start)
         for case, outcome in outcomes.items():
@@ -78,7 +86,7 @@ def _print_totals(outcomes, elapsed):
         reached.update(outcome.reached)
         seconds.update(outcome.seconds)
     count = max(len(outcomes), 1)
-    order = RIGHT, WRONG, SANITIZER, CRASHED, REFUSED, INVALID, DECLINED
+    order = RIGHT, WRONG, SANITIZER, CRASHED, REFUSED, INVALID, DECLINED, UNSUITED
     totals = (f"{verdicts[verdict]} {verdict}" for verdict in order)
     phases = (f"{phase} {spent / count:.2f}" for phase, spent in seconds.items())
     print(f"\n{len(outcomes)} programs in {elapsed:.0f} s: {', '.join(totals)}")

@@ -24,7 +24,7 @@ from tilelang_mfma.schedule.steps import Do, Event, Unit, has_vector_work
 class Expander:
     def __init__(self, body: Body, schedule: LoopSchedule) -> None:
         self._body, self._schedule = body, schedule
-        self._kernel, self._loads, self._steps = body.kernel, body.loads, body.iteration.steps
+        self._kernel, self._loads, self._steps = body.kernel, body.loads, schedule.steps
 
     def items(self) -> list[Item]:
         kernel, header, schedule = self._kernel, self._loads.header, self._schedule

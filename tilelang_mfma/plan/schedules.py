@@ -58,8 +58,9 @@ class LoopSchedule:
     """For each prefetched copy, the whole iterations by which its loads run ahead."""
     unroll: int | None = 1
     """Iterations between two branches. None if the loop is unrolled completely."""
+    steps: Sequence[Step] = field(default=(), compare=False)
     order: Expansion | None = None
-    """The prologue, the steady state and any peeled epilogue."""
+    """Of those steps: the prologue, the steady state and any peeled epilogue."""
     in_agprs: bool = False
     """The accumulators that only MFMAs touch stay in AGPRs."""
     late_values: frozenset[int] = frozenset()
@@ -152,6 +153,7 @@ def _scheduled(
         ),
         # Moving on to a tile's next buffer takes the vector unit, which may have better to do.
         loop.buffers if has_vector_work(steps) and loop.buffers <= _MOST_UNROLLED else 1,
+        steps,
         expanded(steps, events, peel=can_peel and is_short and not has_vector_work(steps)),
         in_agprs=budget.registers > MAX_VGPRS and not fits_vgprs(held),
         late_values=late,

@@ -18,6 +18,7 @@ from tilelang_mfma.arch import ARCHS
 
 _FAILED, _INTERRUPTED = 1, 130
 _LISTING_VERSION = 1
+_STAGES = "tir", "program", "plan", "schedule", "thread", "hip", "assembly"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -94,6 +95,14 @@ def _report(options: argparse.Namespace) -> int:
     return _FAILED if any(k["sample"] and k["sample"]["faults"] for k in kernels) else 0
 
 
+def _stages(options: argparse.Namespace) -> int:
+    tilelang_mfma.enable(options.arch)  # First, as it says so if TileLang is missing.
+    from tilelang_mfma.tools.stages.command import print_stages
+
+    print_stages(lambda: _load(options.kernel, options)[0], options.stages or _STAGES[1:4])
+    return 0
+
+
 def _doctor(options: argparse.Namespace) -> int:
     from tilelang_mfma.tools.doctor import bench, examine
 
@@ -131,6 +140,12 @@ def _size(text: str) -> tuple[str, float]:
     return name, value
 
 
+def _stage(text: str) -> str:
+    if text not in _STAGES:
+        raise argparse.ArgumentTypeError(f"{text!r} is not one of {', '.join(_STAGES)}")
+    return text
+
+
 def _window(text: str) -> tuple[slice, slice]:
     if (match := re.fullmatch(r"(\d*):(\d*),(\d*):(\d*)", text)) is None:
         raise argparse.ArgumentTypeError(f"{text!r} is not ROW:ROW,COLUMN:COLUMN, as 0:16,32:64 is")
@@ -165,6 +180,18 @@ class _Version(argparse.Action):
         parser.exit()
 
 
+class _Command(argparse.ArgumentParser):
+    """Takes positional arguments after options too, which argparse does only on request."""
+
+    _is_parsing = False
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        if self._is_parsing:
+            return super().parse_known_args(args, namespace)
+        self._is_parsing = True
+        return self.parse_known_intermixed_args(args, namespace)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="tilelang-mfma",
@@ -172,7 +199,9 @@ def _parser() -> argparse.ArgumentParser:
         epilog="Exit status: 0 for success, 1 for an error or a fault found, 2 for wrong usage.",
     )
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
-    commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
+    commands = parser.add_subparsers(
+        title="commands", required=True, metavar="COMMAND", parser_class=_Command
+    )
 
     def command(run: Callable[[Any], int], summary: str, example: str) -> Callable[..., Any]:
         name = run.__name__.strip("_")
@@ -191,6 +220,10 @@ def _parser() -> argparse.ArgumentParser:
         add("--arg", type=_assignment, help="an argument, where NAME is a function", **assignments)
 
     assignments = {"action": "append", "default": [], "metavar": "KEY=VALUE"}
+    kernel = {
+        "metavar": "FILE.py:NAME",
+        "help": "a T.prim_func, a kernel, or a function that gives one",
+    }
 
     add = command(_instructions, "list the MFMA instructions", "16x16 --arch gfx942 --dtype fp8")
     add_filters(add, "all")
@@ -229,11 +262,7 @@ def _parser() -> argparse.ArgumentParser:
         "estimate a kernel's time, and say what to change next",
         "gemm.py:matmul --arg M=4096 -o gemm.html",
     )
-    add(
-        "kernel",
-        metavar="FILE.py:NAME",
-        help="a T.prim_func, a kernel, or a function that gives one",
-    )
+    add("kernel", **kernel)
     add(
         "-o",
         "--output",
@@ -260,6 +289,12 @@ def _parser() -> argparse.ArgumentParser:
         metavar="X,Y,Z",
         help="the one to count (default: a typical one)",
     )
+    add_loading(add)
+
+    add = command(_stages, "print what the compiler makes of a kernel", "gemm.py:matmul plan")
+    add("kernel", **kernel)
+    listed = f"{', '.join(_STAGES)} (default: {', '.join(_STAGES[1:4])})"
+    add("stages", nargs="*", type=_stage, metavar="STAGE", help=listed)
     add_loading(add)
 
     add = command(
