@@ -115,7 +115,7 @@ def test_an_occupancy_bounds_only_its_own_kernel_with_or_without_lds():
         *((seed, {"schedule": "alternating"}) for seed in (5, 21, 39)),
         *((seed, {"schedule": "interleaved"}) for seed in (26, 41)),
         *((seed, {"schedule": "compiler"}) for seed in (14, 37)),
-        *((seed, {"occupancy": 2}) for seed in (5, 23)),
+        *((seed, {"occupancy": 2}) for seed in (5, 26)),
     ],
     ids=str,
 )

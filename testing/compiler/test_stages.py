@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import tilelang
@@ -11,6 +12,7 @@ from tvm import tirx
 from tvm.ir import structural_equal
 from tvm.target import Target
 
+import examples.gemm
 from tilelang_mfma.device import helpers, ir
 from tilelang_mfma.emit.kernel import emit_kernel
 from tilelang_mfma.plan.budget import Concession
@@ -45,6 +47,13 @@ def test_a_kernel_goes_through_every_stage_in_order(gemm):
 @pytest.mark.parametrize("stage", STAGES)
 def test_each_stage_of_the_plain_gemm_fits_a_screen(gemm, stage):
     assert 5 < len(STAGES[stage].text(gemm[stage]).splitlines()) <= 30
+
+
+def test_the_manual_shows_what_the_stages_print():
+    manual = (Path(__file__).parents[2] / "docs/architecture.md").read_text("utf-8")
+    found = stages_of(examples.gemm.matmul(4096, 4096, 4096))
+    for stage in ("program", "plan", "schedule", "thread"):
+        assert f"```text\n{STAGES[stage].text(found[stage])}\n```" in manual
 
 
 def with_nodes(value, kind, change):

@@ -64,7 +64,7 @@ class Budget:
             return budget
         budget, most = replace(budget, occupancy=int(occupancy)), budget.workgroups(0, 0)
         if int(occupancy) > most:
-            raise budget._refusal(f"a compute unit has wave slots for {most}", "use fewer threads")
+            raise budget._refusal(f"a compute unit has wave slots for {most}", "ask for fewer")
         if kernel.dynamic_tiles:
             raise budget._refusal("a tile's size is not known", "give each tile a constant shape")
         if budget.threads < WAVE:
@@ -117,19 +117,19 @@ class Budget:
         needs = f"the kernel needs {used} bytes of LDS ({used / 1024:g} KiB)"
         cure, most = "use smaller tiles, or keep an operand in a fragment", self.lds_bytes
         if self.occupancy:
-            raise self._refusal(f"{needs}, and each may have {most}", cure)
+            raise self._refusal(f"{needs}, and each may have {most}", f"ask for fewer, {cure}")
         raise ValueError(f"{needs}, but {self.arch.name} has {most} ({most // 1024} KiB): {cure}")
 
     def check_registers(self, needed: int) -> None:
         """Refuses an occupancy that leaves too few. Without one, the kernel may spill instead."""
         if self.occupancy and needed > self.registers:
             reason = f"a lane needs about {needed} registers, and may have {self.registers}"
-            raise self._refusal(reason, "use smaller tiles")
+            raise self._refusal(reason, "ask for fewer, or use smaller tiles")
 
     def _refusal(self, reason: str, cure: str) -> ValueError:
         return ValueError(
             f"an occupancy of {self.occupancy} workgroups of {self.threads} threads cannot be had "
-            f"on {self.arch.name}, because {reason}: ask for fewer workgroups, or {cure}"
+            f"on {self.arch.name}, because {reason}: {cure}"
         )
 
 
