@@ -28,13 +28,13 @@ def test_result_and_gradients(chip, m, n, k, dtype):
         assert_near(ours, right)
 
 
-@on(*CHIPS)
 def listed(chip, bytes_each, m, n, split_k):
     """The tile with these sides that a large weight is offered."""
     tiles_of_weight = tiles._Weight(ARCHS[chip], 8192, 8192, bytes_each).tiles()
     return next(t for t in tiles_of_weight if (t.m, t.n, t.split_k) == (m, n, split_k))
 
 
+@on(*CHIPS)
 @pytest.mark.parametrize("tile", [(256, 256, 1), (80, 160, 4), (12, 24, 1), (4, 8, 2)])
 def test_tiles_that_only_larger_shapes_get(chip, tile, monkeypatch):
     (x, _), (w, _), (bias, _) = dense((tile[0] + 3, 1400)), dense((tile[1] + 6, 1400)), dense((1,))

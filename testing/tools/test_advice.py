@@ -221,14 +221,12 @@ def looped(stages=2, guard=False, leave=False, counter=False, in_place=False, an
             if annotate is not None:
                 T.annotate_layout(annotate(a, c))
             T.clear(c)
-            iterations = 16 - Skipped[0]
+            count = 16 - Skipped[0]
             column = T.alloc_var("int32", init=0)
-            for k in T.Pipelined(
-                16 if guard or leave else iterations, num_stages=stages
-            ):  # Main loop.
-                if leave and k >= iterations:
+            for k in T.Pipelined(16 if guard or leave else count, num_stages=stages):  # Main loop.
+                if leave and k >= count:
                     T.loop_break()
-                if not guard or k < iterations:
+                if not guard or k < count:
                     T.copy(A[block * 64, column if counter else k * 64], a)
                 T.copy(B[0, k * 64], b)
                 if counter:

@@ -116,10 +116,8 @@ def _visible(
 def _walk(visit: Any, visible: _Visible, blocks: Blocks) -> None:
     """Calls `visit(first row, masked)` for each of the other side's blocks that it sees."""
     size, length = blocks.other, visible.other_length
-    nearest, farthest = (
-        unsimplified(visible.row + visible.low),
-        unsimplified(visible.row + visible.high),
-    )
+    nearest = unsimplified(visible.row + visible.low)
+    farthest = unsimplified(visible.row + visible.high)
     first = unsimplified(T.max(nearest, 0) // size)
     last = unsimplified(T.ceildiv(T.min(farthest + blocks.own, length), size))
     inner = unsimplified(T.ceildiv(nearest + blocks.own - 1, size))

@@ -2,7 +2,7 @@
 
 The query heads that share a key head are the rows of a tile. Several workgroups may share a
 sequence, as in flash decoding. A second launch then weighs their results by their row maxima,
-`Tops`, and their row accumulator, `Totals`.
+`Tops`, and their row sums, `Totals`.
 """
 
 from dataclasses import dataclass
