@@ -1,7 +1,7 @@
 """The four dataflows: A and B may each be in shared memory (S) or in registers (R).
 
-Only the allocation differs. Shared memory suits an operand that several waves need, and registers
-one that a single wave does, so the policy gives each wave its own rows of an operand in registers.
+Only the allocation differs. Shared memory (LDS) suits an operand that several waves read. Registers
+suit one that a single wave reads, so the policy gives each wave its own rows of such an operand.
 """
 
 import tilelang

@@ -1,8 +1,8 @@
 """The GEMM of token-by-token decoding: C = A @ W.T, where A has 1 to 16 rows.
 
-The tile has exactly M rows, however many the instruction has: the compiler pads and masks it.
-Reading W is the whole cost, and no wave needs another's rows of it, so it skips shared memory. A
-trip is much shorter than a load takes, so several tiles are kept in flight.
+The tile has exactly M rows, however many the MFMA has: the compiler pads and masks it. The kernel
+is memory-bound on W, and no wave needs another's rows of W, so it skips shared memory. An iteration
+is much shorter than a load's latency, so `num_stages=4` prefetches several tiles.
 """
 
 import tilelang

@@ -1,7 +1,10 @@
 """Flash attention, forward: causal or not, with grouped queries and sequences of any length.
 
-The sequences of a batch lie end to end: sequence b is rows `starts[b]` to `starts[b + 1]` of Q,
-K, V and Out. Each key head serves `heads // kv_heads` query heads.
+A workgroup takes `block_M` queries of one head, and loops over blocks of `block_N` keys with an
+online softmax, so the scores never leave the registers.
+
+The batch is packed (varlen): sequence b is rows `starts[b]` to `starts[b + 1]` of Q, K, V and Out,
+which are [tokens, heads, head_dim]. Each KV head serves `heads // kv_heads` query heads (GQA).
 """
 
 import itertools
@@ -17,7 +20,7 @@ import tilelang_mfma
 def flash_attention(
     heads,
     kv_heads,
-    dim,
+    head_dim,
     causal=True,
     dtype="float16",
     block_M=128,
@@ -28,87 +31,89 @@ def flash_attention(
     if heads % kv_heads:
         raise ValueError(f"heads={heads} must be a multiple of kv_heads={kv_heads}")
     tokens, bounds = T.dynamic("tokens"), T.dynamic("bounds")
-    scale = math.log2(math.e) / math.sqrt(dim)
+    scale = math.log2(math.e) / math.sqrt(head_dim)
 
     @T.macro
-    def attend(q, K, V, out, top, total, kv_head, start, length, row, step, masked):
-        """Takes in one block of keys, keeping each row's top score and its total so far."""
-        k = T.alloc_shared((block_N, dim), dtype)
-        v = T.alloc_shared((block_N, dim), dtype)
+    def attend(q, K, V, acc, row_max, row_sum, kv_head, start, length, row, block, masked):
+        """Adds one block of keys to the accumulator, and updates each row's maximum and sum."""
+        k = T.alloc_shared((block_N, head_dim), dtype)
+        v = T.alloc_shared((block_N, head_dim), dtype)
         s = T.alloc_fragment((block_M, block_N), "float32")
         p = T.alloc_fragment((block_M, block_N), dtype)
-        factor = T.alloc_fragment((block_M,), "float32")
-        decay = T.alloc_fragment((block_M,), "float32")
-        added = T.alloc_fragment((block_M,), "float32")
-        key = step * block_N
+        row_scale = T.alloc_fragment((block_M,), "float32")
+        rescale = T.alloc_fragment((block_M,), "float32")
+        block_sum = T.alloc_fragment((block_M,), "float32")
+        key = block * block_N
 
         T.copy(K[start + key : start + key + block_N, kv_head, :], k)
         if masked:  # A weight of 0 would not hide a NaN in the next sequence.
-            for j, d in T.Parallel(block_N, dim):
+            for j, d in T.Parallel(block_N, head_dim):
                 v[j, d] = T.if_then_else(key + j < length, V[start + key + j, kv_head, d], 0)
         else:
             T.copy(V[start + key : start + key + block_N, kv_head, :], v)
         T.gemm(q, k, s, transpose_B=True, clear_accum=True, policy=T.GemmWarpPolicy.FullRow)
         if masked:
             for i, j in T.Parallel(block_M, block_N):
-                seen = key + j <= row + i if causal else key + j < length
-                s[i, j] = T.if_then_else(seen, s[i, j], -T.infinity("float32"))
-        T.copy(top, decay)
-        T.reduce_max(s, top, dim=1, clear=False)
+                visible = key + j <= row + i if causal else key + j < length
+                s[i, j] = T.if_then_else(visible, s[i, j], -T.infinity("float32"))
+        # Online softmax: what was accumulated under the old maximum is rescaled to the new one.
+        T.copy(row_max, rescale)
+        T.reduce_max(s, row_max, dim=1, clear=False)
         for i in T.Parallel(block_M):
-            # A weight's exponent is a fused multiply-add. It keeps the rounding error of
-            # `top * scale`, which would overflow the weight if the top were huge. Such a top
-            # outweighs every lower score anyway, so its row takes a factor that has no error.
-            factor[i] = T.if_then_else(T.abs(top[i]) < 2**27 / scale, scale, 1)
-            decay[i] = T.exp2((decay[i] - top[i]) * factor[i])
+            # The exponent below is one FMA, so the rounding error of `row_max * scale` stays in
+            # it, and a huge maximum would overflow exp2. Such a maximum outweighs every lower
+            # score anyway, so its row is scaled by 1, which is exact.
+            row_scale[i] = T.if_then_else(T.abs(row_max[i]) < 2**27 / scale, scale, 1)
+            rescale[i] = T.exp2((rescale[i] - row_max[i]) * row_scale[i])
         for i, j in T.Parallel(block_M, block_N):
-            s[i, j] = T.exp2(s[i, j] * factor[i] - top[i] * factor[i])
-        T.reduce_sum(s, added, dim=1)
+            s[i, j] = T.exp2(s[i, j] * row_scale[i] - row_max[i] * row_scale[i])
+        T.reduce_sum(s, block_sum, dim=1)
         for i in T.Parallel(block_M):
-            total[i] = total[i] * decay[i] + added[i]
-        for i, d in T.Parallel(block_M, dim):
-            out[i, d] *= decay[i]
+            row_sum[i] = row_sum[i] * rescale[i] + block_sum[i]
+        for i, d in T.Parallel(block_M, head_dim):
+            acc[i, d] *= rescale[i]
         T.copy(s, p)
-        T.gemm(p, v, out, policy=T.GemmWarpPolicy.FullRow)
+        T.gemm(p, v, acc, policy=T.GemmWarpPolicy.FullRow)
 
     @T.prim_func
     def flash_attention(
-        Q: T.Tensor((tokens, heads, dim), dtype),
-        K: T.Tensor((tokens, kv_heads, dim), dtype),
-        V: T.Tensor((tokens, kv_heads, dim), dtype),
+        Q: T.Tensor((tokens, heads, head_dim), dtype),
+        K: T.Tensor((tokens, kv_heads, head_dim), dtype),
+        V: T.Tensor((tokens, kv_heads, head_dim), dtype),
         Starts: T.Tensor((bounds,), "int32"),
-        longest: T.int32,
-        Out: T.Tensor((tokens, heads, dim), dtype),
+        longest: T.int32,  # The longest sequence's length.
+        Out: T.Tensor((tokens, heads, head_dim), dtype),
     ):
         with T.Kernel(T.ceildiv(longest, block_M), heads, bounds - 1, threads=threads) as (
             bx,
             h,
             b,
         ):
-            q = T.alloc_fragment((block_M, dim), dtype)
-            out = T.alloc_fragment((block_M, dim), "float32")
-            top = T.alloc_fragment((block_M,), "float32")
-            total = T.alloc_fragment((block_M,), "float32")
+            q = T.alloc_fragment((block_M, head_dim), dtype)
+            acc = T.alloc_fragment((block_M, head_dim), "float32")
+            row_max = T.alloc_fragment((block_M,), "float32")
+            row_sum = T.alloc_fragment((block_M,), "float32")
             start, row = Starts[b], bx * block_M
             length = Starts[b + 1] - start
             T.assume(start >= 0)
-            state = (q, K, V, out, top, total, h // (heads // kv_heads), start, length, row)
+            state = (q, K, V, acc, row_max, row_sum, h // (heads // kv_heads), start, length, row)
 
             if row < length:
                 T.copy(Q[start + row : start + row + block_M, h, :], q)
-                T.clear(out)
-                T.clear(total)
-                T.fill(top, -T.infinity("float32"))
-                # Only the last few blocks of keys need a mask.
-                whole = (row if causal else length) // block_N
-                steps = T.ceildiv(T.min(row + block_M, length) if causal else length, block_N)
-                for step in T.Pipelined(whole, num_stages=num_stages):
-                    attend(*state, step, False)
-                for step in T.serial(whole, steps):
-                    attend(*state, step, True)
-                for i, d in T.Parallel(block_M, dim):
+                T.clear(acc)
+                T.clear(row_sum)
+                T.fill(row_max, -T.infinity("float32"))
+                # Only the last few blocks of keys need a mask. The others are software pipelined.
+                unmasked_blocks = (row if causal else length) // block_N
+                blocks = T.ceildiv(T.min(row + block_M, length) if causal else length, block_N)
+                for block in T.Pipelined(unmasked_blocks, num_stages=num_stages):
+                    attend(*state, block, False)
+                for block in T.serial(unmasked_blocks, blocks):
+                    attend(*state, block, True)
+                # Epilogue: divide by the softmax's denominator, and store.
+                for i, d in T.Parallel(block_M, head_dim):
                     if row + i < length:
-                        Out[start + row + i, h, d] = out[i, d] / total[i]
+                        Out[start + row + i, h, d] = acc[i, d] / row_sum[i]
 
     return flash_attention
 
@@ -126,19 +131,19 @@ def main(
     lengths=(200, 1, 77),
     heads=4,
     kv_heads=2,
-    dim=64,
+    head_dim=64,
     causal=True,
     dtype="float16",
     target="auto",
     **tile,
 ):
     tilelang_mfma.enable()
-    func = flash_attention(heads, kv_heads, dim, causal, dtype, **tile)
+    func = flash_attention(heads, kv_heads, head_dim, causal, dtype, **tile)
     kernel = tilelang.compile(func, out_idx=[5], target=target)
     starts = [0, *itertools.accumulate(lengths)]
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         q, k, v = (
-            torch.randn(starts[-1], count, dim, dtype=getattr(torch, dtype))
+            torch.randn(starts[-1], count, head_dim, dtype=getattr(torch, dtype))
             for count in (heads, kv_heads, kv_heads)
         )
         out = kernel(q, k, v, torch.tensor(starts, dtype=torch.int32), max(lengths))

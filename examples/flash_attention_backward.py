@@ -1,8 +1,8 @@
-"""Flash attention, backward: the gradients of Q, K and V, all [batch, heads, length, dim].
+"""Flash attention, backward: the gradients of Q, K and V, all [batch, heads, length, head_dim].
 
-A workgroup owns one block of keys and walks over the queries, with five GEMMs a step. It computes
-the scores transposed, keys by queries, so that they feed dV and dK from registers. dQ is summed
-across workgroups, so it is float32 and must start at zero.
+A workgroup takes one block of keys and loops over the queries, with five GEMMs an iteration. It
+recomputes the scores transposed, keys by queries, so that they feed dV and dK from registers. dQ is
+accumulated across workgroups with atomics, so it is float32 and must start at zero.
 """
 
 import math
@@ -14,9 +14,9 @@ import torch
 import tilelang_mfma
 
 
-def attention_backward(heads, dim, causal=True, dtype="float16", block_M=32, block_N=64):
+def attention_backward(heads, head_dim, causal=True, dtype="float16", block_M=32, block_N=64):
     batch, length = T.dynamic("batch"), T.dynamic("length")
-    shape, scale = (batch, heads, length, dim), 1 / math.sqrt(dim)
+    shape, scale = (batch, heads, length, head_dim), 1 / math.sqrt(head_dim)
     by_keys = T.GemmWarpPolicy.FullRow
 
     @T.prim_func
@@ -25,17 +25,17 @@ def attention_backward(heads, dim, causal=True, dtype="float16", block_M=32, blo
         K: T.Tensor(shape, dtype),
         V: T.Tensor(shape, dtype),
         dOut: T.Tensor(shape, dtype),
-        Lse: T.Tensor(shape[:3], "float32"),  # Each query's log of the sum of exp(score).
+        Lse: T.Tensor(shape[:3], "float32"),  # Each query's log-sum-exp of its scores.
         Delta: T.Tensor(shape[:3], "float32"),  # Each query's Out · dOut.
         dQ: T.Tensor(shape, "float32"),
         dK: T.Tensor(shape, dtype),
         dV: T.Tensor(shape, dtype),
     ):
         with T.Kernel(T.ceildiv(length, block_N), heads, batch, threads=256) as (bx, h, b):
-            q = T.alloc_shared((block_M, dim), dtype)
-            dout = T.alloc_shared((block_M, dim), dtype)
-            k = T.alloc_shared((block_N, dim), dtype)
-            v = T.alloc_fragment((block_N, dim), dtype)
+            q = T.alloc_shared((block_M, head_dim), dtype)
+            dout = T.alloc_shared((block_M, head_dim), dtype)
+            k = T.alloc_shared((block_N, head_dim), dtype)
+            v = T.alloc_fragment((block_N, head_dim), dtype)
             lse = T.alloc_fragment((block_M,), "float32")
             delta = T.alloc_fragment((block_M,), "float32")
             s = T.alloc_fragment((block_N, block_M), "float32")
@@ -43,9 +43,9 @@ def attention_backward(heads, dim, causal=True, dtype="float16", block_M=32, blo
             p = T.alloc_fragment((block_N, block_M), dtype)
             ds = T.alloc_fragment((block_N, block_M), dtype)
             ds_shared = T.alloc_shared((block_N, block_M), dtype)
-            dq = T.alloc_fragment((block_M, dim), "float32")
-            dk = T.alloc_fragment((block_N, dim), "float32")
-            dv = T.alloc_fragment((block_N, dim), "float32")
+            dq = T.alloc_fragment((block_M, head_dim), "float32")
+            dk = T.alloc_fragment((block_N, head_dim), "float32")
+            dv = T.alloc_fragment((block_N, head_dim), "float32")
             key = bx * block_N
 
             T.copy(K[b, h, key, 0], k)
@@ -53,8 +53,8 @@ def attention_backward(heads, dim, causal=True, dtype="float16", block_M=32, blo
             T.clear(dk)
             T.clear(dv)
             first = key // block_M if causal else 0
-            for step in T.Pipelined(first, T.ceildiv(length, block_M), num_stages=2):
-                row = step * block_M
+            for block in T.Pipelined(first, T.ceildiv(length, block_M), num_stages=2):
+                row = block * block_M
                 T.copy(Q[b, h, row, 0], q)
                 T.copy(dOut[b, h, row, 0], dout)
                 T.copy(Lse[b, h, row], lse)
@@ -62,15 +62,15 @@ def attention_backward(heads, dim, causal=True, dtype="float16", block_M=32, blo
                 T.gemm_v2(k, q, s, transpose_B=True, clear_accum=True, policy=by_keys)
                 T.gemm_v2(v, dout, dp, transpose_B=True, clear_accum=True, policy=by_keys)
                 for j, i in T.Parallel(block_N, block_M):
-                    seen = key + j <= row + i if causal else key + j < length
-                    power = s[j, i] * scale - lse[i]
-                    # Only rounding makes it positive, but with huge scores that would overflow.
-                    s[j, i] = T.if_then_else(seen, T.exp(T.if_then_else(power > 0, 0, power)), 0)
+                    visible = key + j <= row + i if causal else key + j < length
+                    log_p = s[j, i] * scale - lse[i]
+                    # Clamp at 0: with huge scores, rounding alone could overflow exp.
+                    s[j, i] = T.if_then_else(visible, T.exp(T.if_then_else(log_p > 0, 0, log_p)), 0)
                     p[j, i] = s[j, i]
                     ds[j, i] = s[j, i] * (dp[j, i] - delta[i]) * scale
                 T.gemm_v2(p, dout, dv, policy=by_keys)
                 T.gemm_v2(ds, q, dk, policy=by_keys)
-                T.copy(ds, ds_shared)  # dQ sums over the keys, which the waves have shared out.
+                T.copy(ds, ds_shared)  # dQ reduces over the keys, which are split among the waves.
                 T.gemm_v2(ds_shared, k, dq, transpose_A=True, clear_accum=True)
                 T.atomic_add(dQ[b, h, row, 0], dq)
             T.copy(dk, dK[b, h, key, 0])
@@ -80,19 +80,21 @@ def attention_backward(heads, dim, causal=True, dtype="float16", block_M=32, blo
 
 
 def forward(q, k, v, causal):
-    """The output and `Lse`, which a forward kernel would save."""
+    """Returns the output and `Lse`, which a forward kernel would save."""
     scores = q @ k.mT / math.sqrt(q.shape[-1])
     if causal:
         scores = scores + torch.full_like(scores, -math.inf).triu(1)
     return scores.softmax(-1) @ v, scores.logsumexp(-1)
 
 
-def main(batch=1, heads=2, length=200, dim=64, causal=True, dtype="float16", target="auto", **tile):
+def main(
+    batch=1, heads=2, length=200, head_dim=64, causal=True, dtype="float16", target="auto", **tile
+):
     tilelang_mfma.enable()
-    func = attention_backward(heads, dim, causal, dtype, **tile)
+    func = attention_backward(heads, head_dim, causal, dtype, **tile)
     kernel = tilelang.compile(func, out_idx=[7, 8], target=target)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
-        q, k, v, dout = torch.randn(4, batch, heads, length, dim, dtype=getattr(torch, dtype))
+        q, k, v, dout = torch.randn(4, batch, heads, length, head_dim, dtype=getattr(torch, dtype))
         dq = torch.zeros(q.shape)
     inputs = [x.float().requires_grad_() for x in (q, k, v)]
     out, lse = forward(*inputs, causal)

@@ -1,7 +1,7 @@
 """An fp8 GEMM, C = A @ B.T, with float32 scales for each 1×128 of A and each 128×128 of B.
 
 Each block of K is multiplied unscaled, then scaled into a second accumulator. "float8_e4m3" is the
-chip's own kind: `torch.float8_e4m3fnuz` on gfx942, and `torch.float8_e4m3fn` on gfx950.
+native encoding: `torch.float8_e4m3fnuz` on gfx942, and `torch.float8_e4m3fn` on gfx950.
 """
 
 import tilelang
@@ -26,7 +26,7 @@ def fp8_block_scales(M, N, K, dtype="float8_e4m3", block_M=128):
             a = T.alloc_shared((block_M, BLOCK), dtype)
             b = T.alloc_shared((BLOCK, BLOCK), dtype)
             scale = T.alloc_fragment((block_M,), "float32")
-            part = T.alloc_fragment((block_M, BLOCK), "float32")
+            unscaled = T.alloc_fragment((block_M, BLOCK), "float32")
             c = T.alloc_fragment((block_M, BLOCK), "float32")
 
             T.clear(c)
@@ -34,9 +34,9 @@ def fp8_block_scales(M, N, K, dtype="float8_e4m3", block_M=128):
                 T.copy(ScaleA[k, by * block_M], scale)
                 T.copy(A[by * block_M, k * BLOCK], a)
                 T.copy(B[bx * BLOCK, k * BLOCK], b)
-                T.gemm_v2(a, b, part, transpose_B=True, clear_accum=True)
+                T.gemm_v2(a, b, unscaled, transpose_B=True, clear_accum=True)
                 for i, j in T.Parallel(block_M, BLOCK):
-                    c[i, j] += part[i, j] * (scale[i] * ScaleB[k, bx])
+                    c[i, j] += unscaled[i, j] * (scale[i] * ScaleB[k, bx])
             T.copy(c, C[by * block_M, bx * BLOCK])
 
     return fp8_block_scales

@@ -1,4 +1,4 @@
-"""A pipelined GEMM: C = A @ B.T in float16, accumulated in float32.
+"""A software-pipelined GEMM: C = A @ B.T in float16, accumulated in float32.
 
 It runs on the local AMD GPU or, where there is none, on the simulator.
 """
@@ -20,14 +20,15 @@ def matmul(M, N, K, block_M=128, block_N=128, block_K=64, num_stages=2, threads=
         with T.Kernel(T.ceildiv(N, block_N), T.ceildiv(M, block_M), threads=threads) as (bx, by):
             a = T.alloc_shared((block_M, block_K), "float16")
             b = T.alloc_shared((block_N, block_K), "float16")
-            c = T.alloc_fragment((block_M, block_N), "float32")
+            c = T.alloc_fragment((block_M, block_N), "float32")  # The accumulator, in registers.
 
             T.clear(c)
+            # Software pipelining: the next tiles of A and B load while these are multiplied.
             for k in T.Pipelined(T.ceildiv(K, block_K), num_stages=num_stages):
                 T.copy(A[by * block_M, k * block_K], a)
                 T.copy(B[bx * block_N, k * block_K], b)
                 T.gemm_v2(a, b, c, transpose_B=True)
-            T.copy(c, C[by * block_M, bx * block_N])
+            T.copy(c, C[by * block_M, bx * block_N])  # Epilogue: round to float16, and store.
 
     return matmul
 

@@ -1,4 +1,4 @@
-"""The grouped GEMM of a mixture of experts: Y[t, c] = X[t] @ W[choices[t, c]].T
+"""The grouped GEMM of a mixture of experts (MoE): Y[t, c] = X[t] @ W[choices[t, c]].T
 
 Each token t has chosen `top_k` experts. `route` sorts those choices by expert into tiles of
 `block_M`, and each workgroup gathers a tile's tokens and multiplies them by its expert's weights.
@@ -34,6 +34,7 @@ def grouped_gemm(experts, top_k, N, K, dtype="bfloat16", block_M=64, block_N=128
                     x[i, j] = X[Slots[tile, i] // top_k, k * block_K + j]
                 T.copy(W[expert, bx * block_N, k * block_K], w)
                 T.gemm_v2(x, w, y, transpose_B=True)
+            # Epilogue: scatter each row of the accumulator to its token.
             for i, j in T.Parallel(block_M, block_N):
                 slot = Slots[tile, i]
                 if slot >= 0:
@@ -43,7 +44,7 @@ def grouped_gemm(experts, top_k, N, K, dtype="bfloat16", block_M=64, block_N=128
 
 
 def route(choices, block_M=64):
-    """The kernel's `Experts` and `Slots`. An expert that no token chose gets no tile."""
+    """Builds the kernel's `Experts` and `Slots`. An expert that no token chose gets no tile."""
     chosen, order = choices.flatten().sort(stable=True)
     experts, counts = chosen.unique_consecutive(return_counts=True)
     tiles = -(-counts // block_M)

@@ -1,11 +1,11 @@
-"""The chunked K·Kᵀ step of gated linear attention, tuned over its block of K.
+"""The chunked K·Kᵀ step of gated linear attention, autotuned over its block of K.
 
 For `k` of [B, T, H, K], and `beta` and `g` of [B, T, HV], each chunk of BT rows gives
 
     A[i, j] = beta[i] * (k[i] · k[j]) * exp(g[i] - g[j])   where i > j, and 0 elsewhere
 
 as [B, T, HV, BT] in float32. `g` is optional, and already summed within its chunk. With
-`cu_seqlens`, the sequences lie end to end along T, and each starts a new chunk.
+`cu_seqlens`, the sequences are packed along T (varlen), and each starts a new chunk.
 
 `ops.chunk_kkt` runs the same kernel, untuned. Its module is private, so copy it to build on it.
 """
@@ -27,13 +27,13 @@ def kkt(H, HV, K, BT=64, varlen=False, gated=True, dtype="bfloat16", BK=64, num_
 
 
 def tuner(target="auto"):
-    """B and T are dynamic, so a kernel is tuned once for its H, HV, K, BT and `varlen`."""
+    """Returns the autotuned `kkt`, which tunes once for each H, HV, K, BT and `varlen`."""
     named = tilelang_mfma.named_by("BK")(tilelang.jit(kkt, out_idx=[4], target=target))
     return tilelang.autotune(configs=[{"BK": size} for size in (32, 64, 128)])(named)
 
 
 def spans_of(cu_seqlens, BT):
-    """Each chunk's first row, and the row after its last."""
+    """Returns each chunk's first row, and the row after its last."""
     sequences = itertools.pairwise(cu_seqlens)
     return [(row, min(row + BT, end)) for first, end in sequences for row in range(first, end, BT)]
 

@@ -3,9 +3,9 @@
 It continues a prompt, and compares each step's logits with float32's. On the simulator the default
 model takes some minutes. It needs `pip install transformers`.
 
-`ops.attention` takes no mask. So each layer reads the model's, which waits for the GPU, and cuts
-it into calls: padding, packed rows, windows and static caches all work so. What cannot be
-expressed, such as a softcap or a bias, raises `ValueError`.
+`ops.attention` takes no mask. So each layer reads the model's mask, which synchronizes with the
+GPU, and splits it into calls. That covers padding, packed sequences, sliding windows and static KV
+caches. What cannot be expressed, such as a softcap or a bias, raises `ValueError`.
 """
 
 import copy
@@ -43,7 +43,7 @@ class Run:
 
 
 def runs_of(seen, window):
-    """Cuts the queries into runs. In a run each sees the same keys, or else one further key."""
+    """Splits the queries into runs, in which all see the same keys or each sees one more."""
     keys = torch.arange(seen.shape[1], device=seen.device)
     firsts = (seen.cumsum(1) == 0).sum(1)
     ends = firsts + seen.sum(1)
@@ -64,7 +64,7 @@ def runs_of(seen, window):
 
 
 def masked_attention(q, k, v, seen, attend):
-    """`seen` is (queries, keys), for the whole batch."""
+    """Attends under the (queries, keys) mask `seen`, which the whole batch shares."""
     if not (used := seen.any(0)).all():  # Padding, and the empty places of a static cache.
         k, v, seen = k[:, :, used], v[:, :, used], seen[:, used]
     window = max(int(seen.sum(1).max()), 1)
@@ -77,7 +77,7 @@ def masked_attention(q, k, v, seen, attend):
 
 
 def attention(module, q, k, v, attention_mask, scaling=None, dropout=0.0, s_aux=None, **others):
-    """As the model's eager attention, in which only the mask says what a query sees."""
+    """Replaces the model's eager attention, in which only the mask says what a query sees."""
     given = {name for name, value in others.items() if value is not None and value is not False}
     if unknown := sorted(given - NOT_FOR_ATTENTION) + ["dropout"] * bool(dropout):
         raise ValueError(f"ops.attention cannot apply the model's {', '.join(unknown)}: {WAY_OUT}")
@@ -86,7 +86,7 @@ def attention(module, q, k, v, attention_mask, scaling=None, dropout=0.0, s_aux=
         out, lse = ops.attention(*tensors, scale=scaling, enable_gqa=True, return_lse=True, **mask)
         if s_aux is None:
             return out
-        # A head's sink is one more score, whose value is zero.
+        # An attention sink is one more score, whose value is zero.
         return (out * torch.sigmoid(lse - s_aux[:, None])[..., None]).to(out.dtype)
 
     if attention_mask is None:
@@ -101,7 +101,7 @@ def attention(module, q, k, v, attention_mask, scaling=None, dropout=0.0, s_aux=
 
 
 def visible(mask):
-    """From a mask of (batch, 1, queries, keys), which is boolean or is added to the scores."""
+    """Converts a boolean or additive mask of (batch, 1, queries, keys) to a boolean one."""
     if mask.ndim != 4 or mask.shape[1] != 1:
         raise ValueError(f"the mask of {tuple(mask.shape)} is not one for all heads: {WAY_OUT}")
     if mask.dtype == torch.bool:
@@ -131,7 +131,7 @@ def on_our_operators(model):
 
 @torch.no_grad()
 def continuation(model, prompt, count, forced=None):
-    """The new tokens, and all logits. Each token is the likeliest, or else the `forced` one."""
+    """Decodes greedily, or else the `forced` tokens. Returns the new tokens and all logits."""
     step = model(prompt, use_cache=True)
     tokens, logits = [], [step.logits]
     for i in range(count):
@@ -142,7 +142,7 @@ def continuation(model, prompt, count, forced=None):
 
 
 def compare(exact, prompt, count=8):
-    """Our tokens, and how far our logits and torch's bfloat16 ones are from float32's."""
+    """Returns our tokens, and the errors against float32 of our logits and torch's bfloat16."""
     theirs = copy.deepcopy(exact)
     for parameter in theirs.parameters():  # As when it is loaded in bfloat16: buffers stay.
         parameter.data = parameter.data.bfloat16()

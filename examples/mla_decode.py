@@ -1,8 +1,10 @@
-"""Multi-head latent attention for one new token a sequence, on a paged KV cache.
+"""Multi-head latent attention (MLA) decode: one new token a sequence, on a paged KV cache.
 
 All heads share one cached row a token: `dim` latent numbers, which are both key and value, then
 `rope_dim` that are only key. Token t of sequence b is row `t % page_size` of page
 `Table[b, t // page_size]`. Every sequence has at least one token.
+
+A workgroup takes `block_H` heads of one sequence, and loops over its tokens with an online softmax.
 """
 
 import math
@@ -19,9 +21,9 @@ def mla_decode(
 ):
     batch, pages, longest = T.dynamic("batch"), T.dynamic("pages"), T.dynamic("longest")
     scale *= math.log2(math.e)
-    # A factor over 1 could overflow a score, so that part waits until the top is subtracted.
-    late = max(abs(scale), 1.0)
-    scale /= late
+    # A factor over 1 could overflow a score, so it is applied after subtracting the maximum.
+    late_scale = max(abs(scale), 1.0)
+    scale /= late_scale
 
     @T.prim_func
     def mla_decode(
@@ -36,41 +38,43 @@ def mla_decode(
             kv = T.alloc_shared((block_N, dim + rope_dim), dtype)
             s = T.alloc_fragment((block_H, block_N), "float32")
             p = T.alloc_shared((block_H, block_N), dtype)
-            out = T.alloc_fragment((block_H, dim), "float32")
-            top = T.alloc_fragment((block_H,), "float32")
-            total = T.alloc_fragment((block_H,), "float32")
-            decay = T.alloc_fragment((block_H,), "float32")
-            added = T.alloc_fragment((block_H,), "float32")
+            acc = T.alloc_fragment((block_H, dim), "float32")
+            row_max = T.alloc_fragment((block_H,), "float32")
+            row_sum = T.alloc_fragment((block_H,), "float32")
+            rescale = T.alloc_fragment((block_H,), "float32")
+            block_sum = T.alloc_fragment((block_H,), "float32")
             length = Lengths[b]
 
             T.copy(Q[b, bx * block_H, 0], q)
-            T.clear(out)
-            T.clear(total)
-            T.fill(top, -T.infinity("float32"))
-            for step in T.Pipelined(T.ceildiv(length, block_N), num_stages=2):
+            T.clear(acc)
+            T.clear(row_sum)
+            T.fill(row_max, -T.infinity("float32"))
+            for block in T.Pipelined(T.ceildiv(length, block_N), num_stages=2):
                 for j, d in T.Parallel(block_N, dim + rope_dim):
                     # Repeat the last token: what follows it in the cache may be NaN.
-                    t = T.min(step * block_N + j, length - 1)
+                    t = T.min(block * block_N + j, length - 1)
                     kv[j, d] = Cache[Table[b, t // page_size], t % page_size, d]
                 T.gemm_v2(q, kv, s, transpose_B=True, clear_accum=True)
                 for i, j in T.Parallel(block_H, block_N):
-                    seen = step * block_N + j < length
-                    s[i, j] = T.if_then_else(seen, s[i, j] * scale, -T.infinity("float32"))
-                T.copy(top, decay)
-                T.reduce_max(s, top, dim=1, clear=False)
+                    visible = block * block_N + j < length
+                    s[i, j] = T.if_then_else(visible, s[i, j] * scale, -T.infinity("float32"))
+                # Online softmax: what was accumulated is rescaled to the new maximum.
+                T.copy(row_max, rescale)
+                T.reduce_max(s, row_max, dim=1, clear=False)
                 for i, j in T.Parallel(block_H, block_N):
-                    s[i, j] = T.exp2((s[i, j] - top[i]) * late)
-                T.reduce_sum(s, added, dim=1)
+                    s[i, j] = T.exp2((s[i, j] - row_max[i]) * late_scale)
+                T.reduce_sum(s, block_sum, dim=1)
                 for i in T.Parallel(block_H):
-                    decay[i] = T.exp2((decay[i] - top[i]) * late)
-                    total[i] = total[i] * decay[i] + added[i]
+                    rescale[i] = T.exp2((rescale[i] - row_max[i]) * late_scale)
+                    row_sum[i] = row_sum[i] * rescale[i] + block_sum[i]
                 for i, d in T.Parallel(block_H, dim):
-                    out[i, d] *= decay[i]
+                    acc[i, d] *= rescale[i]
                 T.copy(s, p)
-                T.gemm_v2(p, kv[:, :dim], out, policy=T.GemmWarpPolicy.FullCol)
+                T.gemm_v2(p, kv[:, :dim], acc, policy=T.GemmWarpPolicy.FullCol)
+            # Epilogue: divide by the softmax's denominator, and store.
             for i, d in T.Parallel(block_H, dim):
-                out[i, d] /= total[i]
-            T.copy(out, Out[b, bx * block_H, 0])
+                acc[i, d] /= row_sum[i]
+            T.copy(acc, Out[b, bx * block_H, 0])
 
     return mla_decode
 

@@ -1,7 +1,7 @@
 """An MXFP4 GEMM: C = A @ B.T, where each byte holds two E2M1 numbers, the first in its low bits.
 
-Every 32 numbers along K share an E8M0 scale: a byte e that stands for 2 ** (e - 127). The
-instruction that applies them is gfx950's alone, so other chips are right but far slower.
+Every 32 numbers along K share an E8M0 scale: a byte e that stands for 2 ** (e - 127). Only
+gfx950 has the scaled MFMA that applies them, so other chips are correct but far slower.
 """
 
 import tilelang

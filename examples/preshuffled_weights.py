@@ -12,7 +12,7 @@ import tilelang_mfma
 
 
 def preshuffled(M, N, K, block_M=64, block_N=128, block_K=64):
-    down, across = block_N // 16, block_K // 8
+    rows, columns = block_N // 16, block_K // 8
 
     @T.prim_func
     def preshuffled(
@@ -27,7 +27,7 @@ def preshuffled(M, N, K, block_M=64, block_N=128, block_K=64):
             T.clear(c)
             for k in T.Pipelined(T.ceildiv(K, block_K), num_stages=2):
                 T.copy(A[by * block_M, k * block_K], a)
-                w = W[bx * down : (bx + 1) * down, k * across : (k + 1) * across, :, :]
+                w = W[bx * rows : (bx + 1) * rows, k * columns : (k + 1) * columns, :, :]
                 T.gemm_v2(a, w, c, policy=T.GemmWarpPolicy.FullCol, b_preshuffled=True)
             T.copy(c, C[by * block_M, bx * block_N])
 

@@ -1,7 +1,7 @@
-"""Split-K: C += A @ B.T, with K shared among workgroups that add their parts atomically.
+"""Split-K: C += A @ B.T, with K split among workgroups that add their results atomically.
 
-It fills the chip when M and N are small and K is long. The order of the additions varies, so the
-last bits of C may differ between runs on a GPU.
+It keeps every compute unit busy when M and N are small and K is long. The order of the additions
+varies, so the last bits of C may differ between runs on a GPU.
 """
 
 import tilelang
@@ -14,7 +14,7 @@ import tilelang_mfma
 @tilelang_mfma.named_by("splits")
 def split_k(M, N, K, splits=4, block_M=64, block_N=64, block_K=64):
     grid = (T.ceildiv(N, block_N), T.ceildiv(M, block_M), splits)
-    steps = T.ceildiv(K, splits * block_K)  # Reads past the end of K give zeros.
+    iterations = T.ceildiv(K, splits * block_K)  # Reads past the end of K give zeros.
 
     @T.prim_func
     def split_k(
@@ -22,17 +22,17 @@ def split_k(M, N, K, splits=4, block_M=64, block_N=64, block_K=64):
         B: T.Tensor((N, K), "float16"),
         C: T.Tensor((M, N), "float32"),
     ):
-        with T.Kernel(*grid, threads=256) as (bx, by, part):
+        with T.Kernel(*grid, threads=256) as (bx, by, split):
             a = T.alloc_shared((block_M, block_K), "float16")
             b = T.alloc_shared((block_N, block_K), "float16")
             c = T.alloc_fragment((block_M, block_N), "float32")
 
             T.clear(c)
-            for k in T.Pipelined(steps, num_stages=2):
-                T.copy(A[by * block_M, (part * steps + k) * block_K], a)
-                T.copy(B[bx * block_N, (part * steps + k) * block_K], b)
+            for k in T.Pipelined(iterations, num_stages=2):
+                T.copy(A[by * block_M, (split * iterations + k) * block_K], a)
+                T.copy(B[bx * block_N, (split * iterations + k) * block_K], b)
                 T.gemm_v2(a, b, c, transpose_B=True)
-            T.atomic_add(C[by * block_M, bx * block_N], c)
+            T.atomic_add(C[by * block_M, bx * block_N], c)  # Epilogue: add this split's result.
 
     return split_k
 

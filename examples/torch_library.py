@@ -1,6 +1,6 @@
 """A TileLang kernel as a PyTorch operator, under `torch.compile`.
 
-One compiled kernel serves any number of rows, and rows at any distance from each other.
+One compiled kernel serves any number of rows, and any row stride.
 """
 
 import tilelang
@@ -38,7 +38,7 @@ def linear_kernel(N, K, block_M=64, block_N=64, block_K=64):
 
 @torch.library.custom_op("mfma_example::linear", mutates_args=())
 def linear(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    """`x @ weight.T`. The kernel itself refuses a wrong dtype, shape or device."""
+    """Computes `x @ weight.T`. The kernel itself refuses a wrong dtype, shape or device."""
     if x.stride(-1) != 1:
         x = x.contiguous()
     return linear_kernel(*weight.shape)(x, weight.contiguous())

@@ -1,7 +1,7 @@
 """A GEMM with 4-bit weights and 16-bit activations: C = A @ ((W - zeros) * scales).T
 
 Each int32 of W holds eight weights along K, the first in its low bits. Every `group` weights along
-K share a zero point and a scale. The weights are unpacked in registers.
+K share a zero point and a scale. The weights are dequantized in registers.
 """
 
 import tilelang
@@ -24,7 +24,7 @@ def w4a16(
     threads=256,
 ):
     if group % block_K or K % group:
-        raise ValueError(f"block_K={block_K} must divide group={group}, and that K={K}")
+        raise ValueError(f"block_K={block_K} must divide group={group}, which must divide K={K}")
 
     @T.prim_func
     def w4a16(

@@ -18,7 +18,7 @@ def layouts(target="auto", warp_rows=2, k_steps=2, block_row_warps=2, block_col_
     )
     a = tvm.tirx.decl_buffer((emitter.micro_size_x, emitter.micro_size_k), "float16")
     instruction = emitter.make_mfma_load_layout(a, "A")
-    # A wave holds several instructions' worth, in more registers of the same lanes.
+    # A wave holds the operands of several MFMAs, in more registers of the same lanes.
     wave = instruction.repeat([warp_rows, k_steps], repeat_on_thread=False)
     # Waves along M hold other rows. Waves along N need the same rows, so each holds a replica.
     block = wave.repeat([block_row_warps, 1], repeat_on_thread=True).replicate(block_col_warps)
