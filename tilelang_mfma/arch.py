@@ -26,19 +26,19 @@ ALIGNMENT = 4
 LDS_LATENCY = 128
 """Cycles from issuing a read to using it, with the queue busy."""
 MEMORY_LATENCY = 1024
-"""The same for a load from global memory."""
+"""Cycles from issuing a load from global memory to using it."""
 BYTES_IN_FLIGHT = 32 * 1024
-"""The most that a compute unit can be waiting for."""
+"""The most bytes of outstanding loads that a compute unit can have."""
 ISSUE_CYCLES = 4
-"""A wave issues one instruction in this many, and a plain vector instruction takes as long."""
+"""Cycles between two instructions of a wave. A plain vector instruction takes as long."""
 
 
 @dataclass(frozen=True)
 class Pace:
-    """What the scheduler knows of a SIMD's vector unit. The cycle model keeps its own figures."""
+    """The costs on a SIMD's vector unit that the scheduler uses. The cycle model has its own."""
 
     mfma_hold: int = 4
-    """Cycles for which an MFMA keeps vector instructions out."""
+    """Cycles for which an MFMA blocks the issue of vector instructions."""
     transcendental: int = 16
     packs_beside_mfma: bool = True
     """Whether a packed float32 instruction can run during an MFMA."""
@@ -47,7 +47,7 @@ class Pace:
     narrowing: Mapping[str, float] = field(
         default_factory=lambda: {"float16": 1.5, "bfloat16": 5.5}, compare=False
     )
-    """Instructions for each float32 that is rounded to one of these."""
+    """Instructions that it takes to round one float32 to each of these types."""
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ def _runs(length: int, banks: int) -> LdsPhases:
 
 
 def _quads(*groups: tuple[int, ...], banks: int) -> LdsPhases:
-    """Groups given by the first lane of each of their quads; the upper half-wave repeats them."""
+    """Builds lane groups from the first lane of each quad. The upper half-wave repeats them."""
     return LdsPhases(
         tuple(
             tuple(half + quad + lane for quad in group for lane in range(4))
@@ -110,21 +110,21 @@ class Arch:
     """Whether some `op_sel` make packed float32 arithmetic wrong: see `toolchain/packed_f32.py`."""
 
     def waves_per_simd(self, vgprs: int, agprs: int = 0) -> int:
-        """How many waves with this many registers fit on one SIMD."""
+        """Returns the occupancy: how many waves with this many registers fit on one SIMD."""
         total = _round_up(_round_up(vgprs, 4) + agprs, _REGISTER_GRANULE)
         return min(MAX_WAVES_PER_SIMD, REGISTERS_PER_LANE // max(total, 1))
 
     def registers_per_lane(self, threads: int, workgroups: int = 1) -> int:
-        """The most that a lane may use, if so many workgroups are to fit on a compute unit."""
+        """Returns a lane's register limit, if this many workgroups share a compute unit."""
         waves = -(-workgroups * -(-threads // WAVE) // SIMDS_PER_CU)
         return REGISTERS_PER_LANE // waves // _REGISTER_GRANULE * _REGISTER_GRANULE
 
     def lds_per_workgroup(self, workgroups: int) -> int:
-        """The most bytes that each may use, if so many are to fit on a compute unit."""
+        """Returns a workgroup's limit of LDS bytes, if this many share a compute unit."""
         return self.lds_bytes // workgroups // self.lds_granule * self.lds_granule
 
     def workgroups_per_cu(self, threads: int, lds_bytes: int, vgprs: int, agprs: int = 0) -> int:
-        """How many workgroups of this size one compute unit holds at a time."""
+        """Returns the occupancy: how many such workgroups one compute unit holds at a time."""
         waves = -(-threads // WAVE)
         fit = self.waves_per_simd(vgprs, agprs) * SIMDS_PER_CU // waves
         if lds_bytes:
@@ -198,12 +198,12 @@ ARCHS: Mapping[str, Arch] = MappingProxyType({a.name: a for a in (GFX90A, GFX942
 
 
 def find_arch(mcpu: str) -> Arch | None:
-    """The chip that a name such as `gfx942:sramecc+:xnack-` means, or None if it is not ours."""
+    """Looks up a name such as `gfx942:sramecc+:xnack-`. Returns None for an unsupported chip."""
     return ARCHS.get(mcpu.partition(":")[0].strip().lower())
 
 
 def get_arch(mcpu: str | Arch) -> Arch:
-    """Like `find_arch`, but an unknown chip is an error."""
+    """Looks up a chip as `find_arch` does, but raises for an unsupported one."""
     arch = mcpu if isinstance(mcpu, Arch) else find_arch(str(mcpu))
     if arch is None:
         raise ValueError(f"{mcpu!r} is not a chip with MFMA support here: use {', '.join(ARCHS)}")

@@ -31,7 +31,7 @@ _owners: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def free_locks_of(instance: Any) -> None:
-    """Has each child free this object's locks too. Those of modules and classes need no call."""
+    """Has each forked child reset this object's locks. Modules and classes need no such call."""
     _owners.add(instance)
 
 
@@ -40,7 +40,10 @@ def install() -> None:
 
 
 def _before() -> None:
-    """Finishes these packages' imports, since a module that registers things cannot run twice."""
+    """Waits for other threads' imports of these packages, and then takes `NO_FORK`.
+
+    A module that registers things cannot run twice, so the child could not import it again.
+    """
     try:
         finished: set[str] = set()
         while names := {n for n in _imports_elsewhere() if _is_in(_AWAITED_IMPORTS, n)} - finished:
@@ -52,6 +55,7 @@ def _before() -> None:
 
 
 def _in_child() -> None:
+    """Drops the imports that other threads left unfinished, and resets the locks they held."""
     NO_FORK.release()
     for name in _imports_elsewhere():  # As if the import had failed.
         del _IMPORTING._module_locks[name]
@@ -65,7 +69,7 @@ def _in_child() -> None:
 
 
 def _imports_elsewhere() -> list[str]:
-    """The modules that other threads are importing."""
+    """Lists the modules that other threads are importing."""
     locks = (reference() for reference in _IMPORTING._module_locks.copy().values())
     return [lock.name for lock in locks if lock and lock.owner not in (None, threading.get_ident())]
 
@@ -75,7 +79,10 @@ def _is_in(packages: tuple[str | None, ...], module: str) -> bool:
 
 
 def _locks_in(owner: Any) -> Iterator[Any]:
-    """Before Python 3.12, a `cached_property` has one lock for all instances of its class."""
+    """Yields the locks among an object's attributes, its classes' and its cached properties'.
+
+    Before Python 3.12, a `cached_property` has one lock for all instances of its class.
+    """
     for value in list(getattr(owner, "__dict__", {}).values()):
         kind = type(value)
         if kind in (_LOCK, _RLOCK):

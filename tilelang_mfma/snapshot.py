@@ -44,7 +44,7 @@ _FILES = _read_package()
 
 @functools.cache
 def files(part: str = "") -> Mapping[str, bytes]:
-    """The contents of a folder of the package, by path within that folder."""
+    """Returns the contents of a folder of the package, by path within that folder."""
     prefix = os.path.join(_ROOT, part, "")
     inside = sorted(path for path in _FILES if path.startswith(prefix))
     return {path.removeprefix(prefix): _FILES[path].content for path in inside}
@@ -52,7 +52,7 @@ def files(part: str = "") -> Mapping[str, bytes]:
 
 @functools.cache
 def stamp(*parts: str, without: tuple[str, ...] = ()) -> str:
-    """A digest of the files whose paths start with one of `parts`, or of all, less `without`."""
+    """Hashes the files whose paths start with one of `parts` (or all), except `without`."""
     total = hashlib.sha256()
     for path, content in files().items():
         if path.startswith(parts or "") and not path.startswith(without):
@@ -82,11 +82,14 @@ class _Loader(SourceFileLoader):
         return _FILES[path].content if path in _FILES else super().get_data(path)
 
     def path_stats(self, path: str) -> Mapping[str, Any]:
-        """What cached bytecode must match."""
+        """Returns the snapshot's date and size, which cached bytecode must match."""
         return {"mtime": _FILES[path].mtime, "size": len(_FILES[path].content)}
 
     def exec_module(self, module: ModuleType) -> None:
-        """Also gives `inspect` the source. With no date, `linecache` never reads it again."""
+        """Runs the module, and gives `inspect` its source.
+
+        `linecache` never rereads an entry that has no date.
+        """
         source = self.get_source(self.name) or ""
         linecache.cache[self.path] = len(source), None, source.splitlines(True), self.path
         super().exec_module(module)
@@ -96,7 +99,7 @@ class _Loader(SourceFileLoader):
 
 
 class _Resource(PosixPath):
-    """What `importlib.resources.files` gives."""
+    """A path that reads from the snapshot, for `importlib.resources.files`."""
 
     def read_bytes(self) -> bytes:
         return _FILES[str(self)].content

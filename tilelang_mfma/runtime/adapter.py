@@ -34,7 +34,7 @@ _STORE = Store("kernels")
 
 
 def package_stamp() -> str:
-    """Changes with any of our loaded source that can change a lowered kernel."""
+    """Hashes all of our loaded source that can change a lowered kernel."""
     return snapshot.stamp(without=("sim/", "tools/"))
 
 
@@ -44,18 +44,21 @@ def device_flags(pass_configs: Mapping[str, Any] | None, extra: Any = None) -> l
 
 
 def build_options(kernel: Any) -> tuple[str, list[str]]:
-    """Its chip and its compiler's flags."""
+    """Returns a kernel's chip and compiler flags."""
     return target_get_mcpu(kernel.target), device_flags(kernel.pass_configs, kernel.compile_flags)
 
 
 def settings_of(kernel: Any) -> dict[str, Any]:
-    """The pass configuration under which it was lowered."""
+    """Returns the pass configuration under which a kernel was lowered."""
     _, flags = build_options(kernel)
     return {**kernel.pass_configs, PassConfigKey.TL_DEVICE_COMPILE_FLAGS.value: [shlex.join(flags)]}
 
 
 def params_of(kernel: Any) -> list[KernelParam]:
-    """TileLang makes outputs and the profiler's tensors from these, so they name the chip's fp8."""
+    """Returns a kernel's parameters, with fp8 as the chip's own encoding.
+
+    TileLang makes outputs and the profiler's tensors from these.
+    """
     signature = Signature(kernel.prim_func, (), target_get_mcpu(kernel.target))
     pairs = zip(signature.parameters, extrac_params(kernel.prim_func), strict=True)
     return [KernelParam(tvm.DataType(ours.dtype), theirs.shape) for ours, theirs in pairs]
@@ -92,7 +95,7 @@ class SimulatorAdapter(BaseKernelAdapter):
 
 
 class SimulatorCache:
-    """What `tilelang.compile` and `par_compile` expect of an execution backend's cache."""
+    """The simulator backend's kernel cache, as `tilelang.compile` and `par_compile` call it."""
 
     supports_disk_cache = True
 
@@ -167,7 +170,7 @@ CACHE = SimulatorCache()
 
 
 def executable_of(kernel: Any) -> Executable:
-    """The simulator's view of a compiled kernel. One built for a GPU is lowered again."""
+    """Returns a compiled kernel's `Executable`. A kernel built for a GPU is lowered again."""
     if not hasattr(kernel.adapter, "simulated"):
         context = kernel.backend_context
         if SIMULATOR not in context.module.execution_backends:

@@ -24,14 +24,17 @@ _PACKABLE = ("handle", "int32", "uint32", "int64", "float32", "float64")
 
 
 def only_reading(tensors: Iterable[Any], launch: Any) -> Any:
-    """Notes that the launch could as well be given copies of these tensors."""
+    """Marks tensors that the launch only reads, so that it may be given aligned copies."""
     for data in tensors:
         launch = tirx.AttrStmt(data, _ONLY_READ, 0, launch)
     return launch
 
 
 def name_tensors_apart(function: Any) -> None:
-    """The launcher finds a tensor's sizes by its name, and `x = A` in a macro renames `A`."""
+    """Gives each tensor parameter a distinct name.
+
+    The launcher finds a tensor's sizes by its name, and `x = A` in a macro renames `A`.
+    """
     uses = Counter(buffer.data.name for buffer in function.buffer_map.values())
     for handle, buffer in function.buffer_map.items():
         if uses[buffer.data.name] > 1:
@@ -52,7 +55,10 @@ def with_wide_floats(function: Any) -> Any:
 
 
 def fit_launcher(mod: Any) -> Any:
-    """For a module whose host and device code have been split."""
+    """Widens narrow scalars, skips empty grids, checks large ones and realigns inputs.
+
+    It takes a module whose host and device code have been split.
+    """
     kernels = {var.name_hint: f for var, f in mod.functions.items() if _LAUNCH in f.attrs}
 
     def launch(statement: Any) -> Any:
@@ -80,7 +86,10 @@ def fit_launcher(mod: Any) -> Any:
 
 
 def with_torch_workspaces(host: Any) -> Any:
-    """TVM's own pool calls `hipMalloc`, which graph capture forbids, and ignores streams."""
+    """Allocates the host code's global buffers through torch.
+
+    TVM's own pool calls `hipMalloc`, which graph capture forbids, and ignores streams.
+    """
 
     def allocate(statement: Any) -> Any:
         buffer = statement.buffer
@@ -95,7 +104,7 @@ def with_torch_workspaces(host: Any) -> Any:
 
 
 def _grid_checks(symbol: Any, sizes: Mapping[str, Any]) -> list[Any]:
-    """HIP's own refusal of a grid says only "invalid argument"."""
+    """Builds a check of the grid's size, as HIP's own error says only "invalid argument"."""
     one = tirx.const(1)
     grid = [sizes.get(f"blockIdx.{axis}", one).astype("int64") for axis in "xyz"]
     threads = sizes.get("threadIdx.x", one)
@@ -156,7 +165,7 @@ def _realigned(note: Any) -> Any:
 
 
 def _in_float32(host: Any) -> Any:
-    """The host's own work on narrow floats, which is then rounded only on entering a kernel."""
+    """Moves the host's narrow-float arithmetic to float32. Only a kernel's entry rounds it."""
     wide = {var: tirx.Var(var.name, "float32") for var in ir.defined(host) if _is_narrow_float(var)}
     changes: dict[type, Callable[[Any], Any]] = {
         tirx.Var: wide.get,

@@ -1,4 +1,4 @@
-"""The GPUs of this machine, and the way between their memory and the simulator's."""
+"""Finds this machine's GPUs, and copies tensors between them and the simulator."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _ASSUMED: ContextVar[tuple[str, ...] | None] = ContextVar("chips", default=None)
 
 
 def local_chips() -> tuple[str, ...]:
-    """The AMD GPUs that torch can use, as `gfx942` and the like. The current one comes first."""
+    """Lists the AMD GPUs that torch can use, as `gfx942` and the like, the current one first."""
     if (assumed := _ASSUMED.get()) is not None:
         return assumed
     if torch.version.hip is None or not torch.cuda.is_available():
@@ -26,7 +26,7 @@ def local_chips() -> tuple[str, ...]:
 
 @contextlib.contextmanager
 def assuming(chips: tuple[str, ...] | None) -> Iterator[None]:
-    """What `local_chips` gives meanwhile. With None it asks torch as usual."""
+    """Makes `local_chips` return these chips within the block. With None it asks torch as usual."""
     token = _ASSUMED.set(chips)
     try:
         yield
@@ -46,12 +46,12 @@ def has_gpu() -> bool:
 
 
 def byte_view(tensor: torch.Tensor) -> np.ndarray:
-    """`bytes_of` a tensor on the CPU."""
+    """Returns `bytes_of` a CPU tensor, as a NumPy array."""
     return bytes_of(tensor).numpy() if tensor.numel() else np.empty(0, np.uint8)
 
 
 def span_of(tensor: torch.Tensor) -> int:
-    """The number of bytes from the first element to the last, gaps included."""
+    """Counts the bytes from a tensor's first element to its last, gaps included."""
     if tensor.is_contiguous():  # As every empty tensor is.
         return tensor.nbytes
     last = sum(map(operator.mul, tensor.shape, strides := tensor.stride())) - sum(strides)
@@ -59,19 +59,19 @@ def span_of(tensor: torch.Tensor) -> int:
 
 
 def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
-    """The memory from the first element to the last, gaps included. Not a copy."""
+    """Views a tensor's memory as bytes, from its first element to its last, gaps included."""
     start = int(tensor.storage_offset()) * tensor.element_size()
     return _over(tensor.untyped_storage(), torch.uint8, start, (span_of(tensor),), (1,))
 
 
 def snapshot(tensor: torch.Tensor) -> torch.Tensor:
-    """A copy with the same strides."""
+    """Copies a tensor, and keeps its strides."""
     memory = bytes_of(tensor).clone().untyped_storage()
     return _over(memory, tensor.dtype, 0, tensor.shape, tensor.stride())
 
 
 def copies(values: Sequence[Any], device: str) -> list[Any]:
-    """The values, with each tensor copied to `device`.
+    """Copies each tensor among the values to `device`.
 
     Whole storages are copied, so that strides survive and tensors that overlap still do.
     """
@@ -90,7 +90,7 @@ def copies(values: Sequence[Any], device: str) -> list[Any]:
 
 @contextlib.contextmanager
 def staged(values: Sequence[Any], device: str) -> Iterator[Sequence[Any]]:
-    """The values on `device`. If they had to be copied there, they are copied back afterwards."""
+    """Yields the values on `device`, and afterwards copies back any that had to be moved."""
     if all(value.device.type == device for value in values if isinstance(value, torch.Tensor)):
         yield values
         return

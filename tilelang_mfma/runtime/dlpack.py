@@ -42,8 +42,8 @@ class _Managed(ctypes.Structure):
 
 
 @dataclass(frozen=True, eq=False)
-class Format:
-    """All that DLPack says of a tensor, but for its address."""
+class TensorMetadata:
+    """All that DLPack says of a tensor, except its address."""
 
     device: tuple[int, int]
     dtype: tuple[int, int, int]
@@ -53,19 +53,32 @@ class Format:
 
 
 def device_of(device: torch.device) -> tuple[int, int]:
-    """DLPack's type and number for it. Some torches answer only while it is the current one."""
+    """Returns DLPack's device type and index. Some torches answer only for the current device."""
     found = tvm_ffi.from_dlpack(torch.empty(0, device=device)).device
     return found.dlpack_device_type(), found.index
 
 
 @functools.lru_cache(_MOST_DESCRIPTIONS)
-def described(address: int, form: Format) -> tvm_ffi.Tensor:
-    """It does not own the memory, so it serves whichever tensor is at that address."""
-    sizes = (ctypes.c_int64 * (2 * len(form.shape)))(*form.shape, *form.strides)
+def described(address: int, metadata: TensorMetadata) -> tvm_ffi.Tensor:
+    """Builds a DLPack tensor at an address.
+
+    It does not own the memory, so it serves whichever tensor is at that address.
+    """
+    sizes = (ctypes.c_int64 * (2 * len(metadata.shape)))(*metadata.shape, *metadata.strides)
     block = _allocate(ctypes.sizeof(_Managed) + ctypes.sizeof(sizes))  # The deleter frees it whole.
     shape = block + ctypes.sizeof(_Managed)
     strides = shape + ctypes.sizeof(sizes) // 2
-    fields = address, form.device, len(form.shape), *form.dtype, shape, strides, 0, None, _FREE
+    fields = (
+        address,
+        metadata.device,
+        len(metadata.shape),
+        *metadata.dtype,
+        shape,
+        strides,
+        0,
+        None,
+        _FREE,
+    )
     content = bytes(_Managed(*fields)) + bytes(sizes)
     ctypes.memmove(block, content, len(content))
     return tvm_ffi.from_dlpack(_capsule(block, _CAPSULE_NAME, None))

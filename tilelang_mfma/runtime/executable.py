@@ -19,7 +19,7 @@ from tilelang_mfma.device.assertions import message_on
 from . import printing
 from .devices import staged
 from .grids import check_grid
-from .host import Call, run_host
+from .host import KernelCall, run_host
 from .lowered import Lowered
 from .pointers import with_pointees
 from .signature import Signature
@@ -49,7 +49,7 @@ class Launch:
     """`Executable.source_lines`."""
 
     def run(self, *, show_prints: bool = True, **options: Any) -> sim.Run:
-        """Takes the keywords of `sim.launch`."""
+        """Runs the launch on the simulator. It takes the keywords of `sim.launch`."""
         lds: dict[str, Any] = {"dynamic_lds": self.dynamic_lds, "lds_names": self.lds_names}
         kernel, logs = printing.with_log(self.kernel)
         try:
@@ -87,7 +87,7 @@ class Executable:
         self._find_lines = functools.cache(find_lines)
 
     def source_lines(self) -> Mapping[int, str]:
-        """The user's `file:line` for each `Instruction.line` that has one.
+        """Returns the user's `file:line` for each `sim.Instruction.line` that has one.
 
         The first call compiles the function again. The mapping is empty if that fails.
         """
@@ -103,7 +103,7 @@ class Executable:
         return sim.parse(self.build.assembly)
 
     def launches(self, inputs: Sequence[Any] | None = None, /, **sizes: float) -> list[Launch]:
-        """What a call would launch, with nothing run yet.
+        """Lists what a call would launch, without running anything.
 
         With no inputs the tensors hold zeros, and `sizes` names the dynamic sizes and scalars.
         """
@@ -130,7 +130,7 @@ class Executable:
         calls = run_host(self.lowered.host, self.signature.parameters, values, self.lowered.kernels)
         return [launch for call in calls if min((launch := self._launch(call)).grid) > 0]
 
-    def _launch(self, call: Call) -> Launch:
+    def _launch(self, call: KernelCall) -> Launch:
         function = self.lowered.kernels[call.symbol]
         count = len(function.dtypes)
         sizes = dict(zip(function.launch_tags, call.values[count:], strict=True))

@@ -1,4 +1,4 @@
-"""The values of scalar TIR expressions: shapes, grid sizes and the arguments of launches."""
+"""Evaluates scalar TIR expressions: shapes, grid sizes and the arguments of launches."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ tirx = tvm.tirx
 
 
 def _divide(a: Any, b: Any) -> Any:
-    """As in C: integers round towards zero."""
+    """Divides as C does: integers round towards zero."""
     if isinstance(a, float):
         return a / b if b else math.copysign(math.inf, b) * a
     return abs(a) // abs(b) * (-1 if (a < 0) != (b < 0) else 1)
@@ -52,7 +52,7 @@ _FUNCTIONS: Mapping[str, Callable[..., Any]] = {
 
 
 def convert(value: Any, dtype: str) -> Any:
-    """A number as C would hold it in this type. Pointers and vectors pass unchanged."""
+    """Converts a number to this type as C would. Pointers and vectors pass unchanged."""
     if dtype == "bool":
         return bool(value)
     if dtype in ("float16", "float32", "float64"):
@@ -71,7 +71,7 @@ class Scope:
         self.values: dict[Any, Any] = {}
 
     def evaluate(self, node: Any) -> Any:
-        """Raises KeyError, holding the variable, where one has no value."""
+        """Returns an expression's value. An unbound variable raises KeyError, which holds it."""
         kind = type(node).__name__
         if kind in _BINARY:
             value = _BINARY[kind](self.evaluate(node.a), self.evaluate(node.b))
@@ -115,7 +115,7 @@ class Scope:
 
 
 def operation(call: Any) -> str:
-    """`shift_left` for a call to `tirx.shift_left`."""
+    """Returns the name of a call's operator, such as `shift_left` for `tirx.shift_left`."""
     return str(getattr(call.op, "name", call.op)).removeprefix("tirx.")
 
 

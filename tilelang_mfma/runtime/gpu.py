@@ -1,4 +1,4 @@
-"""What TileLang's own backends for an AMD GPU take from us: code, checks and register counts."""
+"""Gives TileLang's own backends for an AMD GPU our code, argument checks and register counts."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def compile_hip(source: str, target: Any, pass_configs: Any = None) -> bytearray
 
 @contextlib.contextmanager
 def keeping_compile_errors() -> Iterator[None]:
-    """`compile_hip` is called from C++, which keeps only an error's text."""
+    """Re-raises the original error of `compile_hip`, whose C++ caller keeps only the text."""
     token = _FAILURES.set(failures := list[Exception]())
     try:
         yield
@@ -66,12 +66,12 @@ def compile_library(generator: Any) -> None:
     inputs = generator.lib_code, chip, device_flags(generator.pass_configs, generator.compile_flags)
     device = toolchain.build_with_hipcc(*inputs).code_object
     library = toolchain.require_hipcc().shared_library(*inputs, device)
-    generator.srcpath = _lasting_file(generator.lib_code.encode(), ".cpp")
-    generator.libpath = _lasting_file(library, ".so")
+    generator.srcpath = _persistent_file(generator.lib_code.encode(), ".cpp")
+    generator.libpath = _persistent_file(library, ".so")
 
 
-def _lasting_file(content: bytes, suffix: str) -> str:
-    """TileLang loads the library by its path, and later copies it to its cache."""
+def _persistent_file(content: bytes, suffix: str) -> str:
+    """Writes a file that outlives the call, as TileLang loads it and later caches it by path."""
     with tempfile.NamedTemporaryFile(suffix=suffix, delete=False) as file:
         file.write(content)
     return file.name
@@ -87,7 +87,7 @@ def launch_statement(
     call_args: str,
     *more: Any,
 ) -> str:
-    """The cython backend's launch, made cooperative for a kernel that calls `T.sync_grid`."""
+    """Writes the cython backend's launch, which is cooperative if the kernel has `T.sync_grid`."""
     calls = ir.nodes(self.device_mod[function_name].body, tirx.Call)
     if "tl.sync_grid" not in map(ir.op_name, calls):
         return plain(self, function_name, grid_str, block_str, smem_str, call_args, *more)
@@ -97,7 +97,7 @@ def launch_statement(
 
 
 def caller(kernel: Any, adapter: Any) -> Callable[..., Any]:
-    """What takes the place of the adapter's own function."""
+    """Returns the function that replaces the adapter's own, and checks the arguments."""
     chip = target_get_mcpu(kernel.target)
     signature = Signature(kernel.prim_func, adapter.result_idx, chip)
     if kernel.execution_backend == "tvm_ffi":
@@ -106,10 +106,10 @@ def caller(kernel: Any, adapter: Any) -> Callable[..., Any]:
             signature, chip, lambda *values: adapter.get_exportable_executable()(*values)
         )
     is_direct = f"{helpers.BUFFER_LOAD_TO_LDS}<" in adapter.get_kernel_source(kernel_only=True)
-    return _explained(adapter.func, signature, ALIGNMENT if is_direct else 1)
+    return _with_our_checks(adapter.func, signature, ALIGNMENT if is_direct else 1)
 
 
-def _explained(
+def _with_our_checks(
     call: Callable[..., Any], signature: Signature, alignment: int
 ) -> Callable[..., Any]:
     """Gives the cython backend, which has host code of its own, our messages for bad arguments.

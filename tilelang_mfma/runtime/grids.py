@@ -16,7 +16,10 @@ _MOST_ALONG_Y_OR_Z = 2**16
 
 
 def grid_limits(threads_along_x: int) -> tuple[int, int, int]:
-    """From `hipModuleLaunchKernel` in ROCm's `hip_module.cpp`."""
+    """Returns the most workgroups on each axis, as `hipModuleLaunchKernel` checks them.
+
+    The source is ROCm's `hip_module.cpp`.
+    """
     along_x = min(_MOST_THREADS_ALONG_X // threads_along_x, _MOST_ALONG_X)
     return along_x, _MOST_ALONG_Y_OR_Z, _MOST_ALONG_Y_OR_Z
 

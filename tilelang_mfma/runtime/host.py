@@ -43,8 +43,8 @@ class _TypeIndex(IntEnum):
 
 
 @dataclass(frozen=True)
-class Call:
-    """A kernel's own arguments, followed by its launch parameters."""
+class KernelCall:
+    """A launch as host code makes it: the kernel's arguments, then its launch parameters."""
 
     symbol: str
     values: tuple[Any, ...]
@@ -52,7 +52,7 @@ class Call:
 
 def run_host(
     host: Any, parameters: Sequence[Parameter], values: Sequence[Any], symbols: Collection[str]
-) -> list[Call]:
+) -> list[KernelCall]:
     interpreter = _Interpreter(symbols)
     slots = [_slot(parameter, value) for parameter, value in zip(parameters, values, strict=True)]
     interpreter.values = dict(zip(host.params, (None, slots, len(slots), None), strict=True))
@@ -97,7 +97,7 @@ class _Interpreter(Scope):
     def __init__(self, symbols: Collection[str]) -> None:
         super().__init__()
         self.symbols = symbols
-        self.calls: list[Call] = []
+        self.calls: list[KernelCall] = []
 
     def run(self, node: Any) -> None:
         match node:
@@ -148,7 +148,7 @@ class _Interpreter(Scope):
             case "isnullptr", pointer:
                 return pointer is None
             case "tvm_call_packed", symbol, *values if symbol in self.symbols:
-                self.calls.append(Call(symbol, tuple(values)))
+                self.calls.append(KernelCall(symbol, tuple(values)))
             case "tvm_call_packed", symbol, memory if symbol == ALIGNED_COPY:
                 return replace(memory, skew=0)
             case "tvm_call_packed", symbol, *_ if symbol not in ("__tvm_set_device", CHECK_GRID):
@@ -156,7 +156,10 @@ class _Interpreter(Scope):
         return 0
 
     def _as_address_or_number(self, cast: Any) -> Any:
-        """Only a null pointer can be made, and only the low bits of one are known."""
+        """Evaluates a cast between a pointer and an integer.
+
+        Only a null pointer can be made, and only the low bits of an address are known.
+        """
         value = self.evaluate(cast.args[0])
         if cast.dtype != "handle":
             return 0 if value is None else _ANY_ADDRESS + value.skew

@@ -1,4 +1,4 @@
-"""A call on a GPU: the simulator's checks and outputs, around TileLang's compiled host code."""
+"""Calls a kernel on a GPU: checks the arguments, makes the outputs and runs the host code."""
 
 from __future__ import annotations
 
@@ -25,20 +25,20 @@ _ROCM = tvm_ffi.DLDeviceType.kDLROCM
 
 
 @dataclass(frozen=True)
-class _Form:
-    """What is the same for all calls whose tensors differ only in where they start."""
+class _CallForm:
+    """What is cached for all calls whose tensors differ only in their addresses."""
 
     device: torch.device
     gpu: tvm_ffi.Device
-    """The same, as host code knows it."""
+    """`device`, as host code knows it."""
     stream: Callable[[], int]
-    """Gives torch's current one there."""
-    formats: Sequence[dlpack.Format | None]
-    """For each parameter that is given a tensor with a shape."""
+    """Returns torch's current stream on that device."""
+    metadata: Sequence[dlpack.TensorMetadata | None]
+    """One for each parameter, and None unless it is given a tensor with a shape."""
     outputs: Mapping[int, Sizes]
-    """By position among the parameters, in that order."""
+    """Each output's shape and strides, in the order of its position among the parameters."""
     accepted: set[tuple[int, ...]] = field(default_factory=set)
-    """The tensors' addresses in earlier calls that overlaps did not change."""
+    """The tensors' addresses in earlier calls that passed the overlap check with no copy."""
 
 
 _CALL: ContextVar[tuple[torch.device, list[Any]]] = ContextVar("call")
@@ -49,7 +49,7 @@ class Launcher:
     def __init__(self, signature: Signature, chip: str, host: Callable[..., Any]) -> None:
         """`host` takes a value for each parameter, outputs included."""
         self.signature, self._chip, self._host = signature, chip, host
-        self._forms: dict[tuple[Any, ...], _Form] = {}
+        self._forms: dict[tuple[Any, ...], _CallForm] = {}
         sizes = (n for p in signature.parameters for n in (*(p.shape or ()), *p.strides))
         sizing = {var for size in sizes for var in variables(size)}
         self._gives_a_size = [p.var in sizing for p in signature.inputs]
@@ -57,8 +57,8 @@ class Launcher:
     def __call__(self, *inputs: Any) -> Any:
         signature = self.signature
         signature.check_count(inputs)
-        values = list(map(self._taken, signature.inputs, inputs))
-        key = tuple(map(_outline, values, self._gives_a_size))
+        values = list(map(self._normalized, signature.inputs, inputs))
+        key = tuple(map(_form_key, values, self._gives_a_size))
         if (form := self._forms.get(key)) is None:
             if len(self._forms) >= _MOST_FORMS:
                 self._forms.clear()
@@ -67,7 +67,7 @@ class Launcher:
         for index, sizes in form.outputs.items():
             dtype = signature.parameters[index].torch_dtype
             values.insert(index, torch.empty_strided(*sizes, dtype=dtype, device=form.device))
-        arguments = list(map(_passed, signature.parameters, values, form.formats))
+        arguments = list(map(_host_argument, signature.parameters, values, form.metadata))
         token = _CALL.set((form.device, values))
         try:
             with _on_its_device(form.device), tvm_ffi.use_raw_stream(form.gpu, form.stream()):
@@ -76,13 +76,13 @@ class Launcher:
             _CALL.reset(token)
         return signature.returned(values)
 
-    def _taken(self, parameter: Parameter, value: Any) -> Any:
+    def _normalized(self, parameter: Parameter, value: Any) -> Any:
         if parameter.is_scalar:
             return self.signature.scalar(parameter, value)
         is_foreign = not isinstance(value, torch.Tensor) and hasattr(value, "__dlpack__")
         return torch.from_dlpack(value) if is_foreign else value
 
-    def _resolved(self, form: _Form, values: list[Any]) -> list[Any]:
+    def _resolved(self, form: _CallForm, values: list[Any]) -> list[Any]:
         addresses = tuple([value.data_ptr() for value in values if isinstance(value, torch.Tensor)])
         if addresses in form.accepted:
             return values
@@ -93,7 +93,7 @@ class Launcher:
             form.accepted.add(addresses)
         return resolved
 
-    def _form(self, values: Sequence[Any]) -> _Form:
+    def _form(self, values: Sequence[Any]) -> _CallForm:
         signature = self.signature
         values = [
             None if parameter.shape is None and isinstance(value, ctypes.c_void_p) else value
@@ -117,25 +117,27 @@ class Launcher:
             for index, parameter in enumerate(signature.parameters)
             if parameter.shape is not None and parameter not in absent
         }
-        formats = [
-            dlpack.Format(place, p.dlpack_dtype, *map(tuple, sizes[i])) if i in sizes else None
+        metadata = [
+            dlpack.TensorMetadata(place, p.dlpack_dtype, *map(tuple, sizes[i]))
+            if i in sizes
+            else None
             for i, p in enumerate(signature.parameters)
         ]
         outputs = {index: sizes[index] for index in sorted(signature.outputs)}
         stream = BaseKernelAdapter.get_current_stream_functor(torch.device("cuda", place[1]))
-        return _Form(device, tvm_ffi.Device(*place), stream, formats, outputs)
+        return _CallForm(device, tvm_ffi.Device(*place), stream, metadata, outputs)
 
 
-def _outline(value: Any, gives_a_size: bool) -> Any:
+def _form_key(value: Any, gives_a_size: bool) -> Any:
     if isinstance(value, torch.Tensor):
         is_plain = value.layout is torch.strided and not value.is_neg()
         return value.dtype, value.device, value.shape, is_plain and value.stride()
     return value if gives_a_size else type(value)
 
 
-def _passed(parameter: Parameter, value: Any, form: dlpack.Format | None) -> Any:
-    if form is not None:
-        return dlpack.described(value.data_ptr(), form)
+def _host_argument(parameter: Parameter, value: Any, metadata: dlpack.TensorMetadata | None) -> Any:
+    if metadata is not None:
+        return dlpack.described(value.data_ptr(), metadata)
     if isinstance(value, torch.Tensor):
         return ctypes.c_void_p(value.data_ptr())
     is_wide = parameter.is_scalar and parameter.dtype == "uint64"
@@ -143,24 +145,27 @@ def _passed(parameter: Parameter, value: Any, form: dlpack.Format | None) -> Any
 
 
 def _on_its_device(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    """Host code switches to its tensors' device, and would stay there."""
+    """Makes the device current for the call. Host code would switch to it, and stay there."""
     is_current = device.type != "cuda" or device.index == torch.cuda.current_device()
     return contextlib.nullcontext() if is_current else torch.cuda.device(device)
 
 
-def _lent(memory: torch.Tensor) -> ctypes.c_void_p:
-    """torch reuses it only for work that is queued on this stream after the call's."""
+def _kept_alive(memory: torch.Tensor) -> ctypes.c_void_p:
+    """Keeps memory alive until the call is queued, and returns its address.
+
+    torch then reuses it only for work that is queued later on this stream.
+    """
     _CALL.get()[1].append(memory)
     return ctypes.c_void_p(memory.data_ptr())
 
 
 @tvm_ffi.register_global_func(WORKSPACE, override=True)
 def _workspace(size: int) -> ctypes.c_void_p:
-    return _lent(torch.empty(size, dtype=torch.uint8, device=_CALL.get()[0]))
+    return _kept_alive(torch.empty(size, dtype=torch.uint8, device=_CALL.get()[0]))
 
 
 @tvm_ffi.register_global_func(ALIGNED_COPY, override=True)
 def _aligned_copy(address: ctypes.c_void_p) -> ctypes.c_void_p:
     tensors = (value for value in _CALL.get()[1] if isinstance(value, torch.Tensor))
     spans = (devices.bytes_of(tensor) for tensor in tensors if tensor.data_ptr() == address.value)
-    return _lent(max(spans, key=len).clone())
+    return _kept_alive(max(spans, key=len).clone())

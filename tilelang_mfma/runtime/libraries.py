@@ -87,7 +87,10 @@ class Library:
 
 
 def export(kernel: Any, path: str | os.PathLike[str]) -> None:
-    """Whatever runs the kernel here, the file is for a GPU. It is written whole or not at all."""
+    """Writes a kernel's library atomically.
+
+    The file is for a GPU, whatever runs the kernel here.
+    """
     engine = importlib.import_module("tilelang.engine.lower")  # A function hides its name.
     function, context = kernel.prim_func, kernel.backend_context
     with lowering(context, settings_of(kernel)):
@@ -107,7 +110,7 @@ def export(kernel: Any, path: str | os.PathLike[str]) -> None:
 
 
 def load(path: str | os.PathLike[str]) -> Callable[..., Any]:
-    """The kernel that `export_library` wrote: on the GPU, or with none on the simulator.
+    """Loads a kernel that `export_library` wrote, to run on the GPU or else on the simulator.
 
     It needs no compiler and no `enable()`. The file holds code, so load only one that you trust.
     """

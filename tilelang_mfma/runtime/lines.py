@@ -35,7 +35,7 @@ _log = logging.getLogger("tilelang_mfma")
 
 
 def places_in(function: Any) -> tuple[tuple[str, int] | None, ...]:
-    """Where each statement was written, which the function's text does not show."""
+    """Lists each statement's file and line, which the function's text does not show."""
     spans = map(get_stmt_span, ir.nodes(function.body, tvm.tirx.Stmt))
     return tuple(map(span_to_location, spans))
 
@@ -45,7 +45,10 @@ def lower_with_directives(function: Any, context: Any, settings: Mapping[str, An
 
 
 def source_lines(build: toolchain.Build, with_directives: Callable[[], str]) -> Mapping[int, str]:
-    """`file:line` by line of the build's assembly. No failure here may hide a user's finding."""
+    """Maps lines of the build's assembly to the user's `file:line`.
+
+    Any failure gives an empty mapping, so that it cannot hide the error that is being reported.
+    """
     try:
         return MappingProxyType(dict(_matched(build, with_directives())))
     except Exception as error:
@@ -67,7 +70,7 @@ def _matched(build: toolchain.Build, source: str) -> Iterator[tuple[int, str]]:
 
 
 def _marked(source: str) -> tuple[str, dict[int, str]]:
-    """With a number for each place, so that no path passes through the compiler's quoting."""
+    """Replaces each `#line` place with a number, so that the compiler never quotes a path."""
     marks: dict[str, int] = {}
 
     def mark(directive: re.Match[str]) -> str:
@@ -80,7 +83,7 @@ def _marked(source: str) -> tuple[str, dict[int, str]]:
 
 
 def _marks(assembly: str) -> Iterator[int]:
-    """The line number in force at each line of the text."""
+    """Yields the `.loc` line number in force at each line of the assembly."""
     mark = 0
     for line in assembly.split("\n"):
         if location := _LOCATION.match(line):
@@ -89,7 +92,7 @@ def _marks(assembly: str) -> Iterator[int]:
 
 
 def _pairs(real: sim.Kernel, twin: sim.Kernel) -> Iterator[tuple[sim.Instruction, sim.Instruction]]:
-    """Line tables should change no instruction. Those that they do change are left out."""
+    """Pairs the instructions of the two builds, leaving out any that line tables changed."""
     first, second = ([each.text for each in kernel.instructions] for kernel in (real, twin))
     runs = [(0, 0, len(first))]
     if first != second:  # Matching takes up to the square of the length.

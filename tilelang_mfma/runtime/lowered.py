@@ -68,7 +68,7 @@ class Lowered:
 
 
 def as_json(node: Any) -> str:
-    """Without the paths of the files that it was written in, which are not for shipping."""
+    """Serializes a TIR node without the paths of its source files, which must not be shipped."""
     graph = json.loads(tvm.ir.save_json(node))
     for entry in graph["nodes"]:
         if entry["type"] == "ir.SourceName":
@@ -78,7 +78,7 @@ def as_json(node: Any) -> str:
 
 @contextlib.contextmanager
 def lowering(context: Any, settings: Mapping[str, Any]) -> Iterator[None]:
-    """For lowering a kernel once more. The user gets any warning when it is compiled."""
+    """Sets up TVM to lower a kernel again, without the warnings that compiling it gives."""
     passes = tvm.transform.PassContext(opt_level=3, config=dict(settings))
     with warnings.catch_warnings(), passes, context.target:
         warnings.simplefilter("ignore")
@@ -91,7 +91,7 @@ def lower_quietly(function: Any, context: Any, settings: Mapping[str, Any]) -> L
 
 
 def _lds_offsets(body: Any) -> dict[str, int]:
-    """TileLang merges the buffers into one allocation, and binds each name to a part of it."""
+    """Finds each buffer's offset in the one allocation into which TileLang merges LDS."""
     whole, parts = {}, {}
     for node in _outer_statements(body):
         match node:

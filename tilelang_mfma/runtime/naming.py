@@ -124,7 +124,7 @@ def name_kernels(lowered: Any, source: Any) -> Any:
 
 
 def _given_names(mod: Any) -> set[str]:
-    """From `T.Kernel(..., name=...)`."""
+    """Collects the names that `T.Kernel(..., name=...)` gives."""
     names = set()
 
     def visit(block: Any) -> None:
@@ -155,7 +155,7 @@ def _short(dtype: str) -> str:
 
 
 def _parameters(values: Mapping[str, Any]) -> str:
-    """`BK64_causalTrue`. Where the letters and digits do not tell all, a hash follows them."""
+    """Formats parameters as `BK64_causalTrue`, and adds a hash where that is ambiguous."""
     parts, exact = [], True
     for key, value in values.items():
         if hasattr(value, "shape") or isinstance(value, tirx.PrimExpr | tirx.PrimFunc):
@@ -176,7 +176,7 @@ def _is_plain(value: Any) -> bool:
 
 
 def _symbol(parts: Iterable[str]) -> str:
-    """A C identifier of bounded length. Distinct parts give distinct symbols."""
+    """Joins parts into a C identifier of bounded length. Distinct parts give distinct symbols."""
     full = "_".join(parts)
     name = re.sub(r"[^A-Za-z0-9_]|^(?=\d)", "_", full)
     if name == full and len(name) <= _LONGEST:

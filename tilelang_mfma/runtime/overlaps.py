@@ -23,7 +23,9 @@ _MOST_WORK: Any = 1_000_000
 """Candidates that NumPy tries, before two views are taken to overlap."""
 
 
-class _View(NamedTuple):
+class _StridedView(NamedTuple):
+    """The bytes that a tensor argument covers."""
+
     start: int
     """Bytes past the call's lowest address."""
     width: int
@@ -31,7 +33,7 @@ class _View(NamedTuple):
     axes: tuple[tuple[int, int], ...]
     """Each one's size and stride. The stride of an axis of size 1 means nothing, and is 0."""
 
-    def meets(self, other: _View) -> bool:
+    def overlaps(self, other: _StridedView) -> bool:
         """Whether any byte is in both."""
         try:
             return bool(np.shares_memory(self._array(), other._array(), max_work=_MOST_WORK))
@@ -49,7 +51,7 @@ class _View(NamedTuple):
         return True
 
     def _array(self) -> np.ndarray:
-        """At an address that is never read."""
+        """Builds a NumPy array that describes this view, at an address that is never read."""
         interface = {
             "version": 3,
             "data": (self.start + 1, True),
@@ -61,7 +63,7 @@ class _View(NamedTuple):
 
 
 class _Recorded:
-    """What `Aliasing` said of a function whose body is gone."""
+    """The answers of `Aliasing` that a saved library stores in place of the function's body."""
 
     def __init__(self, record: str) -> None:
         fields = json.loads(record)
@@ -73,7 +75,7 @@ class _Recorded:
 
 
 def header_of(function: Any, outputs: Collection[int]) -> Any:
-    """The function with no body, but with all that `Overlaps` would have asked of that."""
+    """Strips a function of its body, and records all that `Overlaps` would ask of the body."""
     aliasing = Aliasing(function)
     handles = [i for i, p in enumerate(function.params) if p.dtype == "handle" and i not in outputs]
     written = [index for index in handles if index in aliasing.written]
@@ -84,7 +86,7 @@ def header_of(function: Any, outputs: Collection[int]) -> Any:
 
 
 class Overlaps:
-    """The function is analysed only once a call has arguments that overlap."""
+    """Checks calls for aliased arguments. It analyses the function only once some do overlap."""
 
     def __init__(self, function: Any, names: Mapping[int, str]) -> None:
         """`names` are those of the inputs, by their positions among the parameters."""
@@ -93,7 +95,7 @@ class Overlaps:
         self._sharing = functools.cache(lambda *pair: self._aliasing.sharing(*pair))
 
     def resolved(self, inputs: Sequence[Any]) -> list[Any]:
-        """The inputs, with a copy of each that needs one. Raises where no copy would do."""
+        """Returns the inputs, with a copy of each that needs one. Raises where no copy would do."""
         tensors = {
             position: value
             for position, value in enumerate(inputs[: len(self._names)])
@@ -118,14 +120,14 @@ class Overlaps:
         return Aliasing(self._function)
 
     def _decide(self, tensors: tuple[Any, ...]) -> Collection[int]:
-        """The positions of the inputs to copy."""
+        """Returns the positions of the inputs to copy, or raises."""
         indices, views = list(self._names), {}
         for position, start, width, shape, strides in tensors:
             axes = ((size, step * (size > 1)) for size, step in zip(shape, strides, strict=True))
-            views[indices[position]] = _View(start, width, tuple(axes))
+            views[indices[position]] = _StridedView(start, width, tuple(axes))
         pairs = {}
         for a, b in combinations(views, 2):
-            if views[a].meets(views[b]) and (pair := self._as_source_and_target(a, b)):
+            if views[a].overlaps(views[b]) and (pair := self._as_source_and_target(a, b)):
                 pairs[pair] = self._sharing(*pair)
         copied = {source for (source, _), how in pairs.items() if how is Sharing.COPY}
         for (source, target), how in pairs.items():
@@ -137,7 +139,7 @@ class Overlaps:
         return {indices.index(source) for source in copied}
 
     def _as_source_and_target(self, a: int, b: int) -> tuple[int, int] | None:
-        """None where neither is written."""
+        """Orders two parameters so that the second is written. Returns None if neither is."""
         if isinstance(self._function.body, tirx.Evaluate) and _RECORD not in self._function.attrs:
             raise ValueError(
                 f"{self._overlap(a, b)}, and this library does not record whether they may: pass "

@@ -16,7 +16,7 @@ from .expressions import operation, tirx
 
 
 def pointer_tables(kernel: Any) -> list[int]:
-    """The positions of the arguments whose elements a device function uses as addresses."""
+    """Finds the arguments whose elements a device function uses as addresses, by position."""
     tables = set()
     bound: dict[Any, Any] = {}
 
@@ -41,7 +41,10 @@ def pointer_tables(kernel: Any) -> list[int]:
 
 
 def with_pointees(table: sim.Tensor) -> sim.Tensor:
-    """Only memory that a live tensor owns is followed, so a stale pointer is a reported fault."""
+    """Attaches to a table of pointers the memory that they point to.
+
+    Only memory that a live tensor owns is attached, so a stale pointer is a reported fault.
+    """
     addresses = table.data.view(np.uint64)
     tensors = (value for value in gc.get_objects() if issubclass(type(value), torch.Tensor))
     pointees = {}

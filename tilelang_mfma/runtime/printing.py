@@ -21,7 +21,7 @@ _CONVERSION = re.compile(r"%([-+ #0-9.]*)[hljz]*([a-zA-Z%])")
 
 
 def with_log(kernel: sim.Kernel) -> tuple[sim.Kernel, tuple[sim.Tensor, ...]]:
-    """The kernel with its log as a last argument, and that log. Most kernels have none."""
+    """Gives a kernel that prints a log as its last argument. Returns the kernel and any log."""
     slots = tuple(slot for slot in kernel.hidden_args if slot.kind == _SLOT)
     if not slots:
         return kernel, ()

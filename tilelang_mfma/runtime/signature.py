@@ -48,7 +48,7 @@ class Parameter:
 
     @functools.cached_property
     def packing(self) -> int:
-        """Elements in each one of torch's, along the last axis."""
+        """How many elements each of torch's elements holds, along the last axis."""
         dtype = tile_dtype(self.dtype)
         return max(1, 8 // (dtype.bits * dtype.lanes)) if self.dtype != "bool" else 1
 
@@ -68,7 +68,7 @@ class Parameter:
         return dtype in _PACKED if self.packing > 1 else dtype == self.torch_dtype
 
     def sizes_of(self, tensor: torch.Tensor) -> Sizes:
-        """The tensor's shape and strides, counted in this parameter's elements."""
+        """Returns the tensor's shape and strides, counted in this parameter's elements."""
         shape, strides = list(tensor.shape), [step * self.packing for step in tensor.stride()]
         if shape:
             shape[-1] *= self.packing
@@ -114,7 +114,7 @@ class Signature:
         return scope
 
     def sizes(self, parameter: Parameter, scope: Scope) -> Sizes:
-        """Those of the torch tensor that it takes."""
+        """Returns the shape and strides of the torch tensor that a parameter takes."""
         shape, strides = self._sizes(parameter, scope)
         if shape:
             shape[-1] //= parameter.packing
@@ -122,7 +122,7 @@ class Signature:
         return shape, strides
 
     def with_outputs(self, values: Sequence[Any], scope: Scope, poison: bool = True) -> list[Any]:
-        """A value for every parameter: the inputs, with new CPU tensors among them."""
+        """Returns a value for every parameter: the inputs, and new CPU tensors for the outputs."""
         given = (  # Strides that address nothing may differ from the kernel's.
             value if p.shape is None or value is None else value.as_strided(*self.sizes(p, scope))
             for p, value in zip(self.inputs, values, strict=True)
@@ -135,12 +135,12 @@ class Signature:
         return result
 
     def returned(self, values: Sequence[Any]) -> Any:
-        """What a call gives back, out of a value for every parameter."""
+        """Picks what a call returns out of the values of all parameters."""
         outputs = [values[index] for index in self.outputs]
         return outputs[0] if len(outputs) == 1 else outputs
 
     def made_up_inputs(self, sizes: Mapping[str, float]) -> list[Any]:
-        """Zeros for each tensor. `sizes` gives dynamic sizes and integer scalars, by name."""
+        """Makes inputs of zeros. `sizes` gives dynamic sizes and integer scalars, by name."""
         scalars = [p.var for p in self.inputs if p.is_scalar]
         dynamic = [var for p in self.parameters for n in p.shape or () for var in variables(n)]
         needed = {var: self.names_of(var) for var in (*scalars, *dynamic)}
@@ -163,22 +163,24 @@ class Signature:
         ]
 
     def names_of(self, var: Any) -> tuple[str, ...]:
-        """What the user may call a dynamic size or a scalar, the likeliest first."""
+        """Lists what the user may call a dynamic size or a scalar, the likeliest name first."""
         return self._names.get(var, (var.name,))
 
     def scalar(self, parameter: Parameter, value: Any) -> Any:
         whole = "float" not in parameter.dtype
         if not isinstance(value, (numbers.Integral if whole else numbers.Real, np.bool_)):
             wanted = f"a Python {'int' if whole else 'number'} ({parameter.dtype})"
-            raise TypeError(self._says(parameter, f"must be {wanted}, not {type(value).__name__}"))
+            raise TypeError(
+                self._message(parameter, f"must be {wanted}, not {type(value).__name__}")
+            )
         if whole and convert(value, parameter.dtype) != value:
-            raise ValueError(self._says(parameter, f"is {value}, beyond {parameter.dtype}"))
+            raise ValueError(self._message(parameter, f"is {value}, beyond {parameter.dtype}"))
         return convert(value, parameter.dtype)
 
     def _check_tensor(self, parameter: Parameter, tensor: Any, devices: Sequence[str]) -> None:
         if not isinstance(tensor, torch.Tensor):
             problem = f"must be a torch.Tensor, not {type(tensor).__name__}"
-            raise TypeError(self._says(parameter, problem))
+            raise TypeError(self._message(parameter, problem))
         if tensor.device.type not in devices:
             problem = f"is on {tensor.device}, but must be on {devices[0]}: use .to({devices[0]!r})"
         elif tensor.layout != torch.strided or tensor.is_neg() or tensor.is_conj():
@@ -192,7 +194,7 @@ class Signature:
             problem = f"has shape {tuple(tensor.shape)}, but the kernel takes ({declared})"
         else:
             return
-        raise ValueError(self._says(parameter, problem))
+        raise ValueError(self._message(parameter, problem))
 
     def _solve(self, scope: Scope, tensors: Sequence[tuple[Parameter, torch.Tensor]]) -> None:
         """Reads each dynamic size from the first tensor that has it, alone or as `a * n + b`."""
@@ -203,7 +205,7 @@ class Signature:
                 for size, value in zip(declared, actual, strict=False):
                     if convert(value, str(size.dtype)) != value and isinstance(size, tirx.Var):
                         problem = f"has {size} = {value}: declare it as an int64 with T.dynamic"
-                        raise ValueError(self._says(parameter, problem))
+                        raise ValueError(self._message(parameter, problem))
                     if not isinstance(size, tirx.IntImm):
                         equations.append((size, value))
         for size, value in sorted(equations, key=lambda pair: not isinstance(pair[0], tirx.Var)):
@@ -224,24 +226,24 @@ class Signature:
                 for size, value in zip(parameter.shape or (), wanted_shape, strict=True)
             )
             problem = f"has shape {tuple(shape)}{unit}, but the kernel takes ({wanted})"
-            raise ValueError(self._says(parameter, problem))
+            raise ValueError(self._message(parameter, problem))
         axes = zip(shape, strides, wanted_strides, strict=True)
         if tensor.numel() and any(size > 1 and step != wanted for size, step, wanted in axes):
             problem = (
                 f"has strides {tuple(strides)}{unit}, but the kernel takes {tuple(wanted_strides)}"
                 ": pass .contiguous(), or declare a T.StridedTensor with dynamic strides"
             )
-            raise ValueError(self._says(parameter, problem))
+            raise ValueError(self._message(parameter, problem))
 
     def _sizes(self, parameter: Parameter, scope: Scope) -> Sizes:
-        """The shape and strides; a stride that nothing fixes is the contiguous one."""
+        """Evaluates the shape and strides. A stride that nothing fixes is the contiguous one."""
         try:
             shape = [scope.evaluate(size) for size in parameter.shape or ()]
         except KeyError as error:
             problem = f"has the size {error.args[0]}, which no argument gives: pass it as a scalar"
-            raise ValueError(self._says(parameter, problem)) from None
+            raise ValueError(self._message(parameter, problem)) from None
         if min(shape, default=0) < 0:
-            raise ValueError(self._says(parameter, f"would have the shape {tuple(shape)}"))
+            raise ValueError(self._message(parameter, f"would have the shape {tuple(shape)}"))
         strides, step = [0] * len(shape), 1
         for axis in reversed(range(len(shape))):
             declared = parameter.strides[axis : axis + 1]
@@ -260,12 +262,15 @@ class Signature:
         memory = torch.from_numpy(np.zeros(span * dtype.itemsize, np.uint8)).untyped_storage()
         return torch.empty(0, dtype=dtype, device="cpu").set_(memory, 0, shape, strides)
 
-    def _says(self, parameter: Parameter, problem: str) -> str:
+    def _message(self, parameter: Parameter, problem: str) -> str:
         return f"{self.name}: {parameter.name} {problem}"
 
 
 def _names(func: Any) -> dict[Any, tuple[str, ...]]:
-    """TileLang renames `tokens` at `end = tokens`, or on entering a macro. Python remembers."""
+    """Recovers each variable's declared name from the kernel's Python function.
+
+    TileLang renames `tokens` at `end = tokens`, or on entering a macro.
+    """
     if not inspect.isfunction(source := getattr(func, "orig_func", None)):
         return {}
     code, declared = source.__code__, dict[str, Any]()

@@ -21,22 +21,22 @@ from .expressions import tvm
 
 
 def default_chip(fallback: str) -> str:
-    """What a HIP target with no `mcpu` means."""
+    """Returns the chip that a HIP target with no `mcpu` means."""
     return next(iter(local_chips()), fallback)
 
 
 def served_chips() -> tuple[str, ...]:
-    """The local GPUs that we lower for. Beside any other, our kernels run on the simulator."""
+    """Lists the local GPUs that we lower for. Beside any other, kernels run on the simulator."""
     return tuple(chip for chip in local_chips() if chip in ARCHS)
 
 
 def detect(fallback: str) -> Any:
-    """What `"auto"` means, or None where another maker's GPU should decide."""
+    """Resolves the target `"auto"`. Returns None where another maker's GPU should decide."""
     return normalize("hip", fallback) if local_chips() or not has_gpu() else None
 
 
 def normalize(target: Any, fallback: str) -> Any:
-    """A complete HIP target, or None for a target of another kind."""
+    """Completes a HIP target. Returns None for a target of another kind."""
     if isinstance(target, tvm.target.Target):
         if target.kind.name != "hip":
             return None

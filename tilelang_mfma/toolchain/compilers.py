@@ -39,7 +39,7 @@ _PRECOMPILING = (
     *("-Xclang", "-fmodules-embed-all-files", "-Xclang", "-fno-pch-timestamp"),
 )
 _NO_DOT4_COMBINE = "-Xclang", "-target-feature", "-Xclang", "-dot7-insts"
-"""LLVM makes a wrong `v_dot4` of some sums of byte products. This costs the `udot` builtins."""
+"""Stops LLVM from forming a wrong `v_dot4` of byte products. It also disables `udot` builtins."""
 
 
 class MissingCompilerError(RuntimeError):
@@ -47,7 +47,7 @@ class MissingCompilerError(RuntimeError):
 
 
 class CompileError(RuntimeError, ValueError):
-    """The compiler refused a kernel. `source` and `log` hold all of each."""
+    """The compiler refused a kernel. `source` and `log` hold the full source and log."""
 
     def __init__(self, message: str, source: str = "", log: str = "") -> None:
         super().__init__(message)
@@ -60,7 +60,7 @@ class Compiler(ABC):
     _driver: ClassVar[tuple[str, ...]]
     _flags: ClassVar[tuple[str, ...]]
     _headers: ClassVar[str]
-    """The folder of this package that it searches before the system's."""
+    """The folder of this package that is searched for headers before the system's."""
 
     @property
     def name(self) -> str:
@@ -72,7 +72,7 @@ class Compiler(ABC):
 
     @property
     def identity(self) -> str:
-        """Changes whenever the same source and flags could give other code.
+        """A cache key that changes whenever the same source and flags could give other code.
 
         A build reads our files as they were loaded, but TileLang's headers as they are now.
         """
@@ -80,7 +80,7 @@ class Compiler(ABC):
         return digest(self.name, self.version, snapshot.stamp("toolchain/", "arch.py"), templates)
 
     def assembly(self, source: str, arch: str, flags: Sequence[str]) -> str:
-        """The compiler's own output, which may lack wait states. A `Build` has them."""
+        """Compiles HIP to assembly. The result may lack wait states, which a `Build` adds."""
         guard = () if "udot" in source else _NO_DOT4_COMBINE
         return self._compile(source, arch, ["--cuda-device-only", "-S", *guard, *flags]).decode()
 
@@ -99,7 +99,7 @@ class Compiler(ABC):
 
     @abstractmethod
     def _tool(self, name: str) -> tuple[str | Path, ...]:
-        """The command of one of its LLVM's programs."""
+        """Returns the command that runs one of this compiler's LLVM tools."""
 
     def _compile(self, source: str, arch: str, flags: Sequence[str]) -> bytes:
         common = [
@@ -140,7 +140,10 @@ class Hipcc(Compiler):
 
     @functools.cached_property
     def builds_mx_scales(self) -> bool:
-        """Found by trying, as Debian pairs a recent compiler with the headers of an older HIP."""
+        """Whether it compiles MX scales correctly, as found by compiling a probe.
+
+        Its version would not tell, as Debian pairs a recent compiler with an older HIP's headers.
+        """
         try:
             text = super().assembly(scales.PROBE, scales.CHIP, ["-nogpuinc", "-nogpulib"])
             return scales.probe_is_right(self.code_object(scales.PROBE, scales.CHIP, (), text))
@@ -216,7 +219,7 @@ class Zig(Compiler):
         return self.path, name
 
     def _assembly_with_parsed_headers(self, source: str, arch: str) -> str:
-        """Parsing the prelude and TileLang's headers is half the work of a small kernel."""
+        """Compiles with precompiled headers, as parsing them is half of a small kernel's time."""
         opening = _OPENING_INCLUDES.match(source)
         parsed = _precompiled(self, self.identity, opening[0] if opening else "", arch)
         with _scratch_folder() as folder:
@@ -227,7 +230,7 @@ class Zig(Compiler):
 
 @functools.lru_cache(maxsize=32)
 def _precompiled(zig: Zig, identity: str, includes: str, arch: str) -> bytes:
-    """The prelude and these includes as a precompiled header, of about 1 MB."""
+    """Compiles the prelude and these includes to a precompiled header, of about 1 MB."""
     return zig._compile(includes, arch, ["--cuda-device-only", "-S", *_PRECOMPILING])
 
 
@@ -237,7 +240,10 @@ def _version_flag(arch: str) -> str:
 
 @contextlib.contextmanager
 def _scratch_folder() -> Iterator[Path]:
-    """A `TemporaryDirectory` would also be removed by a forked child's exit, in mid-build."""
+    """Makes a temporary folder, and removes it afterwards.
+
+    A `TemporaryDirectory` would also be removed by a forked child's exit, in mid-build.
+    """
     folder = tempfile.mkdtemp(prefix="tilelang-mfma-")
     try:
         yield Path(folder)
@@ -255,23 +261,26 @@ def refuse_simulators_print(assembly: str, source: str) -> None:
 
 
 def find_compiler() -> Compiler:
-    """The one that builds a kernel for our chips, unless that needs ROCm's libraries."""
+    """Returns the compiler for our chips' kernels, except those that need ROCm's libraries."""
     return _allowed()[0]
 
 
 def stamp() -> str:
-    """Changes with any compiler that a kernel may get. A hipcc that is not chosen is not run."""
+    """Hashes every compiler that a kernel may get, without running a hipcc that is not chosen."""
     hipcc = find_hipcc()
     return digest(find_compiler().identity, hipcc and _installation(hipcc.path))
 
 
 def compilers_for(arch: str) -> list[Compiler]:
-    """In the order to try them. Our prelude is tested only on the chips that we simulate."""
+    """Lists the compilers in the order to try them.
+
+    hipcc comes first for a chip that we do not simulate, as our prelude is not tested there.
+    """
     return _allowed()[:: 1 if find_arch(arch) else -1]
 
 
 def find_hipcc() -> Hipcc | None:
-    """The one that TileLang finds."""
+    """Returns the hipcc that TileLang finds, if any."""
     try:
         return _shared(Hipcc, Path(rocm.find_hipcc()))
     except RuntimeError:
@@ -285,7 +294,10 @@ def require_hipcc() -> Hipcc:
 
 
 def find_zig() -> Zig | None:
-    """The wheel's binary itself: `python -m ziglang` would start an interpreter each time."""
+    """Finds the ziglang wheel's binary.
+
+    `python -m ziglang` would start an interpreter each time.
+    """
     spec = importlib.util.find_spec("ziglang")
     found = spec and spec.origin and shutil.which("zig", path=Path(spec.origin).parent)
     return _shared(Zig, Path(found)) if found else None
@@ -304,7 +316,7 @@ def _allowed() -> list[Compiler]:
 
 
 def _shared(kind: type[Compiler], path: Path) -> Any:
-    """One instance, with its version and probes, for as long as the program is not replaced."""
+    """Returns one instance for each installed program, which caches its version and probes."""
     return _instance(kind, path, _installation(path))
 
 
@@ -319,7 +331,7 @@ def _installation(program: Path) -> tuple[str, int, float]:
 
 
 def _abridge(log: str) -> str:
-    """The log from its first error on, without the candidates that overload resolution tried."""
+    """Shortens a log to its errors and notes, without the candidates of overload resolution."""
     messages = re.split(r"^(?=\S.*\b(?:error|warning|note): )", log, flags=re.MULTILINE)
     kept = [
         message

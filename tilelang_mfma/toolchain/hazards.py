@@ -15,11 +15,11 @@ from typing import NamedTuple
 
 from tilelang_mfma.arch import ARCHS, WAVE
 
-from .machine_code import EXEC, HARDWARE, M0, SCALARS, VCC, VECTORS, Instruction
+from .machine_code import EXEC, HARDWARE, M0, SCALARS, VCC, VECTORS, AsmInstruction
 
 
 class Rule(NamedTuple):
-    """A hazard between two kinds of instruction, if two of their fields share such a register."""
+    """A hazard between two kinds of instruction, whose named fields share one of `registers`."""
 
     earlier: str
     earlier_field: str
@@ -53,12 +53,12 @@ RULES = (
     Rule("dgemm", "lanes", "f64 fma", "lanes", EXEC, (2, 2, 2)),
 )
 _AFTER_DOT = 3
-"""Before any use of a dot product's result, but as the same opcode's addend."""
+"""Wait states before any use of a dot product's result, except as the same opcode's addend."""
 _ACROSS_DGEMM = {"gfx90a": 2}
-"""From a VALU's result to a memory access. The chip's own wait fails if a DGEMM is in between."""
+"""Wait states from a VALU's result to a memory access, where a DGEMM defeats the interlock."""
 
 
-class Mfma(NamedTuple):
+class MfmaWaitStates(NamedTuple):
     """The wait states between an MFMA and each later use of its result."""
 
     unit: str
@@ -67,9 +67,9 @@ class Mfma(NamedTuple):
     """A result is forwarded whole to the C of an MFMA in which this is equal."""
     forwarded: int
     as_addend: dict[str, int]
-    """As any other C, by the later MFMA's unit."""
+    """Before any other use as C, by the later MFMA's unit."""
     read: int
-    """By a VALU, or as an MFMA's A or B."""
+    """Before a VALU reads it, or an MFMA as A or B."""
     stored: int
     overwritten: int
     addend_overwritten: int
@@ -79,38 +79,38 @@ class Mfma(NamedTuple):
 _SHAPE = re.compile(r"_(\d+)x\d+x\d+_?(?:\d+b_)?(\w+)")
 
 
-def _mfma(instruction: Instruction, chip: str) -> Mfma:
+def _mfma(instruction: AsmInstruction, chip: str) -> MfmaWaitStates:
     return _mfma_of(instruction.opcode, *map(int.bit_count, instruction.operands[:3]), chip)
 
 
 @cache
-def _mfma_of(opcode: str, d: int, a: int, b: int, chip: str) -> Mfma:
-    """From the opcode, and the registers in D, A and B."""
+def _mfma_of(opcode: str, d: int, a: int, b: int, chip: str) -> MfmaWaitStates:
+    """Derives an MFMA's wait states from its opcode and the register counts of D, A and B."""
     rows, operands = _SHAPE.findall(opcode)[0]
-    size, is_first, is_last = int(rows), chip == "gfx90a", chip == "gfx950"
+    size, is_gfx90a, is_gfx950 = int(rows), chip == "gfx90a", chip == "gfx950"
     if operands == "f64":
         if size == 4:
-            return Mfma("dgemm", size, 4, _by_unit(0, 4 * (not is_first), 4), 6, 9, 6, 0)
-        overlap, read = (17, 19) if is_last else (9, 11)
-        return Mfma(
-            "dgemm", size, 0, _by_unit(0, overlap * (not is_first), overlap), read, 18, 11, 0
+            return MfmaWaitStates("dgemm", size, 4, _by_unit(0, 4 * (not is_gfx90a), 4), 6, 9, 6, 0)
+        overlap, read = (17, 19) if is_gfx950 else (9, 11)
+        return MfmaWaitStates(
+            "dgemm", size, 0, _by_unit(0, overlap * (not is_gfx90a), overlap), read, 18, 11, 0
         )
 
     # A pass is four clocks. From gfx942 on, one block of narrow numbers takes half as many.
-    is_slow = is_first or operands == "f32" or d * WAVE > size**2
+    is_slow = is_gfx90a or operands == "f32" or d * WAVE > size**2
     has_bytes = operands == "f8f6f4" and max(a, b) == 8
     passes = size // 2 if is_slow or has_bytes else size // 4
-    if is_first:
+    if is_gfx90a:
         done, overlaps = passes + 3, _by_unit(passes, passes, passes + 1)
-        return Mfma("xdl", passes, 0, overlaps, done, done, done, passes - 1)
+        return MfmaWaitStates("xdl", passes, 0, overlaps, done, done, done, passes - 1)
     chain, forwarded = (opcode.replace("_", ""), a, b), 2 * (passes == 2)
     if operands == "f32":
-        done, overlaps = passes + 2, _by_unit(passes * (not is_last), passes, passes)
-        return Mfma("sgemm", chain, forwarded, overlaps, done, done, done, 0)
-    longer = is_last and passes > 2
+        done, overlaps = passes + 2, _by_unit(passes * (not is_gfx950), passes, passes)
+        return MfmaWaitStates("sgemm", chain, forwarded, overlaps, done, done, done, 0)
+    longer = is_gfx950 and passes > 2
     done, overlap = passes + 3 + longer, passes + 1 + longer
-    overlaps = _by_unit(passes + 1 + is_last, overlap, overlap)
-    return Mfma("xdl", chain, forwarded, overlaps, done, done, done, passes - 1)
+    overlaps = _by_unit(passes + 1 + is_gfx950, overlap, overlap)
+    return MfmaWaitStates("xdl", chain, forwarded, overlaps, done, done, done, passes - 1)
 
 
 def _by_unit(xdl: int, sgemm: int, dgemm: int) -> dict[str, int]:
@@ -123,8 +123,8 @@ class Hazards:
 
     chip: str
 
-    def reach(self, earlier: Instruction) -> int:
-        """The most wait states that anything can need after this instruction."""
+    def reach(self, earlier: AsmInstruction) -> int:
+        """Returns the most wait states that any instruction can need after this one."""
         if "mfma" in earlier.kinds:
             mfma = _mfma(earlier, self.chip)
             return max(mfma.read, mfma.stored)
@@ -132,8 +132,10 @@ class Hazards:
         files = VECTORS * bool(exposed & VECTORS) | ~VECTORS * bool(exposed & ~VECTORS)
         return _reach(earlier.kinds, files, self.chip)
 
-    def between(self, earlier: Instruction, later: Instruction, follower: Instruction) -> int:
-        """The wait states that `later` needs. `follower` comes straight after `earlier`."""
+    def between(
+        self, earlier: AsmInstruction, later: AsmInstruction, follower: AsmInstruction
+    ) -> int:
+        """Returns the wait states that `later` needs. `follower` comes straight after `earlier`."""
         needed = 0
         for rule, states in _rules(earlier.kinds, later.kinds, self.chip):
             shared = getattr(earlier, rule.earlier_field) & getattr(later, rule.later_field)
@@ -144,7 +146,7 @@ class Hazards:
         return max([needed, *self._of_matrix_cores(earlier, later, follower)])
 
     def _of_matrix_cores(
-        self, earlier: Instruction, later: Instruction, follower: Instruction
+        self, earlier: AsmInstruction, later: AsmInstruction, follower: AsmInstruction
     ) -> Iterator[int]:
         result = earlier.writes & VECTORS
         is_read = result & later.reads

@@ -1,4 +1,4 @@
-"""Reads assembly text as far as hazards need: each instruction's registers, and the paths.
+"""Reads assembly text as far as hazards need: each instruction's registers, and control flow.
 
 A set of registers is an integer with one bit for each. Assembler macros and raw encodings, which
 only inline assembly can hold, are not expanded and count for nothing.
@@ -69,20 +69,22 @@ _LIST_MODIFIER = re.compile(r"\w:\s*\[")
 
 
 @dataclass(frozen=True, slots=True)
-class Instruction:
+class AsmInstruction:
+    """One line of assembly, with the sets of registers that it reads and writes."""
+
     text: str
     opcode: str
     kinds: frozenset[str]
     operands: tuple[int, ...]
     reads: int
-    """Without EXEC, unless an operand names it."""
+    """The registers that it reads. EXEC is among them only if an operand names it."""
     writes: int
     late: int
     """What it still reads after it has issued: a wide store's data, or an MFMA's C."""
     addend: int
     """The registers that an MFMA or a dot product adds to."""
     factors: int
-    """The others that it reads."""
+    """The registers that it reads, other than the addend."""
     states: int
     """The wait states that it gives to the instructions around it."""
 
@@ -104,12 +106,12 @@ class Instruction:
         return sum(self.operands[2:3])
 
 
-LABEL = Instruction("", "", frozenset(), (), 0, 0, 0, 0, 0, 0)
+LABEL = AsmInstruction("", "", frozenset(), (), 0, 0, 0, 0, 0, 0)
 
 
 @lru_cache(maxsize=1 << 14)
 def registers(operand: str) -> int:
-    """Those that an operand names. A range that is a formula may be any in its file."""
+    """Returns the registers that an operand names. A range with a formula means the whole file."""
     if not (match := _REGISTER.search(operand)):
         return 0
     file, single, low, high, name = match.groups()
@@ -126,7 +128,7 @@ def _opcode_and_kinds(mnemonic: str) -> tuple[str, frozenset[str]]:
     return _ENCODING.sub("", mnemonic), kinds
 
 
-def decode(line: str) -> Instruction:
+def decode(line: str) -> AsmInstruction:
     text = line.lower()
     mnemonic, rest, *_ = *text.split(None, 1), ""
     opcode, kinds = _opcode_and_kinds(mnemonic)
@@ -149,8 +151,8 @@ def _union(sets: Sequence[int]) -> int:
 
 def _scalar(
     text: str, opcode: str, kinds: frozenset[str], operands: tuple[int, ...]
-) -> Instruction:
-    """Only M0 and the hardware registers matter, as the chip interlocks the rest."""
+) -> AsmInstruction:
+    """Decodes a scalar instruction. Only M0 and the hardware registers lack an interlock."""
     reads, writes, states = M0 * ("takes m0" in kinds), 0, 1
     if "hardware" in kinds:
         reads, writes = HARDWARE, HARDWARE * opcode.startswith("s_set")
@@ -159,12 +161,12 @@ def _scalar(
         states += int(count[1], 0) % 16 if count else 0
     if not opcode.startswith(("s_cmp", "s_bitcmp", "s_setreg")):
         writes |= operands[0] & M0
-    return Instruction(text, opcode, kinds, operands, reads, writes, 0, 0, 0, states)
+    return AsmInstruction(text, opcode, kinds, operands, reads, writes, 0, 0, 0, states)
 
 
 def _memory(
     text: str, opcode: str, kinds: frozenset[str], operands: tuple[int, ...]
-) -> Instruction:
+) -> AsmInstruction:
     flags = text.split()
     if "lds" in flags or "gds" in flags:
         kinds |= {"takes m0"}
@@ -178,12 +180,12 @@ def _memory(
         kinds |= {"store by soffset" if is_buffer and operands[-1] & SCALARS else "store"}
     reads = _union(sources) | M0 * ("takes m0" in kinds)
     writes = operands[0] * (loads or returns)
-    return Instruction(text, opcode, kinds, operands, reads, writes, late, 0, reads, 1)
+    return AsmInstruction(text, opcode, kinds, operands, reads, writes, late, 0, reads, 1)
 
 
 def _vector(
     text: str, opcode: str, kinds: frozenset[str], operands: tuple[int, ...]
-) -> Instruction:
+) -> AsmInstruction:
     results = 2 if "two results" in kinds or "swap" in kinds else 1
     writes, sources = _union(operands[:results]), operands[results:]
     if ":" in text or "mirror" in text:
@@ -204,11 +206,14 @@ def _vector(
         factors |= VCC
     late = addend * ("mfma" in kinds)
     reads = factors | addend
-    return Instruction(text, opcode, kinds, operands, reads, writes, late, addend, factors, 1)
+    return AsmInstruction(text, opcode, kinds, operands, reads, writes, late, addend, factors, 1)
 
 
 def _by_modifiers(text: str, opcode: str, sources: int) -> set[str]:
-    """In `op_sel`, the bits after those of the sources choose a part of the result's register."""
+    """Returns the kinds that an instruction's modifiers give it: `dpp` and `partial`.
+
+    In `op_sel`, the bits after those of the sources choose a part of the result's register.
+    """
     found = {"dpp"} if _DPP.search(text) else set()
     selected = _OP_SEL.search(text)
     if _DST_SEL.search(text) or (selected and "1" in "".join(selected[1].split(",")[sources:])):
@@ -216,8 +221,8 @@ def _by_modifiers(text: str, opcode: str, sources: int) -> set[str]:
     return found
 
 
-def _indexed(instruction: Instruction, mode: str) -> Instruction:
-    """Under `s_set_gpr_idx_on`, an operand may be any VGPR from the one that it names on."""
+def _indexed(instruction: AsmInstruction, mode: str) -> AsmInstruction:
+    """Widens each operand to all VGPRs from its own upwards, as `s_set_gpr_idx_on` allows."""
 
     def onward(named: int) -> int:
         vgprs = named & VGPRS
@@ -244,10 +249,10 @@ _CALLS = ("s_swappc_b64", "s_call_b64")
 
 
 @dataclass(frozen=True)
-class Code:
+class ControlFlow:
     """A file's instructions in order, with a `LABEL` wherever a jump or a return can land."""
 
-    instructions: Sequence[Instruction]
+    instructions: Sequence[AsmInstruction]
     starts: Sequence[int]
     """Where in the text each begins."""
     jumps: Mapping[int, Sequence[int]]
@@ -261,13 +266,14 @@ class Code:
         return sum(to <= index <= at for at, targets in self.jumps.items() for to in targets)
 
 
-def read(assembly: str) -> Code:
-    instructions: list[Instruction] = []
+def read(assembly: str) -> ControlFlow:
+    """Decodes a file of assembly, and finds where each branch, call and return can lead."""
+    instructions: list[AsmInstruction] = []
     starts: list[int] = []
     labels = defaultdict[str, list[int]](list)
     branches: dict[int, str] = {}
     returns: list[int] = []
-    known: dict[str, Instruction] = {}
+    known: dict[str, AsmInstruction] = {}
     far = indexing = ""
     code = assembly.partition(".amdgpu_metadata")[0]
     for match in _LINE.finditer(code):
@@ -305,4 +311,6 @@ def read(assembly: str) -> Code:
             return labels[name] or labels[name[:-1]]
         return entries if instructions[index].opcode in _CALLS else entries + returns
 
-    return Code(instructions, starts, {at: targets(at, name) for at, name in branches.items()})
+    return ControlFlow(
+        instructions, starts, {at: targets(at, name) for at, name in branches.items()}
+    )

@@ -2,7 +2,7 @@
 
 `op_sel` says, for each source, whether the low result takes that source's high register. An add or
 a multiply is faulty with `op_sel:[0,1]`, and an FMA if its second or third bit is set. Commuting
-the first two sources mends most at no cost. The other FMAs become two plain ones, or else have a
+the first two sources fixes most at no cost. The other FMAs become two plain ones, or else have a
 source's registers swapped around them. No rewrite needs a spare register or changes SCC.
 """
 
@@ -27,7 +27,7 @@ _DEFAULTS = {"op_sel": 0, "op_sel_hi": 1, "neg_lo": 0, "neg_hi": 0}
 
 
 def _halves(operand: str) -> tuple[str, str]:
-    """A pair's registers, or a constant twice."""
+    """Returns a pair's two registers, or a constant twice."""
     if pair := _PAIR.fullmatch(operand):
         return f"{pair[1]}{pair[2]}", f"{pair[1]}{int(pair[2]) + 1}"
     return (f"{operand}_lo", f"{operand}_hi") if operand == "vcc" else (operand, operand)
@@ -45,7 +45,9 @@ def _swap(pair: str) -> list[str]:
     return [f"v_swap_b32 {low}, {high}"] * (low != high)
 
 
-class Source(NamedTuple):
+class PackedOperand(NamedTuple):
+    """A source of a packed instruction, with its bit of each modifier."""
+
     operand: str
     op_sel: int
     op_sel_hi: int
@@ -53,22 +55,22 @@ class Source(NamedTuple):
     neg_hi: int
 
     def register(self, half: int) -> str:
-        """What one half of the result reads."""
+        """Returns the register that one half of the result reads."""
         return _halves(self.operand)[(self.op_sel, self.op_sel_hi)[half]]
 
     def signed(self, half: int) -> str:
         name = self.register(half)
         return f"neg({name})" if (self.neg_lo, self.neg_hi)[half] else name
 
-    def swapped(self) -> Source:
+    def swapped(self) -> PackedOperand:
         return self._replace(op_sel=1 - self.op_sel, op_sel_hi=1 - self.op_sel_hi)
 
 
 @dataclass(frozen=True)
-class Packed:
+class PackedInstruction:
     operation: str
     result: str
-    sources: Sequence[Source]
+    sources: Sequence[PackedOperand]
     clamp: str
 
     def __str__(self) -> str:
@@ -86,7 +88,7 @@ class Packed:
         return any(selects[1:]) if self.operation == "fma" else selects == [0, 1]
 
     def rewrites(self) -> Iterator[list[str]]:
-        """Instructions that do the same with no faulty select, the cheapest first."""
+        """Yields equivalent instruction sequences with no faulty select, the cheapest first."""
         yield from ([line] for line in self._commuted())
         yield from self._unpacked()
         pairs = dict.fromkeys(source.operand for source in self.sources)
@@ -103,7 +105,10 @@ class Packed:
                 yield str(form)
 
     def _unpacked(self) -> Iterator[list[str]]:
-        """The first FMA may not overwrite what the second reads, nor either read two SGPRs."""
+        """Yields the ways to do it as two plain FMAs.
+
+        The first may not overwrite what the second reads, and neither may read two SGPRs.
+        """
         targets = _halves(self.result)
         reads = [{source.register(half) for source in self.sources} for half in (0, 1)]
         if any(sum(map(_is_scalar, registers)) > 1 for registers in reads):
@@ -118,16 +123,16 @@ class Packed:
 
 
 def without_faulty_selects(assembly: str) -> str:
-    return _PACKED.sub(_mended, assembly) if "op_sel:" in assembly else assembly
+    return _PACKED.sub(_rewritten, assembly) if "op_sel:" in assembly else assembly
 
 
-def _mended(match: re.Match[str]) -> str:
+def _rewritten(match: re.Match[str]) -> str:
     opening, operation, operands, modifiers = match.groups()
     result, *names = (operand.strip() for operand in operands.split(","))
     given = {name: [*map(int, bits.split(","))] for name, bits in _FLAGS.findall(modifiers)}
     columns = [given.get(name, []) + [default] * 3 for name, default in _DEFAULTS.items()]
-    sources = [Source(*fields) for fields in zip(names, *columns, strict=False)]
-    packed = Packed(operation, result, sources, " clamp" * ("clamp" in modifiers))
+    sources = [PackedOperand(*fields) for fields in zip(names, *columns, strict=False)]
+    packed = PackedInstruction(operation, result, sources, " clamp" * ("clamp" in modifiers))
     if not packed.is_faulty:
         return match[0]
     if lines := next(packed.rewrites(), None):

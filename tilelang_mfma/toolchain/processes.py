@@ -26,13 +26,19 @@ class CompileTimeoutError(ValueError):
 
 
 def start(*args: Any, **options: Any) -> subprocess.Popen[Any]:
-    """`Popen`. A child forked meanwhile would hold its pipes open, and we would wait for it."""
+    """Calls `Popen` while no thread can fork.
+
+    A child forked meanwhile would hold the pipes open, and we would wait for it.
+    """
     with NO_FORK:
         return subprocess.Popen(*args, **options)
 
 
 def run(command: Sequence[str | Path]) -> subprocess.CompletedProcess[str]:
-    """The compiler stays in our process group, where Ctrl-C reaches it from any thread."""
+    """Runs a compiler under the time limit, and kills it and its children on any exception.
+
+    The compiler stays in our process group, where Ctrl-C reaches it from any thread.
+    """
     seconds = _time_limit()
     with start(
         command,

@@ -35,12 +35,13 @@ def are_in(assembly: str) -> bool:
 
 
 def are_in_vgprs(assembly: str) -> bool:
-    """A constant 0 passes too, as all of its bits are alike."""
+    """Checks that each scale is in a VGPR, or is the constant 0, whose bytes are all alike."""
     operands = (operand for pair in _SCALES.findall(assembly) for operand in pair)
     return all(operand.startswith("v") or operand == "0" for operand in operands)
 
 
 def probe_is_right(code_object: bytes) -> bool:
+    """Checks that the compiled `PROBE` has kept its byte selectors."""
     dwords = struct.unpack_from(f"<{len(code_object) // 4}I", code_object)
     return any(
         (first >> 16, first >> _OP_SEL & 3, second >> _OP_SEL_HI & 3) == (_LOAD_SCALES, 0b01, 0b10)

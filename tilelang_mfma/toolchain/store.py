@@ -30,7 +30,7 @@ class CacheWarning(UserWarning):
 
 
 def digest(*parts: object) -> str:
-    """A key for values whose `repr` says all about them."""
+    """Hashes values into a cache key. Their `repr` must say all about them."""
     return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 

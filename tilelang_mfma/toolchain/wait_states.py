@@ -16,7 +16,7 @@ from tilelang_mfma.arch import find_arch
 
 from . import machine_code
 from .hazards import Hazards
-from .machine_code import LABEL, Code
+from .machine_code import LABEL, ControlFlow
 from .packed_f32 import without_faulty_selects
 
 MARK = "; added wait states"
@@ -26,7 +26,10 @@ _LONGEST_NOP = 16
 
 
 def padded(assembly: str) -> str:
-    """The assembly with no hazard on any path. That of other chips comes back as it is."""
+    """Pads the assembly so that no path has a hazard, and rewrites faulty packed instructions.
+
+    The assembly of an unsupported chip is returned as it is.
+    """
     target = _TARGET.search(assembly)
     if not (arch := target and find_arch(target[1])):
         return assembly
@@ -34,7 +37,7 @@ def padded(assembly: str) -> str:
         assembly = without_faulty_selects(assembly)
     code = machine_code.read(assembly)
     pieces, done = [], 0
-    for index, states in sorted(_pauses(code, Hazards(arch.name)).items()):
+    for index, states in sorted(_padding(code, Hazards(arch.name)).items()):
         start = code.starts[index + 1]
         pieces.append(assembly[done:start])
         indent = "\t" * (assembly[start - 1] == "\t")
@@ -44,19 +47,19 @@ def padded(assembly: str) -> str:
     return "".join([*pieces, assembly[done:]])
 
 
-def _pauses(code: Code, hazards: Hazards) -> Mapping[int, int]:
-    """The wait states to add, by the instruction or label that falls through into them."""
-    pauses = Counter[int]()
-    for later, earlier, needed in sorted(_short(code, hazards)):
-        if (elapsed := _following(code, earlier, needed, pauses).get(later)) is not None:
+def _padding(code: ControlFlow, hazards: Hazards) -> Mapping[int, int]:
+    """Returns the wait states to add, by the instruction or label that falls through into them."""
+    padding = Counter[int]()
+    for later, earlier, needed in sorted(_violations(code, hazards)):
+        if (elapsed := _following(code, earlier, needed, padding).get(later)) is not None:
             # Either end is on every path between the two. Take the one that runs less often.
             is_outside = code.loop_depth(earlier) < code.loop_depth(later)
-            pauses[earlier if is_outside else later - 1] += needed - elapsed
-    return pauses
+            padding[earlier if is_outside else later - 1] += needed - elapsed
+    return padding
 
 
-def _short(code: Code, hazards: Hazards) -> Iterator[tuple[int, int, int]]:
-    """Each instruction that comes too soon after another, that other, and the states it needs."""
+def _violations(code: ControlFlow, hazards: Hazards) -> Iterator[tuple[int, int, int]]:
+    """Yields each instruction that comes too soon after another, that other, and the states due."""
     instructions = code.instructions
     for index, earlier in enumerate(instructions):
         exposed = earlier.writes | earlier.late
@@ -73,11 +76,13 @@ def _short(code: Code, hazards: Hazards) -> Iterator[tuple[int, int, int]]:
                     yield at, index, needed
 
 
-def _following(code: Code, index: int, reach: int, pauses: Mapping[int, int]) -> dict[int, int]:
-    """What can run within `reach` wait states after an instruction, and the fewest before each."""
+def _following(
+    code: ControlFlow, index: int, reach: int, padding: Mapping[int, int]
+) -> dict[int, int]:
+    """Maps each instruction within `reach` wait states of this one to its shortest distance."""
     instructions, jumps = code.instructions, code.jumps
     nearest: dict[int, int] = {}
-    paths = [(index + 1, pauses.get(index, 0))] if code.falls_through(index) else []
+    paths = [(index + 1, padding.get(index, 0))] if code.falls_through(index) else []
     while paths:
         at, elapsed = paths.pop()
         while elapsed < nearest.get(at, reach):
@@ -87,6 +92,6 @@ def _following(code: Code, index: int, reach: int, pauses: Mapping[int, int]) ->
                 paths += [(target, elapsed) for target in jumps[at]]
             if not code.falls_through(at):
                 break
-            elapsed += pauses.get(at, 0)
+            elapsed += padding.get(at, 0)
             at += 1
     return nearest
