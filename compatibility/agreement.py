@@ -8,7 +8,7 @@ _RELATIVE_ERROR = 0.01
 
 
 def require_agreement(name: str, ours: torch.Tensor, stock: torch.Tensor) -> None:
-    """Integers must be equal, and floats within 1% by norm.
+    """Raises unless integers are equal, and floats within 1% by norm.
 
     Elements that stock leaves as NaN are not compared: the simulator fills new outputs with NaN.
     """

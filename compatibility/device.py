@@ -16,11 +16,11 @@ import tilelang_mfma
 
 LDS_BYTES = {"gfx942": 64 * 1024, "gfx950": 160 * 1024}
 _COMPUTE_UNITS = 4
-"""Few, so that a persistent kernel makes several trips over a small problem."""
+"""Few, so that a persistent kernel runs several iterations on a small problem."""
 
 
 def pretend(chip: str) -> None:
-    """Lasts for the rest of the process."""
+    """Makes torch and TileLang see this chip as the local GPU, for the rest of the process."""
     tilelang_mfma.enable(chip)
     capability = int(chip[3]), int(chip[4])
     properties = SimpleNamespace(

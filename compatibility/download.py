@@ -25,7 +25,7 @@ def cache_folder(name: str = "compatibility") -> Path:
 
 
 def source_tree() -> Path:
-    """The examples and tests of the source distribution, downloaded on first use."""
+    """Returns the source distribution's examples and tests, downloading them on first use."""
     tree = cache_folder() / f"tilelang-{VERSION}"
     if not tree.exists():
         with _scratch() as scratch:
@@ -43,7 +43,7 @@ def source_tree() -> Path:
 
 
 def libraries() -> Path:
-    """A folder with the packages that the examples' references need, outside the environment."""
+    """Installs what the examples' references need into a folder outside the environment."""
     folder = cache_folder() / "libraries"
     if not folder.exists():
         with _scratch() as scratch:
@@ -56,7 +56,7 @@ def libraries() -> Path:
 
 
 def unpacked_wheel(name: str, version: str, folders: tuple[str, ...]) -> Path:
-    """These folders of a wheel, downloaded on first use. Nothing of it is installed or run."""
+    """Downloads and unpacks these folders of a wheel, once. Nothing is installed or run."""
     tree = cache_folder("wheels") / f"{name}-{version}"
     if not tree.exists():
         with _scratch() as scratch:

@@ -29,7 +29,7 @@ class Finished(Generic[Value]):
 
 
 def isolated(function: Callable[[], Value], timeout: int = 0) -> Finished[Value]:
-    """A `timeout` of 0 sets no limit."""
+    """Runs the function in a forked process. A `timeout` of 0 sets no limit."""
     with tempfile.TemporaryFile() as reply, tempfile.TemporaryFile() as log:
         sys.stdout.flush()
         sys.stderr.flush()

@@ -46,7 +46,7 @@ def warm_up() -> None:
 
 
 def run_case(case: Case, tree: Path, settings: Settings) -> list[Result]:
-    """Raises if the file cannot even be imported or adapted, which is a fault of the table."""
+    """Runs one file in its own process. Raises if it cannot even be imported or adapted."""
     finished = isolated(lambda: _run_file(case, tree, settings))
     if finished.value is None:
         raise RuntimeError(f"{case.path} could not be run: {finished.error}\n{finished.log}")

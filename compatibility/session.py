@@ -47,7 +47,7 @@ class Session:
         self._inside_stock = False
 
     def install(self, chip: str) -> None:
-        """Comes before the case is imported, which may bind these functions to its own names."""
+        """Redirects TileLang's entry points here. Call it before the case imports them."""
         self._chip = chip
         device.pretend(chip)
         jit = importlib.import_module("tilelang.jit")
@@ -68,7 +68,7 @@ class Session:
         torch.manual_seed(0)
 
     def finish(self) -> Outcome:
-        """For a case that raised nothing. One that only timed its kernel now has it compared."""
+        """Judges a case that raised nothing. One that only timed its kernel has it compared."""
         if self._check is Check.STOCK and self._latest and not self._calls:
             self._latest.get_profiler(tilelang.TensorSupplyType.Normal).run_once()
         if not self._compiled:
@@ -115,7 +115,7 @@ class Session:
             self._remove_timing()
 
     def _remove_timing(self) -> None:
-        """Each change of lowering puts the real profiler and tuner back."""
+        """Stubs the profiler and the tuner, which each change of lowering puts back."""
         tilelang.Profiler.do_bench = lambda *_, **__: 1.0
         tuning.install(self._usable)
 
@@ -125,7 +125,7 @@ class Session:
         return [self.compile(func, *args, **options) for func in funcs]
 
     def _usable(self, make: Callable[[], Any]) -> Any:
-        """The kernel, or None if it is of no use to stock either. Only that excuses a failure."""
+        """Makes the kernel. Returns None, not an error, only if stock cannot use it either."""
 
         def fitting() -> Any:
             kernel = make()

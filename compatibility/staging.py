@@ -46,7 +46,7 @@ def write_case(case: Case, tree: Path) -> Path:
 
 
 def adapt(case: Case, text: str) -> str:
-    """Raises `LookupError` for a size or an edit that finds nothing to change."""
+    """Applies the case's edits and sizes. Raises `LookupError` for one that changes nothing."""
     for old, new in case.edits:
         if old not in text:
             raise LookupError(f"{case.path} does not contain {old!r}")
@@ -157,7 +157,10 @@ class _Without(ast.NodeTransformer):
 
 
 class _WithoutSourceChecks(ast.NodeTransformer):
-    """Outside the AMD tests, these look for CUDA's helpers, and would hide later checks."""
+    """Drops assertions on a kernel's source text.
+
+    Outside the AMD tests, these look for CUDA's helpers, and would hide later checks.
+    """
 
     def visit_Assert(self, node: ast.Assert) -> ast.stmt:
         attributes = {n.attr for n in ast.walk(node.test) if isinstance(n, ast.Attribute)}

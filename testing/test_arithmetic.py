@@ -203,7 +203,7 @@ def test_dequantisation(chip, name):
     check(chip, x, list(zip(dequantisers(name), expected, strict=True)))
 
 
-def test_trips_that_depend_on_each_other_stay_in_order():
+def test_iterations_that_depend_on_each_other_stay_in_order():
     @T.prim_func
     def main(X: T.Tensor((64, RUN), "float16"), Y: T.Tensor((64, RUN), "float16")):
         with T.Kernel(1, threads=64):

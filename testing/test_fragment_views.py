@@ -8,7 +8,7 @@ GFX942 = {"kind": "hip", "mcpu": "gfx942"}
 
 
 def test_a_reshaped_result_stays_in_registers():
-    """The result is 128 KiB, so a trip through LDS would not fit."""
+    """The result is 128 KiB, so staging through LDS would not fit."""
 
     @T.prim_func
     def grouped_sums(

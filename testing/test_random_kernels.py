@@ -59,9 +59,9 @@ class Draw:
     chip: str
     threads: int
     stages: int
-    trips: int
+    iterations: int
     missing: int
-    """What the first GEMM's last trip lacks of a whole tile of K."""
+    """What the first GEMM's last iteration lacks of a whole tile of K."""
     links: tuple[Link, ...]
 
 
@@ -106,7 +106,7 @@ def draw(seed):
 def inputs(case):
     """The first GEMM's operands with all of their K, then one more for each later GEMM."""
     first, *later = case.links
-    k = first.a.columns * case.trips - case.missing
+    k = first.a.columns * case.iterations - case.missing
     a = Operand(first.a.rows, k, first.a.dtype, first.a.transposed, False)
     b = Operand(k, first.b.columns, first.b.dtype, first.b.transposed, False)
     unused = Operand(1, 1, "float32", False, False)
@@ -159,7 +159,7 @@ def chain(case):
         with T.Kernel(1, threads=case.threads):
             a, b, c0 = allocate(first.a), allocate(first.b), accumulator(first)
             T.clear(c0)
-            for k in T.Pipelined(case.trips, num_stages=case.stages):
+            for k in T.Pipelined(case.iterations, num_stages=case.stages):
                 T.copy(X0[k * depth, 0] if first.a.transposed else X0[0, k * depth], a)
                 T.copy(X1[0, k * depth] if first.b.transposed else X1[k * depth, 0], b)
                 multiply(first, a, b, c0)

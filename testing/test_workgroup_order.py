@@ -83,7 +83,7 @@ def test_bad_requests_are_refused(panel, order, named):
 
 
 @pytest.mark.parametrize(("rising", "grid"), [(True, (41, 8)), (False, (41, 8)), (True, (3, 107))])
-def test_the_workgroups_with_most_trips_start_first(rising, grid):
+def test_the_workgroups_with_most_iterations_start_first(rising, grid):
     ny, nx = grid
 
     def launched(axis):

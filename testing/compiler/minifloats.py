@@ -41,21 +41,21 @@ def operand(name, rows, k, seed):
     return values, values.double()
 
 
-def product(chip, formats, a, b, scales, trips=1, fragment=""):
+def run_gemm(chip, formats, a, b, scales, iterations=1, fragment=""):
     """A·Bᵀ, where `scales` has a tensor or None for each side. `fragment` may name a side."""
     for_a, for_b = (T.alloc_fragment if side == fragment else T.alloc_shared for side in "ab")
-    (m, ka), (n, kb) = ((len(x), x.shape[1] // trips) for x in (a, b))
+    (m, ka), (n, kb) = ((len(x), x.shape[1] // iterations) for x in (a, b))
     a_type, b_type = (str(x.dtype).removeprefix("torch.") for x in (a, b))
     a_format, b_format = (name if name.startswith("e") else None for name in formats)
     has_a, has_b = (given is not None for given in scales)
-    ks = next((given.shape[1] // trips for given in scales if given is not None), 1)
+    ks = next((given.shape[1] // iterations for given in scales if given is not None), 1)
 
     @T.prim_func
     def main(
-        A: T.Tensor((m, trips * ka), a_type),
-        B: T.Tensor((n, trips * kb), b_type),
-        SA: T.Tensor((m, trips * ks), "uint8"),
-        SB: T.Tensor((n, trips * ks), "uint8"),
+        A: T.Tensor((m, iterations * ka), a_type),
+        B: T.Tensor((n, iterations * kb), b_type),
+        SA: T.Tensor((m, iterations * ks), "uint8"),
+        SB: T.Tensor((n, iterations * ks), "uint8"),
         C: T.Tensor((m, n), "float32"),
     ):
         with T.Kernel(1, threads=128):
@@ -63,7 +63,7 @@ def product(chip, formats, a, b, scales, trips=1, fragment=""):
             sa, sb = for_a((m, ks), "uint8"), for_b((n, ks), "uint8")
             c = T.alloc_fragment((m, n), "float32")
             T.clear(c)
-            for i in T.Pipelined(trips, num_stages=2):
+            for i in T.Pipelined(iterations, num_stages=2):
                 T.copy(A[0, i * ka], x)
                 T.copy(B[0, i * kb], y)
                 if has_a:

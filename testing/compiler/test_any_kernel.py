@@ -182,14 +182,14 @@ def test_a_reducer_on_a_padded_result(threads, subscript):
 @pytest.mark.parametrize("how", ["while", "break"])
 def test_waves_that_leave_a_loop_at_different_times_meet_its_barriers(how):
     @T.prim_func
-    def main(A: T.Tensor((4, 64), "float32"), trips: T.int32, Out: T.Tensor((64,), "float32")):
+    def main(A: T.Tensor((4, 64), "float32"), iterations: T.int32, Out: T.Tensor((64,), "float32")):
         with T.Kernel(1, threads=256):
             tile, own = T.alloc_shared(64, "float32"), T.alloc_fragment(64, "float32")
             done = T.alloc_var("int32", init=0)
             if T.get_thread_binding() >= 128:
                 T.clear(own)
-                while done < (trips if how == "while" else 100):
-                    if done >= trips:
+                while done < (iterations if how == "while" else 100):
+                    if done >= iterations:
                         break
                     T.copy(A[done, :], tile)
                     for i in T.Parallel(64):
@@ -199,16 +199,16 @@ def test_waves_that_leave_a_loop_at_different_times_meet_its_barriers(how):
             T.copy(tile, Out)
 
     a, kernel = integers((4, 64), "float32"), compiled(main)
-    for trips in (0, 3):
-        assert_exact(kernel(a, trips), a[:trips].sum(0).flip(0))
+    for iterations in (0, 3):
+        assert_exact(kernel(a, iterations), a[:iterations].sum(0).flip(0))
 
 
 def test_threads_that_keep_to_their_own_elements_meet_no_barrier():
     @T.prim_func
-    def main(X: T.Tensor((4096,), "float32"), trips: T.int32):
+    def main(X: T.Tensor((4096,), "float32"), iterations: T.int32):
         with T.Kernel(1, threads=256):
             tx, tile = T.get_thread_binding(), T.alloc_shared(512, "float32")
-            for k in T.serial(trips):
+            for k in T.serial(iterations):
                 for j in T.serial(2):
                     tile[tx * 2 + j] = X[k * 512 + tx * 2 + j]
                 X[k * 512 + tx * 2] = tile[tx * 2 + 1]

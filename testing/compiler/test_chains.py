@@ -72,7 +72,7 @@ def test_attention_keeps_p_in_registers(chip, d):
     ids=str,
 )
 @pytest.mark.filterwarnings("error::tilelang_mfma.toolchain.SpillWarning")
-def test_so_do_its_variants(options):
+def test_attention_variants_keep_p_in_registers(options):
     assert conversions(check_attention("gfx942", 64, **options)) == []
 
 
@@ -275,7 +275,7 @@ def test_a_scalar_from_a_result_can_steer_a_branch():
     ("chip", "dtype", "keys"),
     [("gfx90a", "float16", 32), ("gfx942", "int8", 64), ("gfx942", "bfloat16", 40)],
 )
-def test_a_tile_read_along_both_axes_is_packed_ahead_of_its_products(chip, dtype, keys):
+def test_a_tile_read_along_both_axes_is_packed_ahead_of_its_mfmas(chip, dtype, keys):
     wide = accumulator_of(dtype)
 
     @T.prim_func

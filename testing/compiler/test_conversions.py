@@ -102,7 +102,7 @@ def test_an_accumulator_is_transposed_without_bank_conflicts(chip, size, room):
 
 
 @pytest.mark.parametrize("width", [256, 64])
-def test_an_operand_that_an_inner_loop_reads_by_columns_is_shuffled_once_a_trip(width):
+def test_an_operand_that_an_inner_loop_reads_by_columns_is_shuffled_once_an_iteration(width):
     @T.prim_func
     def main(
         X: T.Tensor((32, 4 * width), "float16"),
@@ -166,7 +166,7 @@ def test_a_gate_on_neighbouring_columns_stays_in_registers(chip):
     assert routes(kernel) == []
 
 
-def test_a_mirror_is_swizzled_for_its_reader():
+def test_an_lds_copy_is_swizzled_for_its_reader():
     kernel, out, c = after_a_gemm(lambda c, i, j: c[63 - i, j], (64, 64))
     assert_exact(out, c.flip(0))
     assert routes(kernel) == [("c", "lds", 0)] and conflict_cycles(kernel) == 0
@@ -206,7 +206,9 @@ def test_a_fragment_larger_than_lds_is_changed_in_rounds(threads):
 
 def test_a_conversion_leaves_the_loops_that_do_not_change_its_source():
     @T.prim_func
-    def main(A: T.Tensor((64, 64), "float16"), trips: T.int32, C: T.Tensor((64, 64), "float32")):
+    def main(
+        A: T.Tensor((64, 64), "float16"), iterations: T.int32, C: T.Tensor((64, 64), "float32")
+    ):
         with T.Kernel(1, threads=256):
             a, p = T.alloc_shared((64, 64), "float16"), T.alloc_fragment((64, 64), "float16")
             c = T.alloc_fragment((64, 64), "float32")
@@ -214,7 +216,7 @@ def test_a_conversion_leaves_the_loops_that_do_not_change_its_source():
             T.clear(c)
             for _ in T.serial(2):
                 T.copy(a, p)
-                for _ in T.serial(trips):
+                for _ in T.serial(iterations):
                     T.gemm(p, a, c)
                     T.gemm(p, a, c, transpose_A=True)
             T.copy(c, C)

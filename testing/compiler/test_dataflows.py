@@ -118,7 +118,7 @@ def test_a_16_bit_c_is_rounded_once_after_the_loop(accum):
 
     kernel = compiled(matmul((16, 16, 16), (16, 16, 256), accum=accum, threads=64, stages=2))
     a, b = torch.ones(16, 256).half(), torch.zeros(256, 16).half()
-    b[0], b[16::16] = 4096, 1.75  # Each later trip adds less than half of the last place.
+    b[0], b[16::16] = 4096, 1.75  # Each later iteration adds less than half of the last place.
     assert_exact(kernel(a, b), (a.double() @ b.double()).to(getattr(torch, accum)))
 
 

@@ -88,7 +88,7 @@ def test_a_division_that_shares_no_divisor_stays_plain():
 SIZE = 128
 
 
-def product(chip, store, shape=(SIZE, SIZE), dtype="float16"):
+def gemm_with_epilogue(chip, store, shape=(SIZE, SIZE), dtype="float16"):
     """`store(c, C, Rows, count)` for c = A·Bᵀ, of which a lane holds a part of just one row."""
 
     @T.prim_func
@@ -135,7 +135,7 @@ def whole(c, C, Rows, count):
 
 @pytest.mark.parametrize("chip", CHIPS)
 def test_a_fragment_is_loaded_and_stored_in_whole_lines(chip):
-    kernel, result, c, _ = product(chip, whole)
+    kernel, result, c, _ = gemm_with_epilogue(chip, whole)
     assert_exact(result, c)
     assert in_lines(kernel) == {"a", "C"} and not plan_of(kernel)["conversions"]
     trace = executable_of(kernel).launches(count=0)[0].sample().trace
@@ -144,7 +144,7 @@ def test_a_fragment_is_loaded_and_stored_in_whole_lines(chip):
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "int8"])
 def test_lines_end_with_the_tensor(dtype):
-    kernel, result, c, _ = product("gfx942", whole, (101, 123), dtype)
+    kernel, result, c, _ = gemm_with_epilogue("gfx942", whole, (101, 123), dtype)
     assert_exact(result, c[:101, :123].int().to(result.dtype))
     assert "C" in in_lines(kernel)
 
@@ -156,7 +156,7 @@ def test_lines_keep_masks_scattered_rows_and_what_the_tensor_held():
             if Rows[i] < count and j < count:
                 C[Rows[i], j] = C[Rows[i], j] + c[i, j] * 2
 
-    kernel, result, c, rows = product("gfx950", store)
+    kernel, result, c, rows = gemm_with_epilogue("gfx950", store)
     expected = torch.ones(SIZE, SIZE)
     expected[:77, :77] += 2 * c[rows.argsort()][:77, :77]
     assert_exact(result, expected)
@@ -169,7 +169,7 @@ def test_a_transposed_store():
         for i, j in T.Parallel(SIZE, SIZE):
             C[j, i] = c[i, j]
 
-    _, result, c, _ = product("gfx942", store)
+    _, result, c, _ = gemm_with_epilogue("gfx942", store)
     assert_exact(result, c.T)
 
 
@@ -180,6 +180,6 @@ def test_a_mask_that_only_the_holder_knows_keeps_the_plain_store():
             if c[i, j] > 0:
                 C[i, j] = c[i, j]
 
-    kernel, result, c, _ = product("gfx942", store)
+    kernel, result, c, _ = gemm_with_epilogue("gfx942", store)
     assert_exact(result, torch.where(c > 0, c, 1))
     assert "C" not in in_lines(kernel)

@@ -123,28 +123,28 @@ def test_a_tile_of_float4_is_seen_as_bytes_through_a_view_and_a_pointer():
 @pytest.mark.parametrize("chip", CHIPS)
 @pytest.mark.parametrize("k_last", [True, False])
 def test_operands_of_float4(chip, k_last):
-    m, n, k, trips = 32, 64, 128, 4
+    m, n, k, iterations = 32, 64, 128, 4
 
     @T.prim_func
     def main(
-        A: T.Tensor((m, trips * k), FP4),
-        B: T.Tensor((n, trips * k) if k_last else (trips * k, n), FP4),
-        S: T.Tensor((n, trips * 4), E8M0),
+        A: T.Tensor((m, iterations * k), FP4),
+        B: T.Tensor((n, iterations * k) if k_last else (iterations * k, n), FP4),
+        S: T.Tensor((n, iterations * 4), E8M0),
         C: T.Tensor((m, n), "float32"),
     ):
         with T.Kernel(1, threads=128):
             a, b = T.alloc_shared((m, k), FP4), T.alloc_shared((n, k) if k_last else (k, n), FP4)
             s, c = T.alloc_shared((n, 4), E8M0), T.alloc_fragment((m, n), "float32")
             T.clear(c)
-            for i in T.Pipelined(trips, num_stages=2):
+            for i in T.Pipelined(iterations, num_stages=2):
                 T.copy(A[0, i * k], a)
                 T.copy(B[0, i * k] if k_last else B[i * k, 0], b)
                 T.copy(S[0, i * 4], s)
                 T.gemm_v2(a, b, c, transpose_B=k_last, scale_b=s)
             T.copy(c, C)
 
-    (a, x), (b, y) = packed("e2m1", m, trips * k, 0), packed("e2m1", n, trips * k, 1)
-    s, kernel = integers((n, trips * 4), "uint8", 126, 128), compiled(main, chip)
+    (a, x), (b, y) = packed("e2m1", m, iterations * k, 0), packed("e2m1", n, iterations * k, 1)
+    s, kernel = integers((n, iterations * 4), "uint8", 126, 128), compiled(main, chip)
     result = kernel(a, b if k_last else codes_of(y.T).contiguous(), s.view(torch.float8_e8m0fnu))
     assert_exact(result, x @ scaled(y, s).T)
     assert ("f8f6f4" in assembly_of(kernel)) == (chip == "gfx950")

@@ -231,7 +231,7 @@ def test_lds_slices_at_run_time_offsets(step):
 
 
 @pytest.mark.parametrize("stages", [0, 2])
-def test_a_ring_indexed_by_stage(stages):
+def test_multi_buffering_by_hand_indexed_by_stage(stages):
     @T.macro
     def body(A, B, C):
         a, b = T.alloc_shared((2, 64, 32), A.dtype), T.alloc_shared((2, 32, 64), B.dtype)
@@ -247,7 +247,7 @@ def test_a_ring_indexed_by_stage(stages):
 
 
 @pytest.mark.parametrize("chip", ["gfx942", "gfx950"])
-def test_a_tile_refilled_after_its_use(chip):
+def test_a_tile_prefetched_by_hand_after_its_use(chip):
     @T.macro
     def body(A, B, C):
         a, b = T.alloc_shared((64, 32), A.dtype), T.alloc_shared((32, 64), B.dtype)
@@ -331,35 +331,37 @@ def test_barriers_hold_on_every_way_through_a_loop_or_a_branch(how):
         T.gemm_v2(a, b, c)
 
     @T.prim_func
-    def main(A: T.Tensor((64, 64), "float16"), trips: T.int32, C: T.Tensor((64, 64), "float32")):
+    def main(
+        A: T.Tensor((64, 64), "float16"), iterations: T.int32, C: T.Tensor((64, 64), "float32")
+    ):
         with T.Kernel(1, threads=256):
             a, b = T.alloc_shared((64, 64), "float16"), T.alloc_shared((64, 64), "float16")
             c = T.alloc_fragment((64, 64), "float32")
             T.clear(c)
             T.copy(A, a)
             if how == "for":
-                for _ in T.serial(trips):
+                for _ in T.serial(iterations):
                     step(A, a, b, c)
             elif how == "while":
                 done = T.alloc_var("int32", init=0)
-                while done < trips:
+                while done < iterations:
                     step(A, a, b, c)
                     done += 1
             else:
                 for k in T.serial(3):
                     if how == "if":
-                        if k < trips:
+                        if k < iterations:
                             step(A, a, b, c)
                     else:
-                        if k >= trips:
+                        if k >= iterations:
                             T.loop_break() if how == "break" else T.continue_loop()
                         step(A, a, b, c)
             T.gemm_v2(a, a, c)
             T.copy(c, C)
 
     a, kernel = integers((64, 64)), compiled(main)
-    for trips in (0, 2):
-        assert_exact(kernel(a, trips), (trips + 1) * a.double() @ a.double())
+    for iterations in (0, 2):
+        assert_exact(kernel(a, iterations), (iterations + 1) * a.double() @ a.double())
 
 
 def test_a_conversion_goes_in_rounds_when_lds_is_nearly_full():

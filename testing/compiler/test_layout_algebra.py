@@ -41,7 +41,7 @@ def test_locate_inverts_coordinates(seed):
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_a_distribution_survives_the_trip_through_tilelang(seed):
+def test_a_distribution_survives_a_round_trip_through_tilelang(seed):
     found = random_distribution(seed)
     found = Distribution(found.padded_shape, found.axes, found.threads)
     fragment = to_fragment(found)

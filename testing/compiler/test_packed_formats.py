@@ -4,7 +4,7 @@ import pytest
 import tilelang.language as T
 import torch
 from kernels import CHIPS, assembly_of, assert_exact, compiled, integers
-from minifloats import packed, product, scaled
+from minifloats import packed, run_gemm, scaled
 
 import tilelang_mfma
 
@@ -31,7 +31,7 @@ def test_packed_operands(chip, a_format, b_format, shape, scales, fragment):
     (a, x), (b, y) = packed(a_format, m, 2 * k, 0), packed(b_format, n, 2 * k, 1)
     sa, sb = (integers((rows, 2 * -(-k // 32)), "uint8", 126, 128, rows) for rows in (m, n))
     given = (sa, sb) if scales else (None, None)
-    kernel, result = product(chip, (a_format, b_format), a, b, given, 2, fragment)
+    kernel, result = run_gemm(chip, (a_format, b_format), a, b, given, 2, fragment)
     assert_exact(result, scaled(x, sa) @ scaled(y, sb).T if scales else x @ y.T)
     assert ("f8f6f4" in assembly_of(kernel)) == (chip == "gfx950")
 

@@ -30,7 +30,7 @@ def main_loop(kernel):
 
 @pytest.mark.parametrize("chip", CHIPS)
 @pytest.mark.parametrize(("ta", "tb"), [(False, True), (False, False), (True, False)])
-def test_the_tuned_loop_is_wide_free_of_conflicts_and_loads_a_trip_ahead(chip, ta, tb):
+def test_the_tuned_loop_is_wide_free_of_conflicts_and_prefetches_one_iteration(chip, ta, tb):
     kernel = check_matmul(
         chip, (128, 128, 64), (128, 128, 1024), ta=ta, tb=tb, stages=2, out="float16"
     )
@@ -74,14 +74,14 @@ def test_one_kernel_serves_every_size(chip, stages, tb):
 
 
 @pytest.mark.parametrize("flow", ["SR", "SS"])
-def test_short_trips_keep_several_tiles_in_flight(flow):
+def test_short_iterations_keep_several_tiles_in_flight(flow):
     kernel = compiled(matmul((16, 64, 64), (16, 64, T.dynamic("k")), flow=flow, tb=True, stages=4))
     assert "3 iterations ahead" in plan_of(kernel)["loops"][0]["fills"][1]["reason"]
     for k in (0, 64, 128, 200, 256, 448, 576):
         run_matmul(kernel, (16, 64, k), tb=True)
 
 
-def test_rings_take_only_the_lds_that_there_is():
+def test_multi_buffering_takes_only_the_lds_that_there_is():
     kernel = check_matmul("gfx950", (256, 128, 64), (256, 128, 320), tb=True, stages=4)
     assert "in 3 buffers" in plan_of(kernel)["loops"][0]["fills"][0]["reason"]
 

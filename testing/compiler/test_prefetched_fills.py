@@ -1,4 +1,4 @@
-"""The ways in which serving kernels fill their tiles are all loaded ahead."""
+"""The ways in which serving kernels fill their tiles are all prefetched."""
 
 import pytest
 import tilelang.language as T
@@ -27,8 +27,8 @@ def rows_of(b, rows):
     return b.double()[rows.clamp(0, len(b) - 1)] * ((rows >= 0) & (rows < len(b)))[:, None]
 
 
-def product_with(fill, dtype):
-    """A·b, where the macro `fill(b, B, Table, k)` sets a trip's 32 rows of b."""
+def gemm_with(fill, dtype):
+    """A·b, where the macro `fill(b, B, Table, k)` sets an iteration's 32 rows of b."""
 
     @T.prim_func
     def main(
@@ -52,7 +52,7 @@ def product_with(fill, dtype):
 
 def check(chip, fill, expected, dtype="float16"):
     a, b = integers((32, 128)), integers((160, 64), dtype)
-    kernel = compiled(product_with(fill, dtype), chip)
+    kernel = compiled(gemm_with(fill, dtype), chip)
     assert_exact(kernel(a, b, TABLE), a.double() @ expected(b.double()))
     return kernel
 
@@ -92,7 +92,7 @@ def test_a_line_of_scales(chip, width, gathered):
 
 
 @pytest.mark.parametrize("allocate", [T.alloc_shared, T.alloc_fragment])
-def test_rows_whose_numbers_the_trip_copies(chip, allocate):
+def test_rows_whose_numbers_the_iteration_copies(chip, allocate):
     @T.macro
     def fill(b, B, Table, k):
         numbers = allocate((32,), "int32")

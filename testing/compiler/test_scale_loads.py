@@ -1,4 +1,4 @@
-"""Scales, a few bytes to a row and a trip, are loaded by few cache lines."""
+"""Scales, a few bytes to a row in each iteration, are loaded by few cache lines."""
 
 import random
 
@@ -24,16 +24,16 @@ def mx_inputs(m, n, k):
     return (a, b, sa, sb), dequantize(a, sa).double() @ dequantize(b, sb).double().T
 
 
-@pytest.mark.parametrize(("block_k", "trips"), [(256, 4), (256, 5), (128, 3), (128, 9)])
-def test_plain_mx_scales_are_loaded_for_several_trips(block_k, trips):
-    size = 100, 70, block_k * trips
+@pytest.mark.parametrize(("block_k", "iterations"), [(256, 4), (256, 5), (128, 3), (128, 9)])
+def test_plain_mx_scales_are_loaded_for_several_iterations(block_k, iterations):
+    size = 100, 70, block_k * iterations
     kernel, (inputs, expected) = compiled(mxfp4(*size, 64, 64, block_k), "gfx950"), mx_inputs(*size)
     assert_exact(kernel(*inputs), expected.bfloat16())
     assert is_banded(kernel, "sa") and is_banded(kernel, "sb")
 
 
 def rows_scaled(rows, m, width, dtype, stages, threads, allocate, step, first, left):
-    """Trips `first` to `last` add a·b, times the last of that trip's `width` scales of each row."""
+    """Iterations `first` to `last` each add a·b, times the last of each row's `width` scales."""
 
     @T.prim_func
     def main(
@@ -61,7 +61,7 @@ def rows_scaled(rows, m, width, dtype, stages, threads, allocate, step, first, l
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_any_narrow_tile_with_any_number_of_trips(seed):
+def test_any_narrow_tile_with_any_number_of_iterations(seed):
     pick = random.Random(seed).choice
     (dtype, size), row_bytes = pick([("float32", 4), ("float16", 2), ("int8", 1)]), pick([4, 8])
     rows, width, moves_along = pick([64, 128, 192]), row_bytes // size, seed % 4 > 0
@@ -75,10 +75,10 @@ def test_any_narrow_tile_with_any_number_of_trips(seed):
 
     a, b, scales = integers((m, 12 * 32)), integers((32, 12 * 32)), integers((m, 11 * step), dtype)
     padded = torch.nn.functional.pad(scales.double(), (16, 32))
-    of_trips = padded[:, 16 + left + width - 1 :: step][:, :12].repeat_interleave(32, 1)
+    of_iterations = padded[:, 16 + left + width - 1 :: step][:, :12].repeat_interleave(32, 1)
     for last in (0, 1, 2, 7, 12):
         used = slice(32 * first, 32 * last)
-        expected = (a.double() * of_trips)[:, used] @ b.double()[:, used].T
+        expected = (a.double() * of_iterations)[:, used] @ b.double()[:, used].T
         assert_exact(kernel(a, b, scales, last), expected)
 
 

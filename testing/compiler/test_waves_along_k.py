@@ -5,7 +5,7 @@ import json
 import pytest
 import tilelang.language as T
 from kernels import assert_exact, check_matmul, compiled, integers, matmul, plan_of, target
-from minifloats import packed, product, scaled
+from minifloats import packed, run_gemm, scaled
 from tvm.target import Target
 
 from tilelang_mfma import report
@@ -52,10 +52,11 @@ def test_spare_waves_share_k(chip, tile, k, parts, options):
     ],
 )
 def test_scales_follow_their_numbers(a_format, b_format, k, fragment):
-    trips = 8
-    (a, x), (b, y) = packed(a_format, 16, trips * k, 0), packed(b_format, 16, trips * k, 1)
-    sa, sb = (integers((16, trips * k // 32), "uint8", 127, 128, seed) for seed in (0, 1))
-    kernel, result = product("gfx950", (a_format, b_format), a, b, (sa, sb), trips, fragment)
+    iterations = 8
+    a, x = packed(a_format, 16, iterations * k, 0)
+    b, y = packed(b_format, 16, iterations * k, 1)
+    sa, sb = (integers((16, iterations * k // 32), "uint8", 127, 128, seed) for seed in (0, 1))
+    kernel, result = run_gemm("gfx950", (a_format, b_format), a, b, (sa, sb), iterations, fragment)
     assert along_k(kernel) == [2]
     assert_exact(result, scaled(x, sa) @ scaled(y, sb).T)
 
@@ -136,7 +137,7 @@ def in_two_waves(a, b, c, n):
         (in_two_waves, [1], [], {2: (2, 1)}),
     ],
 )
-def test_sums_are_added_before_c_is_seen(body, parts, depths, results):
+def test_partial_accumulators_are_added_before_c_is_read(body, parts, depths, results):
     """`results` has, for each n, how often C holds the product and its first value."""
     function, a, b = around(body), integers((16, K), "float32"), integers((K, 16), "float32")
     assert [node.place.depth for node in planned(function, Reduce)] == depths
@@ -164,7 +165,7 @@ def test_a_result_is_summed_before_a_gemm_takes_it_as_an_operand():
     assert_exact(kernel(a, b, 2), 3 * (a @ b @ b[:16]) + 1)
 
 
-def test_a_ragged_loop_and_its_last_trip_share_one_sum():
+def test_a_ragged_loop_and_its_last_iteration_share_one_reduction():
     function = matmul((16, 16, 256), (16, 16, 2004), flow="SR", tb=True, stages=2)
     assert [node.tiling.waves_along_k for node in planned(function, Gemm)] == [4, 4]
     assert len(planned(function, Reduce)) == 1

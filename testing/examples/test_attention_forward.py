@@ -5,14 +5,14 @@ from examples import flash_attention
 
 
 @pytest.mark.parametrize(
-    ("chip", "dim", "causal", "dtype"),
+    ("chip", "head_dim", "causal", "dtype"),
     [("gfx942", 64, False, "bfloat16"), ("gfx950", 128, True, "float16")],
 )
-def test_matches_torch_and_keeps_sequences_apart(chip, dim, causal, dtype):
+def test_matches_torch_and_keeps_sequences_apart(chip, head_dim, causal, dtype):
     target = {"kind": "hip", "mcpu": chip}
-    kernel = flash_attention.main((200, 1, 0, 64), 4, 2, dim, causal, dtype, target)
+    kernel = flash_attention.main((200, 1, 0, 64), 4, 2, head_dim, causal, dtype, target)
 
-    q, k, v = (torch.randn(40, heads, dim, dtype=getattr(torch, dtype)) for heads in (4, 2, 2))
+    q, k, v = (torch.randn(40, heads, head_dim, dtype=getattr(torch, dtype)) for heads in (4, 2, 2))
     for tensor in (q, k, v):
         tensor[30:] = torch.nan
     out = kernel(q, k, v, torch.tensor([0, 30, 40], dtype=torch.int32), 30)

@@ -20,7 +20,7 @@ both_chips = pytest.mark.parametrize("chip", ["gfx942", "gfx950"])
 
 
 def assert_streams(kernel):
-    """Every tile is loaded ahead, and no fragment changes its layout."""
+    """Every tile is prefetched, and no fragment changes its layout."""
     plan = plan_of(kernel)
     (loop,) = plan["loops"]
     assert loop["fills"] and all(fill["route"] for fill in loop["fills"]), loop
@@ -73,8 +73,8 @@ def test_grouped_gemm(chip):
 def test_fp8_block_scales(chip):
     kernel = fp8_block_scales.main(70, 200, 400, target(chip))
     assert_streams(kernel)
-    (product,) = plan_of(kernel)["gemms"]
-    assert product["multiplied_as"] == [product["a_type"], product["b_type"]]
+    (planned,) = plan_of(kernel)["gemms"]
+    assert planned["multiplied_as"] == [planned["a_type"], planned["b_type"]]
 
 
 def test_mxfp4():

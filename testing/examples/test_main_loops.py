@@ -73,7 +73,7 @@ def test_lds_reads_are_wide_and_free_of_conflicts(name, chip):
     assert (loop.narrow_lds_reads, loop.conflict_cycles) == (0, 0)
 
 
-def test_interleaved_sums_and_operands_stay_in_their_registers():
+def test_interleaved_accumulators_and_operands_stay_in_their_registers():
     """gfx942 reads V along its rows, so a lane's neighbouring columns go to different MFMAs."""
     kernel = compiled(mla_decode.mla_decode(16, 16, 1.0), "gfx942")
     (launch,) = executable_of(kernel).launches(mla_inputs())

@@ -113,7 +113,7 @@ def test_hipcc_builds_what_needs_rocm(rocm, function, chip, sign):
     ("tile", "bounds"),
     [((128, 128, 64), "__launch_bounds__(256, 2)"), ((256, 256, 32), "__launch_bounds__(256)")],
 )
-def test_hipcc_is_held_to_256_registers_where_those_are_enough(rocm, monkeypatch, tile, bounds):
+def test_hipcc_is_limited_to_256_registers_where_those_are_enough(rocm, monkeypatch, tile, bounds):
     monkeypatch.setenv(CHOICE, "hipcc")
     tilelang.compile(matmul(tile, (256, 256, 512), stages=2), target=hip())
     assert rocm.given.count(bounds) == rocm.given.count("__launch_bounds__") > 0

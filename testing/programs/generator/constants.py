@@ -61,7 +61,7 @@ def _stored(block, target):
 
 
 def _in_arithmetic(block, target):
-    """With a number from -2 to 2."""
+    """Uses the constant in arithmetic with a number from -2 to 2."""
     dtype, (header, at) = target.dtype, domain(block, target.shape)
     x, c = tiles.window(block, target.shape, dtype).at(*at), _constant(block, dtype)
     forms = [f"T.if_then_else({x} > 0, {c}, {_constant(block, dtype)})"]
@@ -82,7 +82,7 @@ def _in_fill(block, target):
 
 
 def _as_padding(block, target):
-    """Of a masked load, which a compiler may hand to the hardware's zeros if the value is 0."""
+    """Pads a masked load with the constant. Only a 0 may be left to the hardware's zeros."""
     tile = tiles.allocate(block, "shared", target.shape, target.dtype)
     source, (header, at) = tiles.window(block, tile.shape, tile.dtype), domain(block, tile.shape)
     mask = f"{at[0]} < {block.draft.scalar(at[0].reach // 2)}"

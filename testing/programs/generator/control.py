@@ -58,7 +58,7 @@ def _by_rows(draft):
     setting, row = draft.setting, draft.threads[0]
     if row % _WAVE and _WAVE % row:
         draft.notes["MAY_REFUSE"].append("kernel")
-    block, (m, n, k) = Block(draft, team=range(row)), setting.extents
+    block, (m, n, k) = Block(draft, thread_group=range(row)), setting.extents
     block.own_indices.append(draft.group)
     a = fills.fresh(block, "fragment", (m, k), setting.operand)
     if setting.multiplies and row % _WAVE == 0:
@@ -106,7 +106,7 @@ def _statement(block):
         operations.scan: 0.8,
         operations.view: 1.2,
         operations.copy: 1.5,
-        operations.refill: 0.5 + block.in_loop,
+        operations.overwrite: 0.5 + block.in_loop,
         operations.atomic_tile: 0.5,
         threads.statement: 1.5,
         indices.counter: 0.7 * (block.in_loop and block.everyone),
@@ -128,7 +128,7 @@ def _statements(block, count):
 
 
 def _reduction(block):
-    """Most often with a loop over its result, of which many threads hold each element."""
+    """Draws a reduction, most often with a loop over its replicated result."""
     operations.reduce(block)
     if block.chance(0.7):
         uses = {elementwise.parallel: 5, elementwise.compaction: 1.5, elementwise.atomics: 1}
@@ -157,29 +157,29 @@ def _attribute(block):
 
 
 def _some_waves(block):
-    count = len(block.team)
+    count = len(block.thread_group)
     edge = block.rng.randrange(_WAVE, count, _WAVE)
     sides = [(f"tx < {edge}", range(edge))]
     if count - edge >= _WAVE:
         sides.append((f"tx >= {edge}", range(edge, count)))
-    condition, team = block.rng.choice(sides)
-    with block.nested(f"if {condition}", team=team) as inner:
+    condition, thread_group = block.rng.choice(sides)
+    with block.nested(f"if {condition}", thread_group=thread_group) as inner:
         _statements(inner, block.rng.choice((1, 1, 2)))
 
 
 def loop(block, streams=False):
-    """One that `streams` has a GEMM on tiles that it loads, perhaps in a loop further in."""
+    """Draws a loop. With `streams`, it or a loop inside it has a GEMM on tiles that it loads."""
     rng, setting = block.rng, block.draft.setting
     wraps = streams and block.runs == 1 and block.chance(0.15)
     lengths = {2: 2, 3: 3, 4: 3, 5: 2, 8: 0.7 * streams, 12: 0.5 * streams}
-    trips = 2 if wraps else weighted(rng, lengths)
-    trips = max(min(trips, (5 if setting.large else _MOST_RUNS) // block.runs), 2)
+    iterations = 2 if wraps else weighted(rng, lengths)
+    iterations = max(min(iterations, (5 if setting.large else _MOST_RUNS) // block.runs), 2)
     pipelined = 3 if wraps or not streams else 60 if setting.large else 18
     kinds = {_pipelined: pipelined, _serial: 2, _while: 0.8}
     kinds[_persistent] = (2 if wraps else 0.5) * (block.parent is None)
-    header, variables, first = weighted(rng, kinds)(block, trips)
+    header, variables, first = weighted(rng, kinds)(block, iterations)
 
-    with block.nested(header, trips=trips) as body:
+    with block.nested(header, iterations=iterations) as body:
         body.add(*first)
         body.own_indices += variables
         if wraps:
@@ -213,35 +213,37 @@ def _stream(body):
 # Each kind of loop gives its header, its variables, and the statements that start its body.
 
 
-def _pipelined(block, trips):
-    name, (bounds, reach) = block.draft.name("k"), indices.loop_bounds(block, trips)
+def _pipelined(block, iterations):
+    name, (bounds, reach) = block.draft.name("k"), indices.loop_bounds(block, iterations)
     stages = weighted(block.rng, {1: 1, 2: 4, 3: 3, 4: 2})
     return f"for {name} in T.Pipelined({bounds}, num_stages={stages})", [Index(name, reach)], []
 
 
-def _serial(block, trips):
+def _serial(block, iterations):
     name = block.draft.name("k")
     if block.chance(0.25):
-        end = block.draft.scalar(trips * 2) if block.chance(0.5) else trips * 2
-        bounds, reach = block.rng.choice((f"0, {end}, 2", f"{end}, 0, -2")), trips * 2 + 1
+        end = block.draft.scalar(iterations * 2) if block.chance(0.5) else iterations * 2
+        bounds, reach = block.rng.choice((f"0, {end}, 2", f"{end}, 0, -2")), iterations * 2 + 1
     else:
-        bounds, reach = indices.loop_bounds(block, trips)
+        bounds, reach = indices.loop_bounds(block, iterations)
     return f"for {name} in T.serial({bounds})", [Index(name, reach)], []
 
 
-def _while(block, trips):
+def _while(block, iterations):
     draft = block.draft
     count, name = draft.variable("int32", 0), draft.name("k")
-    limit = draft.scalar(block.rng.choice((trips, trips, trips, 0))) if block.chance(0.6) else trips
+    limits = (iterations, iterations, iterations, 0)
+    limit = draft.scalar(block.rng.choice(limits)) if block.chance(0.6) else iterations
     if block.runs > 1:
         block.add(f"{count} = 0")
-    return f"while {count} < {limit}", [Index(name, trips)], [f"{name} = {count}", f"{count} += 1"]
+    first = [f"{name} = {count}", f"{count} += 1"]
+    return f"while {count} < {limit}", [Index(name, iterations)], first
 
 
-def _persistent(block, trips):
+def _persistent(block, iterations):
     draft, group = block.draft, block.draft.group
     columns = block.rng.randint(1, 3)
-    rows = max(trips * group.reach // columns, 1)
+    rows = max(iterations * group.reach // columns, 1)
     row, column = Index(draft.name("k"), rows), Index(draft.name("k"), columns)
     count = draft.scalar(rows) if block.chance(0.3) else rows
     work = f"T.Persistent([{count}, {columns}], {group.reach}, {group})"

@@ -63,7 +63,7 @@ def _whole_rounds(block):
 
 
 def _layout(block, rows, columns):
-    """No choice of digits describes it, as its rounds of threads end within rows."""
+    """Draws a fragment layout that no `Distribution` describes: its threads wrap within rows."""
     if block.chance(0.3):
         return tiles.skewed_layout(block, rows, columns)
     flat, count = f"(a * {columns} + b)", block.draft.setting.threads
@@ -93,13 +93,13 @@ def _owner_reads(block):
 def _meeting_sides(block):
     """Two groups of waves meet at a barrier of the user's, and the first needs more of them."""
     count, shape = block.draft.setting.threads, tiles.any_shape(block)
-    with block.nested(f"if tx < {count // 2}", team=range(count // 2)) as side:
+    with block.nested(f"if tx < {count // 2}", thread_group=range(count // 2)) as side:
         tile, target = _plain_tile(block, shape, "float32"), tiles.output(side, shape, "float32")
         fills.copied(side, tile)
         with side.nested(f"for i, j in T.Parallel{shape}") as body:
             body.add(f"{target.at('i', 'j')} = {tile.at(f'{shape[0] - 1} - i', 'j')}")
         side.add("T.sync_threads()")
-    with block.nested("else", team=range(count // 2, count)) as side:
+    with block.nested("else", thread_group=range(count // 2, count)) as side:
         side.add("T.sync_threads()")
 
 

@@ -11,8 +11,8 @@ from ..reference import components, numpy_type
 _LDS_BYTES = {"gfx90a": 64 << 10, "gfx942": 64 << 10, "gfx950": 160 << 10}
 _LDS_MARGIN = 2048
 _THREADS = {32: 1, 64: 4, 96: 1, 128: 4, 192: 2, 256: 10, 320: 0.4, 384: 0.4, 512: 1.5, 1024: 0.2}
-_LONG_TRIPS = {
-    # By threads and by bytes of an operand: GEMMs just long enough for the schedules in bursts.
+_LONG_ITERATIONS = {
+    # By threads and by bytes of an operand: GEMMs just long enough for ping-pong clusters.
     (256, 2): ((128, 128, 32), (128, 128, 64), (128, 64, 64), (128, 256, 32)),
     (256, 4): ((64, 64, 32), (64, 64, 16)),
     (512, 2): ((128, 256, 64), (256, 128, 64), (128, 128, 128)),
@@ -93,7 +93,7 @@ class Setting:
         chip, theme = rng.choice(list(_LDS_BYTES)), weighted(rng, _THEMES)
         if theme != "rows" and rng.random() < 0.06:
             threads, operand = rng.choice((256, 512)), rng.choice(("float16", "float32"))
-            extents = rng.choice(_LONG_TRIPS[threads, size_of((), operand)])
+            extents = rng.choice(_LONG_ITERATIONS[threads, size_of((), operand)])
             return cls(chip, threads, extents, operand, multiplies=True, large=True, theme=theme)
         threads = weighted(rng, _THREADS)
         operands = {"float16": 12, "bfloat16": 2, "float32": 2, "int8": 1}
@@ -260,12 +260,13 @@ class Block:
     A block joins its parent when it is closed. Until then, what is added to the parent comes first.
     """
 
-    def __init__(self, draft, parent=None, *, trips=None, team=None):
+    def __init__(self, draft, parent=None, *, iterations=None, thread_group=None):
         self.draft, self.rng, self.chance, self.parent = draft, draft.rng, draft.chance, parent
         self.lines, self.own_tiles, self.own_indices = [], [], []
-        self.is_loop, self.is_team = trips is not None, team is not None
-        self.runs = (parent.runs if parent else 1) * max(trips or 1, 1)
-        self.team = team or (parent.team if parent else range(draft.setting.threads))
+        self.is_loop, self.is_thread_group = iterations is not None, thread_group is not None
+        self.runs = (parent.runs if parent else 1) * max(iterations or 1, 1)
+        inherited = parent.thread_group if parent else range(draft.setting.threads)
+        self.thread_group = thread_group or inherited
 
     def add(self, *lines):
         self.lines += lines
@@ -287,26 +288,28 @@ class Block:
         return [self, *(self.parent.chain if self.parent else ())]
 
     @property
-    def team_chain(self):
-        """As far out as the same threads run."""
-        return [self] if self.is_team or not self.parent else [self, *self.parent.team_chain]
+    def thread_group_chain(self):
+        """This block and those around it, as far out as the same threads run."""
+        if self.is_thread_group or not self.parent:
+            return [self]
+        return [self, *self.parent.thread_group_chain]
 
     @property
     def everyone(self):
-        return not self.team_chain[-1].is_team
+        return not self.thread_group_chain[-1].is_thread_group
 
     @property
     def in_loop(self):
-        return any(block.is_loop for block in self.team_chain)
+        return any(block.is_loop for block in self.thread_group_chain)
 
     @property
     def tiles(self):
-        """The newest first. A team of waves has only the fragments that it made."""
+        """The newest first. A thread group has only the fragments that it made."""
         return [
             tile
             for block in self.chain
             for tile in reversed(block.own_tiles)
-            if tile.scope != "fragment" or block in self.team_chain
+            if tile.scope != "fragment" or block in self.thread_group_chain
         ]
 
     @property
@@ -316,7 +319,7 @@ class Block:
 
     def outer(self):
         """A block around this one, if there is any that the same threads run."""
-        return self.rng.choice(self.team_chain[1:] or [self])
+        return self.rng.choice(self.thread_group_chain[1:] or [self])
 
     def early(self, items):
         """One of the items, and most often the first."""

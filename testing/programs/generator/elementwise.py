@@ -98,12 +98,12 @@ def _branch(lane, body, target):
 
 
 def _inner_loop(lane, body, target):
-    rng, trips = body.rng, body.rng.randint(2, 4)
-    counts = {trips: 5, f"{lane.coordinates[0].term} % {trips + 1}": 1, None: 1}
-    count = weighted(rng, counts) or body.draft.scalar(trips)
-    kind = "unroll" if count == trips and body.chance(0.2) else "serial"
-    with body.nested(f"for r in T.{kind}({count})", trips=trips) as inner:
-        inside = replace(lane, coordinates=[*lane.coordinates, Index("r", trips)])
+    rng, iterations = body.rng, body.rng.randint(2, 4)
+    counts = {iterations: 5, f"{lane.coordinates[0].term} % {iterations + 1}": 1, None: 1}
+    count = weighted(rng, counts) or body.draft.scalar(iterations)
+    kind = "unroll" if count == iterations and body.chance(0.2) else "serial"
+    with body.nested(f"for r in T.{kind}({count})", iterations=iterations) as inner:
+        inside = replace(lane, coordinates=[*lane.coordinates, Index("r", iterations)])
         if body.chance(0.2):
             _skip(inside, inner, rng.choice(("break", "continue")))
         _accumulate(inside, inner, target)
@@ -139,7 +139,7 @@ def _local_array(lane, body):
 
 
 def _atomic(lane, body):
-    """Into a tensor that all workgroups share."""
+    """Draws an atomic update of a tensor that all workgroups share."""
     rng = body.rng
     axes = rng.sample(lane.coordinates, rng.randint(1, len(lane.coordinates)))
     shape = [rng.choice((at.reach, at.reach, 4)) for at in axes]
@@ -182,7 +182,7 @@ def one_for_each_row(block):
 
 
 def atomics(block):
-    """Into global memory, or into a histogram in LDS."""
+    """Draws atomic updates of global memory, or of a histogram in LDS."""
     header, lane = _over_pool(block)
     if block.chance(0.6):
         with block.nested(header) as body:

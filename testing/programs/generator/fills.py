@@ -35,7 +35,7 @@ def fill(block, tile):
 
 
 def as_served(block, tile):
-    """In one of the ways of kernels with a paged cache."""
+    """Fills a tile in one of the ways that kernels with a paged KV cache do."""
     viewed = tile.scope == "shared" and tile.is_whole and not tile.laid_out
     ways = {_gathered: 3, _whole_or_masked: 3, _through_view: 2 * viewed}
     weighted(block.rng, ways)(block, tile)
@@ -50,7 +50,7 @@ def copied(block, tile):
 
 
 def by_elements(block, tile):
-    """It may transpose, gather rows through a table, scale and mask."""
+    """Fills a tile by a loop, which may transpose, gather rows through a table, scale and mask."""
     header, coordinates = domain(block, tile.shape, plain=block.chance(0.8))
     axes = coordinates[:: -1 if block.chance(0.35) else 1]
     source = tiles.window(block, tuple(at.reach for at in axes), tile.dtype)
@@ -115,7 +115,7 @@ def _whole_or_masked(block, tile):
 
 
 def _through_view(block, tile):
-    """Of another shape or, for integers, of the unsigned type."""
+    """Fills a tile through a view of another shape or, for integers, of the unsigned type."""
     shape = block.rng.choice((tile.shape, (prod(tile.shape),), tile.shape[::-1]))
     dtype = "u" * tile.dtype.startswith("int") + tile.dtype
     view = replace(tile, name=block.draft.name("w"), shape=shape, dtype=dtype)
@@ -151,7 +151,7 @@ def publish(block):
 
 
 def store(block, tile):
-    """In a loop, each trip leaves its own trace."""
+    """Stores a tile to an output. In a loop, each iteration leaves its own trace."""
     wide = "int32" if tile.dtype.startswith("int") else "float32"
     dtype = tile.dtype if block.chance(0.6) else wide
     tile.read()

@@ -22,7 +22,7 @@ def _loaded(block, shape, scope="shared", dtype=None):
 
 
 def _times(block, a, n, streamed):
-    """The product of a tile and one that is loaded for it."""
+    """Multiplies a tile by one that is loaded for it."""
     (m, k), flip = a.shape, block.chance(0.6)
     b = _loaded(block, (n, k) if flip else (k, n))
     return operations.multiply(block, a, b, (m, n, k), (False, flip), streamed)

@@ -77,33 +77,36 @@ def condition(block):
     return f"{value} {rng.choice(('<=', '>='))} {scalar(block, limit)}"
 
 
-def loop_bounds(block, trips):
-    """The arguments of a loop, and the reach of its variable. It may make fewer trips, or none."""
+def loop_bounds(block, iterations):
+    """Draws a loop's arguments, and its variable's reach. It may run fewer iterations, or none."""
     rng, draft = block.rng, block.draft
     start = rng.randint(0, 3)
-    made = weighted(rng, {1: 0.7, 0: 1, -rng.randint(1, 3): 1.3} | {trips: 6})
+    made = weighted(rng, {1: 0.7, 0: 1, -rng.randint(1, 3): 1.3} | {iterations: 6})
     forms = {"constant": 8, "range": 1, "count": 2, "ceiling": 1, "ends": 3, "table": 3, "outer": 1}
     match weighted(rng, forms | {"at most one": 0.7}):
         case "at most one":
             rest = draft.scalar(rng.choice((0, 16, 21)))
             return rng.choice((f"T.min({rest}, 1)", f"{rest} // 16, T.ceildiv({rest}, 16)")), 2
         case "range":
-            return f"{start}, {start + trips}", start + trips
+            return f"{start}, {start + iterations}", start + iterations
         case "count":
-            return scalar(block, made), trips
+            return scalar(block, made), iterations
         case "ceiling":
-            return f"T.ceildiv({draft.scalar(max(made * 16 - rng.randrange(16), 0))}, 16)", trips
+            length = draft.scalar(max(made * 16 - rng.randrange(16), 0))
+            return f"T.ceildiv({length}, 16)", iterations
         case "ends":
-            return f"{draft.scalar(start + 2)}, {draft.scalar(start + 2 + made)}", start + 2 + trips
+            first, end = draft.scalar(start + 2), draft.scalar(start + 2 + made)
+            return f"{first}, {end}", start + 2 + iterations
         case "table":
             which, ends = rng.choice(block.indices), [rng.choice((0, start))]
             for _ in range(which.reach):
-                steps = (made, 0 if which.reach > 1 else trips, rng.randint(1, trips))
+                steps = (made, 0 if which.reach > 1 else iterations, rng.randint(1, iterations))
                 ends.append(max(ends[-1] + rng.choice(steps), 0) % 12)
             name = draft.table(ends, weighted(rng, {"int32": 5, "int64": 1}))
             which = bound(block, which) if which.text.startswith("v") else which
             return f"{name}[{which}], {name}[{which} + 1]", max(*ends, 1)
         case "outer":
             limit = bound(block, block.early(block.indices))
-            return rng.choice((f"T.min({limit} + 1, {trips})", f"{limit}, {trips}")), trips
-    return str(trips), trips
+            forms = f"T.min({limit} + 1, {iterations})", f"{limit}, {iterations}"
+            return rng.choice(forms), iterations
+    return str(iterations), iterations

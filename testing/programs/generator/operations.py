@@ -92,15 +92,15 @@ def as_operand(block, source):
 
 
 def _operand(block, shape, afterwards):
-    """Adds to `afterwards` a tile that is to be filled for the next trip."""
+    """Adds to `afterwards` a tile that is to be filled for the next iteration."""
     setting, looped = block.draft.setting, block.in_loop
     scope = "fragment" if not setting.large and block.chance(0.12) else "shared"
     known = tiles.pick(block, lambda tile: tile.shape == shape and _is_operand(block, tile))
-    ways = {"new": 10, "known": 4 * bool(known), "refilled": bool(known), "outer": 1.5 * looped}
-    match weighted(block.rng, ways | {"stale": 0.7 * looped, "ring": looped}):
+    ways = {"new": 10, "known": 4 * bool(known), "overwritten": bool(known), "outer": 1.5 * looped}
+    match weighted(block.rng, ways | {"stale": 0.7 * looped, "multi-buffered": looped}):
         case "known":
             return known
-        case "refilled":
+        case "overwritten":
             fills.fill(block, known)
             return known
         case "outer":
@@ -108,8 +108,8 @@ def _operand(block, shape, afterwards):
         case "stale":
             afterwards.append(fills.fresh(block.outer(), scope, shape, setting.operand))
             return afterwards[-1]
-        case "ring":
-            tile = tiles.ring(block, shape, setting.operand)
+        case "multi-buffered":
+            tile = tiles.multi_buffered(block, shape, setting.operand)
             fills.fill(block, tile)
             block.own_tiles.append(tile)
             return tile if block.chance(0.7) else block.own_tiles[-2]
@@ -117,7 +117,7 @@ def _operand(block, shape, afterwards):
 
 
 def _accumulator(block, shape, operands, streamed):
-    """With the options that say whether the GEMM clears it."""
+    """Picks a GEMM's accumulator, and the options that say whether the GEMM clears it."""
     dtype = block.draft.setting.accumulator
 
     def suits(tile):
@@ -190,7 +190,7 @@ def any_of(block):
 
 
 def softmax(block):
-    """Scores, their powers below each row's largest, and the product of those with more tiles."""
+    """Draws attention: scores, their powers below each row's maximum, and GEMMs on those."""
     scores = gemm(block)
     to_powers(block, scores)
     gemm(block, streamed=block.in_loop, fed=scores)
@@ -265,8 +265,8 @@ def copy(block):
     _copy(block, source, target)
 
 
-def refill(block):
-    """Over all or some of a tile that has been used."""
+def overwrite(block):
+    """Fills all or some of a tile that has been used."""
     tile = tiles.pick(block, lambda tile: tile.scope != "global" and not tile.contents.unread)
     if tile is None:
         return
@@ -276,7 +276,7 @@ def refill(block):
 
 
 def atomic_tile(block):
-    """Into a tensor that all workgroups share."""
+    """Updates a tensor that all workgroups share from a whole tile, atomically."""
     if tile := tiles.pick(block, lambda tile: _is_local(tile) and size_of((), tile.dtype) == 4):
         block.add(f"T.atomic_add({block.draft.tensor('Sum', tile.shape, tile.dtype)}, {tile.name})")
         tile.read()

@@ -49,12 +49,13 @@ def _pair(block, sizes, shape, dtype, row, shift=0):
 
 
 def recurrence(block):
-    """Each trip loads, through one argument, what the last one stored through the other."""
-    draft, setting, trips = block.draft, block.draft.setting, block.rng.randint(3, 4)
-    (m, _, k), dtype, step = tiles.gemm_sizes(block), setting.operand, Index(draft.name("k"), trips)
+    """Each iteration loads, through one argument, what the last one stored through the other."""
+    draft, setting, iterations = block.draft, block.draft.setting, block.rng.randint(3, 4)
+    (m, _, k), dtype = tiles.gemm_sizes(block), setting.operand
+    step = Index(draft.name("k"), iterations)
     shift = block.rng.choice((0, m))
-    row = f"({draft.group.term} * {trips + 1} + {step}) * {m}"
-    sizes = (draft.group.reach * (trips + 1) * m, k)
+    row = f"({draft.group.term} * {iterations + 1} + {step}) * {m}"
+    sizes = (draft.group.reach * (iterations + 1) * m, k)
     source, target = _pair(block, sizes, (m, k), dtype, row, shift)
     _overlap(draft, source.name, target.name, (m - shift) * k)
 
@@ -65,9 +66,9 @@ def recurrence(block):
             body.add(f"{b.at('i', 'j')} = T.if_then_else((i + 1) % {k} == j, -1, 0)")
     stages = block.rng.randint(2, 3)
     kind = weighted(
-        block.rng, {f"Pipelined({trips}, num_stages={stages})": 4, f"serial({trips})": 1}
+        block.rng, {f"Pipelined({iterations}, num_stages={stages})": 4, f"serial({iterations})": 1}
     )
-    with block.nested(f"for {step} in T.{kind}", trips=trips) as body:
+    with block.nested(f"for {step} in T.{kind}", iterations=iterations) as body:
         body.add(f"T.copy({source.corner}, {a.name})")
         if multiplies:
             a = operations.multiply(body, a, b, (m, k, k), (False, False), streamed=False)

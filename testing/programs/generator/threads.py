@@ -12,9 +12,9 @@ def own_lane(block):
 
 
 def condition(block):
-    """One that may split a wave."""
-    rng, team = block.rng, block.team
-    edge = rng.choice((rng.choice(team), team[len(team) // 2], 64))
+    """Draws a condition that may diverge within a wave."""
+    rng, thread_group = block.rng, block.thread_group
+    edge = rng.choice((rng.choice(thread_group), thread_group[len(thread_group) // 2], 64))
     return rng.choice((f"tx < {edge}", f"tx >= {edge}", f"tx % {rng.randint(2, 4)} == 1"))
 
 
@@ -52,9 +52,9 @@ def _poke(block):
 
 
 def _own_loop(block):
-    """Threads make different numbers of trips."""
+    """Draws a loop whose trip count differs between threads."""
     lane, total = own_lane(block), block.draft.variable("float32", 1)
-    with block.nested("for r in T.serial(tx % 4)", trips=3) as inner:
+    with block.nested("for r in T.serial(tx % 4)", iterations=3) as inner:
         lane.coordinates.append(Index("r", 3))
         inner.add(f"{total} += {lane.value(1)}")
         if block.chance(0.4):

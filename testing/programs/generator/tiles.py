@@ -28,18 +28,18 @@ class Tile:
     contents: Contents
     origin: tuple = ()
     """Empty for a whole buffer."""
-    slot: str = ""
-    """The subscript that picks it from a ring."""
+    buffer_index: str = ""
+    """The subscript that picks it from the buffers of a multi-buffered tile."""
     laid_out: bool = False
 
     @property
     def room(self):
-        """The size of values that leaves space for a few more sums."""
+        """The size of values that leaves space for a few more additions."""
         return _ROOM[self.dtype]
 
     @property
     def is_whole(self):
-        return not (self.origin or self.slot)
+        return not (self.origin or self.buffer_index)
 
     def at(self, *subscripts):
         origin = self.origin or [0] * len(self.shape)
@@ -57,7 +57,8 @@ class Tile:
         return self._subscripted(f"{start} : {plus(start, extent)}" for start, extent in ranges)
 
     def _subscripted(self, subscripts):
-        return f"{self.name}[{listed([*[self.slot] * bool(self.slot), *subscripts])}]"
+        leading = [self.buffer_index] if self.buffer_index else []
+        return f"{self.name}[{listed([*leading, *subscripts])}]"
 
     def part(self, axis, start, extent):
         origin, shape = list(self.origin or [0] * len(self.shape)), list(self.shape)
@@ -179,15 +180,15 @@ def skewed_layout(block, rows, columns):
     return f"T.Fragment(({rows}, {columns}), forward_fn=lambda a, b: ({place}))"
 
 
-def ring(block, shape, dtype):
-    """One tile of several, picked by an index. The ring is cleared in a block further out."""
-    draft, slots = block.draft, block.rng.choice((2, 2, 3))
-    whole = allocate(block, "shared", (slots, *shape), dtype)
+def multi_buffered(block, shape, dtype):
+    """One buffer of several, picked by an index. All are cleared in a block further out."""
+    draft, buffers = block.draft, block.rng.choice((2, 2, 3))
+    whole = allocate(block, "shared", (buffers, *shape), dtype)
     block.outer().add(f"T.clear({whole.name})")
     turn = indices.counter(block) if draft.chance(0.6) else block.early(block.indices)
-    slot = indices.bound(block, Index(f"{turn.term} % {slots}", slots))
-    current = replace(whole, shape=shape, slot=slot.text)
-    block.own_tiles.append(replace(current, slot=f"({slot} + 1) % {slots}"))
+    buffer_index = indices.bound(block, Index(f"{turn.term} % {buffers}", buffers))
+    current = replace(whole, shape=shape, buffer_index=buffer_index.text)
+    block.own_tiles.append(replace(current, buffer_index=f"({buffer_index} + 1) % {buffers}"))
     return current
 
 

@@ -1,4 +1,4 @@
-"""What a loop keeps in registers: an A that it leaves alone, and a large tile's sums."""
+"""What a loop keeps in registers: a hoisted A, and a large tile's accumulators."""
 
 import pytest
 import tilelang.language as T
@@ -11,12 +11,12 @@ pytestmark = pytest.mark.parametrize("chip", ["gfx942", "gfx950"])
 
 
 @pytest.mark.parametrize(("doubled", "dataflow"), [(False, "RS"), (True, "SS")])
-def test_a_is_read_once_unless_the_loop_changes_it(chip, doubled, dataflow):
+def test_a_is_hoisted_unless_the_loop_changes_it(chip, doubled, dataflow):
     @T.prim_func
     def main(
         A: T.Tensor((64, 32), "float16"),
         B: T.Tensor((128, 32), "float16"),
-        trips: T.int32,
+        iterations: T.int32,
         C: T.Tensor((64, 32), "float32"),
     ):
         with T.Kernel(1, threads=128):
@@ -24,7 +24,7 @@ def test_a_is_read_once_unless_the_loop_changes_it(chip, doubled, dataflow):
             c = T.alloc_fragment((64, 32), "float32")
             T.copy(A, a)
             T.clear(c)
-            for k in T.Pipelined(trips, num_stages=2):
+            for k in T.Pipelined(iterations, num_stages=2):
                 T.copy(B[k * 32, 0], b)
                 T.gemm_v2(a, b, c, policy=T.GemmWarpPolicy.FullRow)
                 if doubled:
@@ -33,13 +33,13 @@ def test_a_is_read_once_unless_the_loop_changes_it(chip, doubled, dataflow):
             T.copy(c, C)
 
     a, b, kernel = integers((64, 32)), integers((128, 32)), compiled(main, chip)
-    for trips in (0, 1, 4):
-        tiles = (b.double().view(4, 32, 32)[k] * (1 + doubled) ** k for k in range(trips))
-        assert_exact(kernel(a, b, trips), a.double() @ sum(tiles, b.double()[:32] * 0))
+    for iterations in (0, 1, 4):
+        tiles = (b.double().view(4, 32, 32)[k] * (1 + doubled) ** k for k in range(iterations))
+        assert_exact(kernel(a, b, iterations), a.double() @ sum(tiles, b.double()[:32] * 0))
     assert plan_of(kernel)["gemms"][0]["dataflow"] == dataflow
 
 
-def test_four_waves_add_in_agprs_with_no_moves(chip):
+def test_four_waves_accumulate_in_agprs_with_no_moves(chip):
     kernel = check_matmul(chip, (256, 256, 64), (256, 256, 448), tb=True, stages=2, threads=256)
     run = executable_of(kernel).launches()[0].sample(sanitize=False)
     first, last = count(run).lines
