@@ -68,17 +68,7 @@ def described(address: int, metadata: TensorMetadata) -> tvm_ffi.Tensor:
     block = _allocate(ctypes.sizeof(_Managed) + ctypes.sizeof(sizes))  # The deleter frees it whole.
     shape = block + ctypes.sizeof(_Managed)
     strides = shape + ctypes.sizeof(sizes) // 2
-    fields = (
-        address,
-        metadata.device,
-        len(metadata.shape),
-        *metadata.dtype,
-        shape,
-        strides,
-        0,
-        None,
-        _FREE,
-    )
-    content = bytes(_Managed(*fields)) + bytes(sizes)
+    tensor = address, metadata.device, len(metadata.shape), *metadata.dtype, shape, strides, 0
+    content = bytes(_Managed(*tensor, None, _FREE)) + bytes(sizes)
     ctypes.memmove(block, content, len(content))
     return tvm_ffi.from_dlpack(_capsule(block, _CAPSULE_NAME, None))

@@ -16,6 +16,7 @@ from tilelang.jit.adapter.base import BaseKernelAdapter
 
 from . import devices, dlpack
 from .arguments import ALIGNED_COPY, WORKSPACE
+from .dlpack import TensorMetadata
 from .expressions import convert, variables
 from .signature import Parameter, Signature, Sizes
 
@@ -33,7 +34,7 @@ class _CallForm:
     """`device`, as host code knows it."""
     stream: Callable[[], int]
     """Returns torch's current stream on that device."""
-    metadata: Sequence[dlpack.TensorMetadata | None]
+    metadata: Sequence[TensorMetadata | None]
     """One for each parameter, and None unless it is given a tensor with a shape."""
     outputs: Mapping[int, Sizes]
     """Each output's shape and strides, in the order of its position among the parameters."""
@@ -118,9 +119,7 @@ class Launcher:
             if parameter.shape is not None and parameter not in absent
         }
         metadata = [
-            dlpack.TensorMetadata(place, p.dlpack_dtype, *map(tuple, sizes[i]))
-            if i in sizes
-            else None
+            TensorMetadata(place, p.dlpack_dtype, *map(tuple, sizes[i])) if i in sizes else None
             for i, p in enumerate(signature.parameters)
         ]
         outputs = {index: sizes[index] for index in sorted(signature.outputs)}
@@ -135,7 +134,7 @@ def _form_key(value: Any, gives_a_size: bool) -> Any:
     return value if gives_a_size else type(value)
 
 
-def _host_argument(parameter: Parameter, value: Any, metadata: dlpack.TensorMetadata | None) -> Any:
+def _host_argument(parameter: Parameter, value: Any, metadata: TensorMetadata | None) -> Any:
     if metadata is not None:
         return dlpack.described(value.data_ptr(), metadata)
     if isinstance(value, torch.Tensor):

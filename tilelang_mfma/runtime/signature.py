@@ -170,9 +170,8 @@ class Signature:
         whole = "float" not in parameter.dtype
         if not isinstance(value, (numbers.Integral if whole else numbers.Real, np.bool_)):
             wanted = f"a Python {'int' if whole else 'number'} ({parameter.dtype})"
-            raise TypeError(
-                self._message(parameter, f"must be {wanted}, not {type(value).__name__}")
-            )
+            problem = f"must be {wanted}, not {type(value).__name__}"
+            raise TypeError(self._message(parameter, problem))
         if whole and convert(value, parameter.dtype) != value:
             raise ValueError(self._message(parameter, f"is {value}, beyond {parameter.dtype}"))
         return convert(value, parameter.dtype)

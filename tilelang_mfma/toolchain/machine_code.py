@@ -311,6 +311,5 @@ def read(assembly: str) -> ControlFlow:
             return labels[name] or labels[name[:-1]]
         return entries if instructions[index].opcode in _CALLS else entries + returns
 
-    return ControlFlow(
-        instructions, starts, {at: targets(at, name) for at, name in branches.items()}
-    )
+    jumps = {at: targets(at, name) for at, name in branches.items()}
+    return ControlFlow(instructions, starts, jumps)
