@@ -4,7 +4,8 @@ A workgroup takes `block_M` queries of one head, and loops over blocks of `block
 online softmax, so the scores never leave the registers.
 
 The batch is packed (varlen): sequence b is rows `starts[b]` to `starts[b + 1]` of Q, K, V and Out,
-which are [tokens, heads, head_dim]. Each KV head serves `heads // kv_heads` query heads (GQA).
+which are [tokens, heads, dim], with `dim` the head_dim.
+Each KV head serves `heads // kv_heads` query heads (GQA).
 """
 
 import itertools
@@ -20,7 +21,7 @@ import tilelang_mfma
 def flash_attention(
     heads,
     kv_heads,
-    head_dim,
+    dim,
     causal=True,
     dtype="float16",
     block_M=128,
@@ -31,13 +32,13 @@ def flash_attention(
     if heads % kv_heads:
         raise ValueError(f"heads={heads} must be a multiple of kv_heads={kv_heads}")
     tokens, bounds = T.dynamic("tokens"), T.dynamic("bounds")
-    scale = math.log2(math.e) / math.sqrt(head_dim)
+    scale = math.log2(math.e) / math.sqrt(dim)
 
     @T.macro
     def attend(q, K, V, acc, row_max, row_sum, kv_head, start, length, row, block, masked):
         """Adds one block of keys to the accumulator, and updates each row's maximum and sum."""
-        k = T.alloc_shared((block_N, head_dim), dtype)
-        v = T.alloc_shared((block_N, head_dim), dtype)
+        k = T.alloc_shared((block_N, dim), dtype)
+        v = T.alloc_shared((block_N, dim), dtype)
         s = T.alloc_fragment((block_M, block_N), "float32")
         p = T.alloc_fragment((block_M, block_N), dtype)
         row_scale = T.alloc_fragment((block_M,), "float32")
@@ -47,7 +48,7 @@ def flash_attention(
 
         T.copy(K[start + key : start + key + block_N, kv_head, :], k)
         if masked:  # A weight of 0 would not hide a NaN in the next sequence.
-            for j, d in T.Parallel(block_N, head_dim):
+            for j, d in T.Parallel(block_N, dim):
                 v[j, d] = T.if_then_else(key + j < length, V[start + key + j, kv_head, d], 0)
         else:
             T.copy(V[start + key : start + key + block_N, kv_head, :], v)
@@ -70,27 +71,27 @@ def flash_attention(
         T.reduce_sum(s, block_sum, dim=1)
         for i in T.Parallel(block_M):
             row_sum[i] = row_sum[i] * rescale[i] + block_sum[i]
-        for i, d in T.Parallel(block_M, head_dim):
+        for i, d in T.Parallel(block_M, dim):
             acc[i, d] *= rescale[i]
         T.copy(s, p)
         T.gemm(p, v, acc, policy=T.GemmWarpPolicy.FullRow)
 
     @T.prim_func
     def flash_attention(
-        Q: T.Tensor((tokens, heads, head_dim), dtype),
-        K: T.Tensor((tokens, kv_heads, head_dim), dtype),
-        V: T.Tensor((tokens, kv_heads, head_dim), dtype),
+        Q: T.Tensor((tokens, heads, dim), dtype),
+        K: T.Tensor((tokens, kv_heads, dim), dtype),
+        V: T.Tensor((tokens, kv_heads, dim), dtype),
         Starts: T.Tensor((bounds,), "int32"),
         longest: T.int32,  # The longest sequence's length.
-        Out: T.Tensor((tokens, heads, head_dim), dtype),
+        Out: T.Tensor((tokens, heads, dim), dtype),
     ):
         with T.Kernel(T.ceildiv(longest, block_M), heads, bounds - 1, threads=threads) as (
             bx,
             h,
             b,
         ):
-            q = T.alloc_fragment((block_M, head_dim), dtype)
-            acc = T.alloc_fragment((block_M, head_dim), "float32")
+            q = T.alloc_fragment((block_M, dim), dtype)
+            acc = T.alloc_fragment((block_M, dim), "float32")
             row_max = T.alloc_fragment((block_M,), "float32")
             row_sum = T.alloc_fragment((block_M,), "float32")
             start, row = Starts[b], bx * block_M
@@ -111,7 +112,7 @@ def flash_attention(
                 for block in T.serial(unmasked_blocks, blocks):
                     attend(*state, block, True)
                 # Epilogue: divide by the softmax's denominator, and store.
-                for i, d in T.Parallel(block_M, head_dim):
+                for i, d in T.Parallel(block_M, dim):
                     if row + i < length:
                         Out[start + row + i, h, d] = acc[i, d] / row_sum[i]
 
@@ -131,19 +132,19 @@ def main(
     lengths=(200, 1, 77),
     heads=4,
     kv_heads=2,
-    head_dim=64,
+    dim=64,
     causal=True,
     dtype="float16",
     target="auto",
     **tile,
 ):
     tilelang_mfma.enable()
-    func = flash_attention(heads, kv_heads, head_dim, causal, dtype, **tile)
+    func = flash_attention(heads, kv_heads, dim, causal, dtype, **tile)
     kernel = tilelang.compile(func, out_idx=[5], target=target)
     starts = [0, *itertools.accumulate(lengths)]
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         q, k, v = (
-            torch.randn(starts[-1], count, head_dim, dtype=getattr(torch, dtype))
+            torch.randn(starts[-1], count, dim, dtype=getattr(torch, dtype))
             for count in (heads, kv_heads, kv_heads)
         )
         out = kernel(q, k, v, torch.tensor(starts, dtype=torch.int32), max(lengths))

@@ -1,4 +1,4 @@
-"""Flash attention, backward: the gradients of Q, K and V, all [batch, heads, length, head_dim].
+"""Flash attention, backward: the gradients of Q, K and V, all [batch, heads, length, dim].
 
 A workgroup takes one block of keys and loops over the queries, with five GEMMs an iteration. It
 recomputes the scores transposed, keys by queries, so that they feed dV and dK from registers. dQ is
@@ -14,9 +14,9 @@ import torch
 import tilelang_mfma
 
 
-def attention_backward(heads, head_dim, causal=True, dtype="float16", block_M=32, block_N=64):
+def attention_backward(heads, dim, causal=True, dtype="float16", block_M=32, block_N=64):
     batch, length = T.dynamic("batch"), T.dynamic("length")
-    shape, scale = (batch, heads, length, head_dim), 1 / math.sqrt(head_dim)
+    shape, scale = (batch, heads, length, dim), 1 / math.sqrt(dim)
     by_keys = T.GemmWarpPolicy.FullRow
 
     @T.prim_func
@@ -32,10 +32,10 @@ def attention_backward(heads, head_dim, causal=True, dtype="float16", block_M=32
         dV: T.Tensor(shape, dtype),
     ):
         with T.Kernel(T.ceildiv(length, block_N), heads, batch, threads=256) as (bx, h, b):
-            q = T.alloc_shared((block_M, head_dim), dtype)
-            dout = T.alloc_shared((block_M, head_dim), dtype)
-            k = T.alloc_shared((block_N, head_dim), dtype)
-            v = T.alloc_fragment((block_N, head_dim), dtype)
+            q = T.alloc_shared((block_M, dim), dtype)
+            dout = T.alloc_shared((block_M, dim), dtype)
+            k = T.alloc_shared((block_N, dim), dtype)
+            v = T.alloc_fragment((block_N, dim), dtype)
             lse = T.alloc_fragment((block_M,), "float32")
             delta = T.alloc_fragment((block_M,), "float32")
             s = T.alloc_fragment((block_N, block_M), "float32")
@@ -43,9 +43,9 @@ def attention_backward(heads, head_dim, causal=True, dtype="float16", block_M=32
             p = T.alloc_fragment((block_N, block_M), dtype)
             ds = T.alloc_fragment((block_N, block_M), dtype)
             ds_shared = T.alloc_shared((block_N, block_M), dtype)
-            dq = T.alloc_fragment((block_M, head_dim), "float32")
-            dk = T.alloc_fragment((block_N, head_dim), "float32")
-            dv = T.alloc_fragment((block_N, head_dim), "float32")
+            dq = T.alloc_fragment((block_M, dim), "float32")
+            dk = T.alloc_fragment((block_N, dim), "float32")
+            dv = T.alloc_fragment((block_N, dim), "float32")
             key = bx * block_N
 
             T.copy(K[b, h, key, 0], k)
@@ -87,14 +87,12 @@ def forward(q, k, v, causal):
     return scores.softmax(-1) @ v, scores.logsumexp(-1)
 
 
-def main(
-    batch=1, heads=2, length=200, head_dim=64, causal=True, dtype="float16", target="auto", **tile
-):
+def main(batch=1, heads=2, length=200, dim=64, causal=True, dtype="float16", target="auto", **tile):
     tilelang_mfma.enable()
-    func = attention_backward(heads, head_dim, causal, dtype, **tile)
+    func = attention_backward(heads, dim, causal, dtype, **tile)
     kernel = tilelang.compile(func, out_idx=[7, 8], target=target)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
-        q, k, v, dout = torch.randn(4, batch, heads, length, head_dim, dtype=getattr(torch, dtype))
+        q, k, v, dout = torch.randn(4, batch, heads, length, dim, dtype=getattr(torch, dtype))
         dq = torch.zeros(q.shape)
     inputs = [x.float().requires_grad_() for x in (q, k, v)]
     out, lse = forward(*inputs, causal)
