@@ -66,6 +66,7 @@ def test_each_schedule_gives_code_of_its_own_and_none_gives_ours():
         ({"schedule": 3}, "the schedule is 3"),
         ({"occupancy": 3}, "3 workgroups .* needs 32768 bytes of LDS .* each may have 21504"),
         ({"occupancy": 9}, "wave slots for 8"),
+        ({"occupancy": 13, "threads": 64}, "deals out LDS so as to hold 14: ask for 14"),
         ({"occupancy": 8, "flow": "RR"}, r"needs about \d+ registers, and may have 64"),
     ],
 )

@@ -69,7 +69,7 @@ class _Guard:
         return self._guarded(call.args[at].args[0], use)
 
     def _guarded(self, access: Any, use: Any) -> Any:
-        """`use` makes the code that touches the element."""
+        """Guards an access. `use` makes the code that touches the element."""
         if any(i.dtype.lanes > 1 and not isinstance(i, tirx.Ramp) for i in access.indices):
             return self.visit(_lane_by_lane(access))
         buffer, indices = access.buffer, list(map(self.visit, access.indices))

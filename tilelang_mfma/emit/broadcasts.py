@@ -54,7 +54,7 @@ class Lines:
         self.body = ir.rewrite(self._visit(node.body, ()), self._both_arms, "Call")
 
     def _visit(self, root: Any, conditions: Conditions) -> Any:
-        """`conditions` are those under which `root` is evaluated."""
+        """Moves loads and reciprocals out of `root`, which is evaluated under `conditions`."""
 
         def arms(test: tirx.PrimExpr, yes: Any, no: Any) -> list[Any]:
             return [

@@ -111,7 +111,7 @@ class BufferLoads:
         if self._rows is None:
             return arrays
         most = self._read.extents[self._rows]
-        if self._copy.prefetched:  # Between two constants, the compiler clamps in the vector unit.
+        if self._copy.prefetched:  # Between two constants, LLVM clamps in the vector unit.
             most = helpers.UNIFORM.value("int32", helpers.OPAQUE_VGPR.value("int32", most))
         return [*arrays, ir.store(self._length, [1], most)]
 

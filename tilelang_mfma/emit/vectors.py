@@ -32,7 +32,7 @@ def may_divide_by_zero(root: Any) -> bool:
 
 
 def vector_loop(storage: Storage, count: int, element: Callable[[Index], tirx.Stmt]) -> tirx.Stmt:
-    """`element(lane)` for each of a vector's `count` lanes."""
+    """Runs `element(lane)` for each of a vector's `count` lanes."""
     lane = tirx.Var("lane", "int32")
     return _Vector(storage, lane, count, element(lane)).build()
 
@@ -79,7 +79,7 @@ class _Vector:
         return known and effects.is_pure and all(value.dtype.lanes == 1 for value in values)
 
     def _peeled(self, body: tirx.Stmt) -> tuple[list[tirx.PrimExpr], tirx.Stmt]:
-        """The outer conditions that hold for all of a vector or none, and what is under them."""
+        """Splits off the outer conditions that hold for all of a vector or for none of it."""
         conditions = []
         while isinstance(body, tirx.IfThenElse) and body.else_case is None:
             if not self._is_steady(body.condition) or ir.mentions(body.condition, [self._lane]):
@@ -124,7 +124,7 @@ class _Vector:
         return ir.when(conditions, ir.store(array, [self._lane], store.value))
 
     def _by_address(self, store: tirx.BufferStore) -> tirx.Stmt | None:
-        """clang 22 can take a pointer into LDS for the same in all lanes when it is not."""
+        """Stores to LDS by address, as clang 22 can wrongly take a pointer to be uniform."""
         is_one_element = store.value.dtype == store.buffer.dtype and ir.is_movable(store.buffer)
         if not (ir.is_shared(store.buffer) and is_one_element):
             return None
@@ -138,7 +138,7 @@ class _Vector:
         return array
 
     def _start(self, access: Any) -> Index | None:
-        """The last index of lane 0, if the other lanes follow it along a row."""
+        """Finds the last index of lane 0, if the other lanes follow it along a row."""
         *rows, last = access.indices
         start = ir.plain(last - self._lane.astype(last.dtype)) if self._count > 1 else last
         moving = (*rows, start) if self._count > 1 else ()
@@ -155,7 +155,7 @@ class _Vector:
         return ir.loop(int(array.shape[0]) // width, move)
 
     def _width(self, buffer: tirx.Buffer, start: Index) -> int:
-        """How many of the elements from `start` in a row can go in one instruction."""
+        """Counts the elements from `start` in a row that can go in one instruction."""
         width = gcd(self._count, WIDEST // ir.element_size(buffer))
         if not ir.is_shared(buffer):
             return width if ir.same(ir.strides_of(buffer)[-1], 1) else 1
@@ -169,7 +169,7 @@ class _Vector:
     def _move(
         self, write: bool, buffer: tirx.Buffer, at: Sequence[Index], width: int, registers: tuple
     ) -> tirx.Stmt:
-        """`width` elements of a row, between `buffer[at]` and registers."""
+        """Moves `width` elements of a row, between `buffer[at]` and registers."""
         size = ir.element_size(buffer)
         part = helpers.register_slice(size, width)
         if ir.is_shared(buffer):
@@ -205,7 +205,7 @@ def _is_one_store(stmt: tirx.Stmt) -> bool:
 
 
 def _certain_loads(statement: tirx.Stmt) -> set[int]:
-    """The buffers that it reads only where it is sure to."""
+    """Finds the buffers that it reads only where it is sure to."""
     if not isinstance(statement, tirx.BufferStore | tirx.Evaluate | tirx.Bind):
         return set()
     choices = [c for c in ir.nodes(statement, tirx.Call) if ir.op_name(c) == ir.CHOICE]

@@ -38,7 +38,7 @@ def longest_first(program: Program) -> tuple[tirx.Var, bool] | None:
 def _trends(
     value: tirx.PrimExpr, axis: tirx.Var, names: Mapping[tirx.Var, tirx.PrimExpr]
 ) -> set[int]:
-    """1 if it may rise along the axis, and -1 if it may fall."""
+    """Collects 1 if the value may rise along the axis, and -1 if it may fall."""
     if isinstance(value, tirx.Var):
         own = {1} if value.same_as(axis) else set()
         return _trends(names[value], axis, names) if value in names else own

@@ -62,9 +62,11 @@ class Budget:
         budget = Budget(kernel.arch, kernel.threads * kernel.row_count)
         if occupancy is None:
             return budget
-        budget, most = replace(budget, occupancy=int(occupancy)), budget.workgroups(0, 0)
-        if int(occupancy) > most:
-            raise budget._refusal(f"a compute unit has wave slots for {most}", "ask for fewer")
+        budget = replace(budget, occupancy=int(occupancy))
+        fit = kernel.arch.workgroups_per_cu(budget.threads, budget.lds_bytes, 0)
+        if fit != int(occupancy):
+            cause = "has wave slots for" if fit < int(occupancy) else "deals out LDS so as to hold"
+            raise budget._refusal(f"a compute unit {cause} {fit}", f"ask for {fit}")
         if kernel.dynamic_tiles:
             raise budget._refusal("a tile's size is not known", "give each tile a constant shape")
         if budget.threads < WAVE:

@@ -105,7 +105,7 @@ def plan_layouts(
 
 
 def _is_spread(distribution: Distribution) -> bool:
-    """False if every thread holds every element."""
+    """Whether some thread lacks some element."""
     return any(axis.digits for axis in distribution.axes)
 
 
@@ -250,7 +250,7 @@ class _Planner:
         return fresh
 
     def _may_decide(self, use: Use, wanted: Distribution, loop: Distribution) -> bool:
-        """False for a loop that sees only a row of a GEMM's fragment, or would bloat any."""
+        """Whether a loop may lay a fragment out: not from one row of a GEMM's, nor bloated."""
         if self._gemms[use.fragment] and not all(s.terms for s in use.subscripts or ()):
             return False
         return wanted.registers <= max(loop.registers, 2 * prod(wanted.shape) // wanted.threads, 16)
@@ -279,7 +279,7 @@ class _Planner:
 
 
 def _precedence(loop: Sweep) -> tuple[int, ...]:
-    """Among loops of one size, the one that moves the widest elements as vectors leads."""
+    """Ranks loops by size, and then by the width of the elements that they move as vectors."""
     return -len(loop.shape), -prod(loop.shape), loop.run == 1, loop.run
 
 

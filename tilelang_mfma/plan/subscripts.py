@@ -31,13 +31,13 @@ class Subscript:
     alignment: int = 0
 
     def axis(self, loop: Distribution) -> Axis | None:
-        """The fragment's axis with which each thread holds what its iterations touch."""
+        """Finds the fragment's axis with which each thread holds what its iterations touch."""
         parts = ((t.scale, loop.axes[t.variable].part(t.divisor, t.modulus)) for t in self.terms)
         axis = _joined(parts)
         return None if axis is None or self.alignment % axis.period else axis
 
     def parts(self, axis: Axis) -> dict[Term, Axis] | None:
-        """The inverse of `axis`: each term's share. None if the terms cannot follow this axis."""
+        """Splits an axis into each term's share. None if the terms cannot follow it."""
         scales = [1, *(term.scale for term in self.terms), 0]
         below, *parts = (axis.part(low, high // low) for low, high in pairwise(scales))
         if below != Axis() or self.alignment % axis.period:
@@ -47,7 +47,7 @@ class Subscript:
 
 
 def _joined(parts: Iterable[tuple[int, Axis | None]]) -> Axis | None:
-    """The axis of a sum of numbers with these scales and axes. Registers fill the gaps."""
+    """Makes the axis of a sum of numbers with these scales and axes. Registers fill the gaps."""
     digits, place = [], 1
     for scale, part in parts:
         if part is None or scale % place:
@@ -65,7 +65,7 @@ Subscripts = Sequence[Subscript] | None
 def wanted(
     subscripts: Subscripts, shape: tuple[int, ...], loop: Distribution
 ) -> Distribution | None:
-    """The layout in which each thread holds just what its iterations touch, if there is one."""
+    """Finds the layout, if any, in which each thread holds just what its iterations touch."""
     axes = tuple(axis for s in subscripts or () if (axis := s.axis(loop)) is not None)
     if subscripts is None or len(axes) < len(shape) or unused_digits(axes, loop.threads) is None:
         return None
@@ -73,7 +73,7 @@ def wanted(
 
 
 def loop_axes(subscripts: Subscripts, held: Distribution) -> tuple[dict[int, Axis], bool]:
-    """The loop's axes that follow from the fragment's, and whether the fragment can serve it."""
+    """Finds the loop's axes that follow from the fragment's, and whether that can serve it."""
     shares = [s.parts(axis) for s, axis in zip(subscripts or (), held.axes, strict=False)]
     by_variable = defaultdict(list)
     for term, part in (item for share in shares for item in (share or {}).items()):

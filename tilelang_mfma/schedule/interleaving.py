@@ -63,7 +63,7 @@ class _TileTimes:
 
     @property
     def held_until(self) -> int:
-        """The time of its last use, however soon its reads are made."""
+        """Gives the time of its last use, however soon its reads are made."""
         return max([*self.uses, *(read.earliest for read in self.reads)])
 
 

@@ -196,7 +196,7 @@ class _ListScheduler:
             due = inf
             if mfmas and not self._waits[mfmas[-1]]:
                 due = max(free, self._start[mfmas[-1]])
-            packed = now >= free  # The compiler unpacks what is in the shadow of an MFMA.
+            packed = now >= free  # LLVM unpacks what is in the shadow of an MFMA.
             costs = [steps[i].cycles - steps[i].saving * packed for i in ready[:_CHOICES]]
             fitting = (i for i, cycles in enumerate(costs) if now + cycles / 2 < due)
             if (rank := next(fitting, None)) is not None:

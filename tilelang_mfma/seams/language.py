@@ -89,6 +89,8 @@ def annotate_occupancy(workgroups: int | None) -> None:
         return
     if isinstance(workgroups, bool) or not isinstance(workgroups, Integral) or workgroups < 1:
         raise ValueError(f"the occupancy is {workgroups!r}: give 1 or more workgroups, or None")
+    if T.KernelLaunchFrame.Current() is None:
+        raise ValueError("the occupancy belongs to one launch: annotate it inside T.Kernel")
     T.sblock_attr({OCCUPANCY: int(workgroups)})
 
 

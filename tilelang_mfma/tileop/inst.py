@@ -40,7 +40,7 @@ class GemmInst(IntEnum):
 
     @classmethod
     def select(cls, gemm: Any, threads: int, target: Target) -> GemmInst:
-        """What TileLang picks for this `tl.Gemm` node."""
+        """Asks what TileLang picks for this `tl.Gemm` node."""
         key = str(_ffi_api.GemmGetGemmInstructionKey(gemm, threads, target))
         for member in cls:
             if member.key == key:
@@ -50,7 +50,7 @@ class GemmInst(IntEnum):
         )
 
     def implementation(self, target: Target) -> type:
-        """The class that lowers it: `GemmMFMA` for MFMA once enabled, and else TileLang's own."""
+        """Finds the class that lowers it: `GemmMFMA` for MFMA once enabled, or else TileLang's."""
         found: type = resolve_gemm_impl(self.key, target)
         return found
 

@@ -278,7 +278,7 @@ def _why_none(request: Request) -> str:
 
 
 def _asking_for_xf32(problem: Problem, instruction: str | None) -> Problem:
-    """Naming an xf32 instruction for f32 operands asks for xf32."""
+    """Takes f32 operands as xf32, if an xf32 instruction is named."""
     reduced = replace(problem, formats=(XF32, XF32))
     if problem.formats == (F32, F32) and any(
         instruction in (i.shape, i.name) and i.kinds[0] == XF32.kind
