@@ -8,7 +8,7 @@ from dataclasses import asdict
 from statistics import geometric_mean
 
 from benchmarks.results import FORMAT_VERSION, Result
-from benchmarks.targets import Table, call_speedup, misses, speedup, verdicts
+from benchmarks.targets import Table, call_speedup, misses, verdicts
 
 _NONE = "–"
 _RIVALS = {"triton": "Triton", "aiter": "AITER", "stock": "stock"}
@@ -32,7 +32,10 @@ def as_page(table: Table, command: str) -> str:
 
 def as_markdown(table: Table) -> str:
     compilers = list({name: None for results in table.values() for name in results})
-    order = f"Each cell gives {' / '.join(compilers)}."
+    order = (
+        f"Each cell gives {' / '.join(compilers)}, up to the last that has a figure. "
+        "A single figure holds for all that have one."
+    )
     table = {
         row: {name: results.get(name, Result(row.name, name)) for name in compilers}
         for row, results in table.items()
@@ -85,7 +88,15 @@ def _figure(value: object, path: str, form: str) -> str:
 
 def _cell(results: Mapping[str, Result], path: str, form: str = "") -> str:
     """One figure of every compiler, such as `counted.valu`."""
-    return " / ".join(_figure(result, path, form) for result in results.values())
+    return _joined([_figure(result, path, form) for result in results.values()])
+
+
+def _joined(figures: Sequence[str]) -> str:
+    """Writes equal figures once, and leaves out the missing ones at the end."""
+    present = {place: figure for place, figure in enumerate(figures) if figure != _NONE}
+    if len({*present.values()}) <= 1:
+        return next(iter(present.values()), _NONE)
+    return " / ".join(figures[: max(present) + 1])
 
 
 def _targets(table: Table) -> list[str]:
@@ -161,15 +172,13 @@ def _estimated(table: Table) -> list[str]:
         (
             row.name,
             _cell(results, "estimated.loop_cycles", ".0f"),
-            _cell(results, "estimated.mfma_busy", ".1%"),
-            *(_times(speedup(results, rival)) for rival in ("triton", "stock")),
+            _figure(results.get("ours"), "estimated.mfma_busy", ".1%"),
             chosen(results),
             ", ".join(misses("estimated", row, results)),
         )
         for row, results in table.items()
     )
-    header = ("Row", "Loop cycles", "Busy", "Over Triton", "Over stock", "Chosen", "We miss")
-    return _grid(header, rows)
+    return _grid(("Row", "Loop cycles", "Ours busy", "Chosen", "We miss"), rows)
 
 
 def _measured(table: Table) -> list[str]:
@@ -186,9 +195,12 @@ def _measured(table: Table) -> list[str]:
 
 
 def _problems(table: Table) -> list[str]:
-    results = (result for by_compiler in table.values() for result in by_compiler.values())
-    rows = ((r.row, r.compiler, r.problem) for r in results if r.problem)
-    return _grid(("Row", "Compiler", "Problem"), rows)
+    groups: dict[tuple[str, str], list[str]] = {}
+    for result in (result for by_compiler in table.values() for result in by_compiler.values()):
+        if result.problem:
+            groups.setdefault((result.compiler, result.problem), []).append(result.row)
+    rows = ((", ".join(names), *group) for group, names in groups.items())
+    return _grid(("Rows", "Compiler", "Problem"), rows)
 
 
 def describe(config: Mapping[str, object]) -> str:
