@@ -2,6 +2,10 @@
 
 import io
 import itertools
+import runpy
+import subprocess
+import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -33,7 +37,7 @@ chip cannot multiply them.
 
 - A and B have one type, except that any two of the 8-, 6- and 4-bit floats may be paired. A pair
   runs at the rate of its wider type, and is converted if the chip lacks either.
-- One of those may also be paired with f16 or bf16, and is then converted to that.
+- One of those may also be paired with f16 or bf16, and is then widened to that, exactly.
 - Converting to bf16 costs vector instructions, so it comes with a warning that names the chip's own
   type. Bits are never reinterpreted.
 - `float8_e4m3`, with no suffix, means e4m3fnuz on gfx942 and e4m3 elsewhere.
@@ -78,7 +82,10 @@ def format_row(number):
 
 def types_page():
     chips = [f"{arch.name} ({arch.product})" for arch in ARCHS.values()]
-    formats = [["Format", "Buffer's dtype", "Sums in", *chips], *map(format_row, OPERAND_FORMATS)]
+    formats = [
+        ["Format", "Buffer's dtype", "Accumulator", *chips],
+        *map(format_row, OPERAND_FORMATS),
+    ]
     heading, *rows = Filter().table()
     instructions = [heading, *([f"`{name}`", *rest] for name, *rest in rows)]
     return TYPES.format(formats=markdown(formats), instructions=markdown(instructions))
@@ -104,8 +111,11 @@ def gemm(m, n, k):
 
 
 def save(name, *figures):
-    """Side by side, with a palette of 256 colours to keep the file small."""
-    images = [Image.open(io.BytesIO(figure._repr_png_())) for figure in figures]
+    save_images(name, *(Image.open(io.BytesIO(figure._repr_png_())) for figure in figures))
+
+
+def save_images(name, *images):
+    """Sets them side by side, with a palette of 256 colours to keep the file small."""
     lefts = [0, *itertools.accumulate(image.width for image in images)]
     sheet = Image.new("RGB", (lefts[-1], max(image.height for image in images)), "white")
     for image, left in zip(images, lefts, strict=False):
@@ -130,6 +140,18 @@ def pictures():
     )
 
 
+def tutorial():
+    """Runs each step of the tutorial, prints its report, and keeps the plots that it saves."""
+    scripts = runpy.run_path(str(DOCS / "snippets.py"))["scripts"]
+    with tempfile.TemporaryDirectory() as folder:
+        for script in scripts(DOCS / "attention-tutorial.md"):
+            Path(folder, "attention.py").write_text(script, encoding="utf-8")
+            subprocess.run([sys.executable, "attention.py"], cwd=folder, check=True)
+        for path in Path(folder).glob("*.png"):
+            save_images(f"attention-{path.stem}", Image.open(path))
+
+
 if __name__ == "__main__":
     (DOCS / "types.md").write_text(types_page(), encoding="utf-8")
     pictures()
+    tutorial()

@@ -1,6 +1,6 @@
 """The manual's snippets and examples run, and its links lead somewhere.
 
-A page's `python` blocks run in order, as one module. A fragment takes another fence, such as `py`.
+`docs/snippets.py` says which blocks of a page run.
 """
 
 import re
@@ -19,20 +19,10 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLES = sorted({*ROOT.glob("examples/*.py")} - {ROOT / "examples/language_model.py"})
 """The language model is downloaded, and has a test of its own."""
-FENCE = re.compile(r"^( *)```(\w*).*?\n(.*?)^ *```", re.MULTILINE | re.DOTALL)
+SNIPPETS = runpy.run_path(str(ROOT / "docs/snippets.py"))
+FENCE, scripts = SNIPPETS["FENCE"], SNIPPETS["scripts"]
+ESTIMATE = re.compile(r"[\d,.]+ (?:µs a call|us  schedule.*)")
 LINK = re.compile(r"""\]\(([^)\s]+)|\b(?:src|href)="([^"]+)"|^\[.+\]: +(\S+)""", re.MULTILINE)
-
-
-def program(page):
-    """The page with all but its Python blanked, so that a traceback's line is the page's."""
-    text = page.read_text("utf-8")
-    lines = [""] * (text.count("\n") + 1)
-    for fence in FENCE.finditer(text):
-        indent, language, code = fence.groups()
-        if language == "python":
-            for number, line in enumerate(code.splitlines(), text.count("\n", 0, fence.start(3))):
-                lines[number] = line.removeprefix(indent)
-    return "\n".join(lines)
 
 
 def prose(page):
@@ -79,13 +69,19 @@ def readers_machine(request):
 
 
 @pytest.mark.usefixtures("stock_tilelang", "readers_machine")
-@pytest.mark.parametrize("page", [p for p in PAGES if program(p).strip()], ids=lambda p: p.name)
-def test_snippets_run(page, tmp_path, monkeypatch):
-    # TileLang reads a kernel's source from its file.
-    script = tmp_path / f"{page.stem}_page.py"
-    script.write_text(program(page), "utf-8")
+@pytest.mark.parametrize("page", [p for p in PAGES if any(scripts(p))], ids=lambda p: p.name)
+def test_snippets_run_and_print_the_quoted_estimates(page, request, tmp_path, monkeypatch, capsys):
+    device = request.config.getoption("--device")
+    if device == "standin" and page.stem == "attention-tutorial":
+        pytest.skip("timing its full-size kernel would simulate every workgroup")
     monkeypatch.chdir(tmp_path)
-    runpy.run_path(str(script), run_name="__main__")
+    for number, code in enumerate(scripts(page)):
+        script = tmp_path / f"{page.stem}_{number}.py"  # TileLang reads a kernel from its file.
+        script.write_text(code, "utf-8")
+        runpy.run_path(str(script), run_name="__main__")
+    if device == "sim":
+        quoted = ESTIMATE.findall(page.read_text("utf-8"))
+        assert {*quoted} <= {*ESTIMATE.findall(capsys.readouterr().out)}
 
 
 @pytest.mark.usefixtures("stock_tilelang", "readers_machine")
@@ -111,4 +107,14 @@ def test_faults_in_a_page_are_found(tmp_path):
         '<img src="g.png">\n```py\nh[0](y)\n```\n- item\n  ```python\n  1 / 0\n  ```\n'
     )
     assert list(broken_links(page)) == ["page.md#d", "e.png", "g.png"]
-    assert program(page).rstrip() == "\n" * 8 + "1 / 0"
+    assert list(scripts(page)) == ["1 / 0\n"]
+
+
+def test_a_diff_edits_the_first_block_at_one_place(tmp_path):
+    page = tmp_path / "page.md"
+    start = "```python\na = 1\nb = 1\n```\n```python\nonce\n```\n"
+    page.write_text(start + "```diff\n-a = 1\n+a = 2\n@@\n b = 1\n+c = 3\n```\n```python\nd\n```\n")
+    assert list(scripts(page)) == ["a = 1\nb = 1\n\nonce\n", "a = 2\nb = 1\nc = 3\n\nd\n"]
+    page.write_text(start + "```diff\n-= 1\n```\n")
+    with pytest.raises(ValueError, match="matches 2 places"):
+        list(scripts(page))
