@@ -86,9 +86,10 @@ def schedule_loop(
     else:
         found = _scheduled(loop, kernel, budget, lds_bytes, describe)
     if asked in KINDS and found.kind != asked:
+        given = f" at an occupancy of {budget.occupancy}" * bool(budget.occupancy)
         raise ValueError(
-            f"the loop over {loop.header.loop_var.name} cannot have the {asked} schedule, because "
-            f"{found.reason}: change that, ask for another schedule, or give None to leave it to us"
+            f"the loop over {loop.header.loop_var.name} cannot have the {asked} schedule{given}, "
+            f"because {found.reason}: change that, ask for another schedule, or give None"
         )
     return found
 
