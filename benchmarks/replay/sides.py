@@ -41,6 +41,7 @@ class Failure:
     """A refusal, another exception, or the worker's death."""
 
     kind: str
+    """The exception's nearest built-in class, as ours may be renamed; or "crash", or "hang"."""
     message: str
     details: str = ""
 

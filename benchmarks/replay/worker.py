@@ -72,8 +72,8 @@ def main() -> None:
         try:
             connection.send((requests[request](*arguments), None))
         except Exception as error:
-            kind = type(error).__name__
-            connection.send((None, (kind, str(error), traceback.format_exc())))
+            kind = next(base for base in type(error).__mro__ if base.__module__ == "builtins")
+            connection.send((None, (kind.__name__, str(error), traceback.format_exc())))
 
 
 if __name__ == "__main__":
