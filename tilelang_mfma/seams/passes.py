@@ -42,7 +42,7 @@ from tilelang_mfma.runtime.arguments import (
     only_reading,
     with_wide_floats,
 )
-from tilelang_mfma.runtime.tuning.survey import Survey, survey_of
+from tilelang_mfma.runtime.tuning.survey import PlanSummary, survey_of
 from tilelang_mfma.seams.pictures import draw_layouts
 from tilelang_mfma.seams.simplifying import (
     flatten_buffers,
@@ -146,7 +146,7 @@ def plans_of(function: tirx.PrimFunc, target: Target) -> tuple[tirx.PrimFunc, li
     return function, [_planned(launch, function, target)[0] for launch in launches_of(function)]
 
 
-def survey(function: tirx.PrimFunc, target: Target) -> Survey:
+def survey(function: tirx.PrimFunc, target: Target) -> PlanSummary:
     """Sums up the plans for the tuner, and raises the `ValueError` that lowering would."""
     return survey_of(*plans_of(function, target))
 

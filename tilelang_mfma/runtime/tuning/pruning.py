@@ -7,7 +7,7 @@ from typing import Any
 
 from tilelang_mfma.runtime.lowered import lowering
 from tilelang_mfma.runtime.naming import PARAMETERS
-from tilelang_mfma.runtime.tuning.survey import Survey
+from tilelang_mfma.runtime.tuning.survey import PlanSummary
 
 from .records import Config, summary
 
@@ -15,7 +15,7 @@ from .records import Config, summary
 def prune(
     configs: Sequence[Config],
     funcs: Mapping[int, Any],
-    plan: Callable[[Any], Survey],
+    plan: Callable[[Any], PlanSummary],
     context: Any,
     pass_configs: Config,
 ) -> dict[int, str]:

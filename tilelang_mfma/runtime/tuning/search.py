@@ -17,7 +17,7 @@ from tqdm.auto import tqdm
 from tilelang_mfma import sim, snapshot, toolchain
 from tilelang_mfma.arch import get_arch
 from tilelang_mfma.runtime.adapter import executable_of, package_stamp
-from tilelang_mfma.runtime.tuning.survey import Survey
+from tilelang_mfma.runtime.tuning.survey import PlanSummary
 from tilelang_mfma.sim import timing
 from tilelang_mfma.toolchain.store import Store, digest
 
@@ -36,7 +36,7 @@ class Search:
     elaborate: Callable[[Config], Any]
     """Makes a configuration's `T.prim_func`."""
     compile: Callable[[Config], Any]
-    survey: Callable[[Any], Survey]
+    survey: Callable[[Any], PlanSummary]
     context: Any
     """TileLang's `BackendContext`."""
     compile_args: Any

@@ -25,15 +25,15 @@ class Spill:
 
 
 @dataclass(frozen=True)
-class Survey:
+class PlanSummary:
     fingerprint: tuple[object, ...]
     """The function and its plans. Functions that share one have the same code."""
     spill: Spill | None
     """The worst among its GEMMs."""
 
 
-def survey_of(function: tirx.PrimFunc, plans: Sequence[Plan]) -> Survey:
+def survey_of(function: tirx.PrimFunc, plans: Sequence[Plan]) -> PlanSummary:
     gemms = ((plan, node) for plan in plans for node in walk(plan.nodes) if isinstance(node, Gemm))
     needs = (Spill(plan.registers(node), plan.budget) for plan, node in gemms)
     spill = max((need for need in needs if need.excess > 0), key=lambda s: s.excess, default=None)
-    return Survey((hash_without_hints(function.body), *plans), spill)
+    return PlanSummary((hash_without_hints(function.body), *plans), spill)

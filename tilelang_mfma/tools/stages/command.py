@@ -30,10 +30,11 @@ def print_stages(load: Callable[[], Any], wanted: Collection[str]) -> None:
         for found in reached[last:]:
             show(*found)
         raise
-    build = Compiled(kernel).executable.build
+    executable = Compiled(kernel).executable
     with watching(show):  # Again, as the kernel may have come from a cache.
         settings = normalize_pass_configs(kernel.pass_configs)
         lower_quietly(kernel.prim_func, kernel.backend_context, settings)
-    for stage, text in (("hip", build.source), ("assembly", build.assembly)):
+    texts = {"hip": executable.lowered.source, "assembly": executable.build.assembly}
+    for stage, text in texts.items():
         if stage in wanted:
             print(f"== {stage}\n{text}\n")
