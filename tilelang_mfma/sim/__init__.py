@@ -1,9 +1,20 @@
 """A NumPy simulator of compiled gfx90a, gfx942 and gfx950 machine code.
 
-kernel = parse(assembly).kernels["matmul"]
-run = launch(kernel, grid=(8, 8), block=256, args=[Tensor("A", a), Tensor("B", b), 1024])
+    kernel = parse(assembly).kernels["matmul"]
+    run = launch(kernel, grid=(8, 8), block=256, args=[Tensor("A", a), Tensor("B", b), 1024])
+
+Read the files in this order. Each imports only from those before it.
+
+- What goes in and comes out: `program`, `parser`, `registers`, `errors`, `results`
+- The machine's state: `batch`, `counters`, `memory`, `banks`, `lds`, `matrices`
+- The checks on that state: `sanitizer`
+- The state and its checks, joined: `machine`
+- The instructions: `isa`, `wait_states`, `decoding`
+- Running a launch: `abi`, `scheduler`, `dispatch`
+- The cycle model and the time model, which read a launch's trace: `timing`
 """
 
+from tilelang_mfma.sim.decoding import hazards
 from tilelang_mfma.sim.dispatch import launch
 from tilelang_mfma.sim.errors import (
     Fault,
@@ -15,7 +26,6 @@ from tilelang_mfma.sim.errors import (
     SimulationError,
     UnsupportedInstruction,
 )
-from tilelang_mfma.sim.isa import hazards
 from tilelang_mfma.sim.memory import Tensor
 from tilelang_mfma.sim.parser import parse
 from tilelang_mfma.sim.program import Argument, Instruction, Kernel, Program, Resources

@@ -8,8 +8,15 @@ from collections.abc import Sequence
 import numpy as np
 
 from tilelang_mfma.arch import WAVE
-from tilelang_mfma.sim.machine import Launch, Machine
-from tilelang_mfma.sim.memory import CODE_BASE, PRIVATE_BASE, SCRATCH_FLAG, SHARED_BASE, Tensor
+from tilelang_mfma.sim.batch import Batch, LaunchState
+from tilelang_mfma.sim.memory import (
+    CODE_BASE,
+    PRIVATE_BASE,
+    SCRATCH_FLAG,
+    SHARED_BASE,
+    GlobalMemory,
+    Tensor,
+)
 from tilelang_mfma.sim.program import EXEC, Argument
 from tilelang_mfma.sim.registers import MODE, SCC
 
@@ -29,19 +36,23 @@ _MODE_FIELDS = {
 
 
 def user_sgprs(
-    launch: Launch, grid: tuple[int, int, int], args: Sequence[Value], dynamic_lds: int
+    launch: LaunchState,
+    memory: GlobalMemory,
+    grid: tuple[int, int, int],
+    args: Sequence[Value],
+    dynamic_lds: int,
 ) -> np.ndarray:
     """Maps the launch's memory, and returns the scalar registers that every wave starts with."""
     kernel, descriptor = launch.kernel, launch.kernel.descriptor
-    segment = _argument_segment(launch, grid, args, dynamic_lds)
-    arguments = _map(launch, "the kernel arguments", segment)
+    segment = _argument_segment(launch, memory, grid, args, dynamic_lds)
+    arguments = _map(memory, "the kernel arguments", segment)
     sizes = [min(n * size, 2**32 - 1) for n, size in zip(grid, launch.block, strict=True)]
     segments = kernel.resources.scratch_bytes, launch.lds_bytes
     packet = struct.pack("<6H5I4Q", 2, 3, *launch.block, 0, *sizes, *segments, 0, arguments, 0, 0)
-    _link(launch)
+    _link(launch, memory)
     fields = {
         "private_segment_buffer": struct.pack("<4I", 0, 0, 2**32 - 1, SCRATCH_FLAG),
-        "dispatch_ptr": struct.pack("<Q", _map(launch, "the dispatch packet", packet)),
+        "dispatch_ptr": struct.pack("<Q", _map(memory, "the dispatch packet", packet)),
         "queue_ptr": bytes(8),
         "kernarg_segment_ptr": struct.pack("<Q", arguments),
         "dispatch_id": bytes(8),
@@ -54,22 +65,26 @@ def user_sgprs(
     return np.frombuffer(words.ljust(4 * descriptor.get("user_sgpr_count", 0), b"\0"), np.uint32)
 
 
-def _map(launch: Launch, name: str, data: bytes) -> int:
-    return launch.memory.map(Tensor(name, np.frombuffer(bytearray(data), np.uint8)))
+def _map(memory: GlobalMemory, name: str, data: bytes) -> int:
+    return memory.map(Tensor(name, np.frombuffer(bytearray(data), np.uint8)))
 
 
-def _link(launch: Launch) -> None:
+def _link(launch: LaunchState, memory: GlobalMemory) -> None:
     """Gives each symbol an address, and each `symbol@got` a slot that holds it."""
     kernel = launch.kernel
-    data = _map(launch, "the kernel's constants", kernel.data)
+    data = _map(memory, "the kernel's constants", kernel.data)
     symbols = {label: CODE_BASE + 4 * index for label, index in kernel.labels.items()}
     symbols |= {name: data + offset for name, offset in kernel.data_symbols.items()}
-    table = _map(launch, "the offset table", struct.pack(f"<{len(symbols)}Q", *symbols.values()))
+    table = _map(memory, "the offset table", struct.pack(f"<{len(symbols)}Q", *symbols.values()))
     launch.symbols = symbols | {f"{name}@got": table + 8 * n for n, name in enumerate(symbols)}
 
 
 def _argument_segment(
-    launch: Launch, grid: tuple[int, int, int], args: Sequence[Value], dynamic_lds: int
+    launch: LaunchState,
+    memory: GlobalMemory,
+    grid: tuple[int, int, int],
+    args: Sequence[Value],
+    dynamic_lds: int,
 ) -> bytes:
     kernel = launch.kernel
     if len(args) != len(kernel.args):
@@ -88,11 +103,11 @@ def _argument_segment(
     segment = bytearray(kernel.descriptor.get("kernarg_size", 0) + _ARGUMENT_PADDING)
     for n, (slot, value) in enumerate(zip(kernel.args + kernel.hidden_args, values, strict=True)):
         where = f"argument {n} of {kernel.name}"
-        segment[slot.offset : slot.offset + slot.size] = _encode(launch, slot, value, where)
+        segment[slot.offset : slot.offset + slot.size] = _encode(memory, slot, value, where)
     return bytes(segment)
 
 
-def _encode(launch: Launch, slot: Argument, value: Value, where: str) -> bytes:
+def _encode(memory: GlobalMemory, slot: Argument, value: Value, where: str) -> bytes:
     if isinstance(value, Tensor):
         data = value.data
         if data.dtype != np.uint8 or data.ndim != 1 or not data.flags.c_contiguous:
@@ -100,7 +115,7 @@ def _encode(launch: Launch, slot: Argument, value: Value, where: str) -> bytes:
                 f"{where}, {value.name}, is {data.dtype}{list(data.shape)}: pass a flat, "
                 "contiguous uint8 view, as `array.reshape(-1).view(np.uint8)` gives"
             )
-        encoded = struct.pack("<Q", launch.memory.map(value))
+        encoded = struct.pack("<Q", memory.map(value))
     elif slot.kind == "global_buffer" and not (np.isscalar(value) and value == 0):
         raise ValueError(f"{where} is a pointer, got {type(value).__name__}: pass a Tensor, or 0")
     elif isinstance(value, np.generic):
@@ -118,24 +133,24 @@ def _encode(launch: Launch, slot: Argument, value: Value, where: str) -> bytes:
     return encoded
 
 
-def start_waves(machine: Machine, user: np.ndarray) -> None:
-    launch, descriptor = machine.launch, machine.kernel.descriptor
-    groups, per_group = len(machine.workgroups), launch.waves_per_group
-    machine.s[:, : len(user)] = user
+def start_waves(batch: Batch, user: np.ndarray) -> None:
+    launch, descriptor = batch.launch, batch.kernel.descriptor
+    groups, per_group = len(batch.workgroups), launch.waves_per_group
+    batch.s[:, : len(user)] = user
     system = [
-        np.repeat(machine.workgroups[:, n], per_group)
+        np.repeat(batch.workgroups[:, n], per_group)
         for n, axis in enumerate("xyz")
         if descriptor.get(f"system_sgpr_workgroup_id_{axis}", axis == "x")
     ]
-    machine.s[:, len(user) : len(user) + 5] = 0  # After the ids: workgroup info, scratch offset.
+    batch.s[:, len(user) : len(user) + 5] = 0  # After the ids: workgroup info, scratch offset.
     for n, values in enumerate(system):
-        machine.s[:, len(user) + n] = values
-    machine.s[:, SCC] = 0
-    machine.s[:, MODE] = sum(descriptor.get(name, 0) << at for name, at in _MODE_FIELDS.items())
+        batch.s[:, len(user) + n] = values
+    batch.s[:, SCC] = 0
+    batch.s[:, MODE] = sum(descriptor.get(name, 0) << at for name, at in _MODE_FIELDS.items())
 
     thread = np.tile(np.arange(per_group * WAVE).reshape(per_group, WAVE), (groups, 1))
     alive = np.packbits(thread < launch.threads, axis=1, bitorder="little")
-    machine.s[:, EXEC : EXEC + 2] = alive.view(np.uint32)
+    batch.s[:, EXEC : EXEC + 2] = alive.view(np.uint32)
     x, y, _ = launch.block
     ids = [thread % x, thread // x % y << 10, thread // (x * y) << 20]
-    machine.v[0] = sum(ids[: descriptor.get("system_vgpr_workitem_id", 0) + 1])
+    batch.v[0] = sum(ids[: descriptor.get("system_vgpr_workitem_id", 0) + 1])

@@ -4,14 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from tilelang_mfma.sim.batch import Waves
 from tilelang_mfma.sim.program import Instruction
-
-if TYPE_CHECKING:
-    from tilelang_mfma.sim.machine import Cohort
 
 Rows = slice | np.ndarray
 """Some of a cohort's waves: `ALL`, or a flag for each."""
@@ -26,7 +23,7 @@ UNORDERED = 1 << 62
 class Pending:
     """An access that a cohort issued and that some of its waves have yet to wait for."""
 
-    cohort: Cohort
+    cohort: Waves
     instruction: Instruction
     tickets: np.ndarray
     """Its place in each wave's order of issue."""
@@ -36,7 +33,7 @@ class Pending:
     left: np.ndarray | None = None
     """The rows still waiting, once some have retired without the others."""
 
-    def rows_in(self, c: Cohort) -> np.ndarray:
+    def rows_in(self, c: Waves) -> np.ndarray:
         rows = c.members[self.cohort.waves]
         return rows if self.left is None else rows & self.left
 
@@ -57,18 +54,18 @@ class Counter:
         self._full_at = self._issued + depth
 
     def issue(
-        self, c: Cohort, registers: int = 0, retire: Callable[[Rows], None] | None = None
+        self, c: Waves, registers: int = 0, retire: Callable[[Rows], None] | None = None
     ) -> None:
         tickets = self._issued[c.sel] + 1
         self._issued[c.sel] = tickets
         if retire:
             self.queue.append(Pending(c, c.instruction, tickets, registers, retire))
             self.registers |= registers
-            c.machine.watched |= registers
+            c.batch.watched |= registers
         if (tickets > self._full_at[c.sel]).any():
             self.wait(c, self._depth)
 
-    def wait(self, c: Cohort, allowed: int) -> None:
+    def wait(self, c: Waves, allowed: int) -> None:
         """Retires all but the `allowed` newest accesses of each of the cohort's waves."""
         due = self._issued - allowed
         self._full_at[c.sel] = np.maximum(self._full_at, due + self._depth)[c.sel]

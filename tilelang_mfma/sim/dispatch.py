@@ -11,9 +11,12 @@ import numpy as np
 from tqdm import tqdm
 
 from tilelang_mfma.sim import abi
+from tilelang_mfma.sim.batch import LaunchState
+from tilelang_mfma.sim.decoding import code_for
 from tilelang_mfma.sim.errors import LaunchTooLarge
-from tilelang_mfma.sim.isa import code_for
-from tilelang_mfma.sim.machine import Launch, Machine
+from tilelang_mfma.sim.lds import PatternCache
+from tilelang_mfma.sim.machine import Machine
+from tilelang_mfma.sim.memory import GlobalMemory
 from tilelang_mfma.sim.program import Kernel
 from tilelang_mfma.sim.results import Run
 from tilelang_mfma.sim.scheduler import Scheduler
@@ -58,7 +61,7 @@ def launch(
         work_limit: Refuse a launch whose waves would execute more than this many in all.
     """
     shape = _triple("grid", grid, fill=1)
-    state = Launch(
+    state = LaunchState(
         kernel,
         _triple("block", block, fill=1),
         kernel.resources.lds_bytes + dynamic_lds,
@@ -69,15 +72,16 @@ def launch(
     _check_fit(state, dynamic_lds)
     chosen = range(math.prod(shape)) if workgroups is None else _flat_ids(workgroups, shape)
     count = math.prod(shape) if workgroups is None else len(chosen)
-    meter = _Meter(state, count, WORK_LIMIT if work_limit is None else work_limit)
-    user = abi.user_sgprs(state, shape, args, dynamic_lds)
+    memory, patterns = GlobalMemory(), PatternCache()
+    meter = _Meter(state, memory, count, WORK_LIMIT if work_limit is None else work_limit)
+    user = abi.user_sgprs(state, memory, shape, args, dynamic_lds)
     code = code_for(kernel, sanitize)
     steps = None
     work: list[int] = []
     with meter.showing(progress), np.errstate(all="ignore"):
         for n, batch in enumerate(_batches(chosen, state.waves_per_group)):
             ids = np.stack(np.unravel_index(batch, shape[::-1])[::-1], axis=1)
-            machine = Machine(state, ids, tracing=trace and n == 0)
+            machine = Machine(state, memory, patterns, ids, tracing=trace and n == 0)
             abi.start_waves(machine, user)
             scheduler = Scheduler(machine, code, meter.update)
             meter.begin(len(batch))
@@ -89,7 +93,7 @@ def launch(
         meter.begin(0)
     waves = count * state.waves_per_group
     executed, conflicts = tuple(state.executed), MappingProxyType(state.conflicts)
-    traffic = state.memory.traffic()
+    traffic = memory.traffic()
     return Run(
         kernel, shape, state.lds_bytes, waves, tuple(work), traffic, executed, conflicts, steps
     )
@@ -103,7 +107,7 @@ def _triple(name: str, value: int | Sequence[int], fill: int) -> tuple[int, int,
     return x, y, z
 
 
-def _check_fit(state: Launch, dynamic_lds: int) -> None:
+def _check_fit(state: LaunchState, dynamic_lds: int) -> None:
     kernel = state.kernel
     if not 1 <= state.threads <= kernel.max_threads:
         raise ValueError(
@@ -141,7 +145,10 @@ def _batches(ids: Sequence[int], waves_per_group: int) -> Iterator[Sequence[int]
 class _Meter:
     """Shows progress, and refuses a launch as soon as its first batch shows it to be too large."""
 
-    def __init__(self, state: Launch, workgroups: int, limit: int) -> None:
+    def __init__(
+        self, state: LaunchState, memory: GlobalMemory, workgroups: int, limit: int
+    ) -> None:
+        self._memory = memory
         self._state, self._total, self._limit = state, workgroups, limit
         self._done = self._running = 0
         self._refuse_above_limit(workgroups * state.waves_per_group * _LEAST_WAVE_WORK)
@@ -164,17 +171,17 @@ class _Meter:
         self._bar.update(self._running)
         self._done += self._running
         self._running = workgroups
-        self._state.memory.journal = {} if not self._done and workgroups < self._total else None
+        self._memory.journal = {} if not self._done and workgroups < self._total else None
 
     def update(self, instructions: int) -> None:
-        if self._state.memory.journal is not None:
+        if self._memory.journal is not None:
             self._refuse_above_limit(instructions * self._total // self._running)
         self._bar.set_postfix_str(f"{instructions:,} instructions into this batch", refresh=False)
         self._bar.update(0)
 
     def _refuse_above_limit(self, work: int) -> None:
         if work > self._limit:
-            self._state.memory.roll_back()
+            self._memory.roll_back()
             raise LaunchTooLarge(
                 f"{self._state.kernel.name} is too large to simulate: its {self._total:,} "
                 f"workgroups would execute over {self._limit:,} instructions. No tensor was "

@@ -5,17 +5,14 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from enum import Enum
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from tilelang_mfma.sim.batch import Waves
 from tilelang_mfma.sim.errors import Fault, SimulationError
 from tilelang_mfma.sim.results import Traffic
-from tilelang_mfma.sim.sanitizer.overlaps import Kind
-
-if TYPE_CHECKING:
-    from tilelang_mfma.sim.machine import Cohort
 
 _ITEM_TYPES = {1: "u1", 2: "u2", 4: "u4", 8: "u8", 16: "c16"}
 """Types that NumPy gathers and scatters several times faster than raw bytes of the same width."""
@@ -29,6 +26,16 @@ SCRATCH_FLAG = 1 << 23
 """ADD_TID_ENABLE, in the last word of a buffer descriptor: each lane has memory of its own."""
 CODE_BASE = 1 << 32
 """Instruction `i` has the address `CODE_BASE + 4 * i`."""
+
+
+class Kind(Enum):
+    """What an access does. The value is the verb that findings use."""
+
+    READ = "reads"
+    WRITE = "writes"
+    ATOMIC = "updates"
+    COMPARE = "compares and swaps"
+    DIRECT = "loads into"
 
 
 @dataclass(frozen=True, eq=False)
@@ -161,14 +168,14 @@ class GlobalMemory:
             for (memory, kind), moved in self._moved.items()
         )
 
-    def _count(self, c: Cohort, span: Span, width: int, kind: Kind) -> None:
+    def _count(self, c: Waves, span: Span, width: int, kind: Kind) -> None:
         self._moved[span.bytes, kind] += span.offsets.size * width
         if rows := len(c.traced):
             lanes = span.offsets[:rows].size if span.lanes is None else span.lanes[:rows].sum()
             self._traced[span.bytes, kind] += int(lanes) * width
 
     def spans(
-        self, c: Cohort, addresses: np.ndarray, active: np.ndarray | None, width: int
+        self, c: Waves, addresses: np.ndarray, active: np.ndarray | None, width: int
     ) -> Iterator[Span]:
         """Splits an access by tensor, and checks its bounds."""
         wanted = addresses if active is None else addresses[active]
@@ -199,18 +206,12 @@ class GlobalMemory:
             raise c.fault(Fault.GLOBAL_OUT_OF_BOUNDS, name, row, detail)
         yield Span(name, memory, wanted - base, active)
 
-    def read(
-        self, c: Cohort, addresses: np.ndarray, active: np.ndarray | None, width: int
-    ) -> np.ndarray:
-        """Each lane's bytes, and zeros for inactive lanes."""
-        values = np.zeros((*addresses.shape, width), np.uint8)
+    def readable_spans(
+        self, c: Waves, addresses: np.ndarray, active: np.ndarray | None, width: int
+    ) -> Iterator[Span]:
         for span in self.spans(c, addresses, active, width):
-            c.machine.global_races.record(c, span, width, Kind.READ)
             self._count(c, span, width, Kind.READ)
-            if span.lanes is None:
-                return span.bytes.read(span.offsets, width)
-            values[span.lanes] = span.bytes.read(span.offsets, width)
-        return values
+            yield span
 
     def bytes_left(self, addresses: np.ndarray) -> int:
         """How many bytes follow the highest of these addresses in its tensor."""
@@ -220,7 +221,7 @@ class GlobalMemory:
         return self._starts[index] + self._ranges[index][1].data.size - address
 
     def writable_spans(
-        self, c: Cohort, addresses: np.ndarray, active: np.ndarray | None, width: int
+        self, c: Waves, addresses: np.ndarray, active: np.ndarray | None, width: int
     ) -> Iterator[Span]:
         for span in self.spans(c, addresses, active, width):
             if not span.bytes.data.flags.writeable:
@@ -236,12 +237,12 @@ class GlobalMemory:
             memory.write(np.frombuffer(offsets, np.int64), values)
 
 
-def _is_word_atomic(c: Cohort, width: int) -> bool:
+def _is_word_atomic(c: Waves, width: int) -> bool:
     """Whether it may be part of an atomic on 8 or 16 bits, which takes the whole dword around them.
 
     That is an atomic itself, or the load that starts a compare-and-swap loop.
     """
-    name, every = c.instruction.mnemonic, c.machine.kernel.instructions
+    name, every = c.instruction.mnemonic, c.batch.kernel.instructions
     may_start_a_loop = "load" in name and any("cmpswap" in other.mnemonic for other in every)
     return width == 4 and ("atomic" in name or may_start_a_loop)
 

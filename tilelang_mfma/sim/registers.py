@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from tilelang_mfma.arch import MAX_VGPRS, REGISTERS_PER_LANE
 from tilelang_mfma.sim.program import EXEC, M0, VCC, Register
@@ -15,8 +16,23 @@ _SPECIAL = {VCC: "vcc", M0: "m0", EXEC: "exec"}
 _FIRST = {"v": 0, "a": MAX_VGPRS, "s": FIRST_SCALAR}
 
 
+@dataclass(frozen=True, slots=True)
+class RegisterUse:
+    """The registers that an instruction uses, as bit sets."""
+
+    reads: int
+    writes: int
+    touches: int
+    steers: int
+    """The registers that choose an address or a branch."""
+    counters: tuple[str, ...]
+    """The wait counters in which its writes keep their order."""
+    moves_data: bool
+    """Whether it accesses memory, and so passes taint along itself."""
+
+
 def number(register: Register) -> int:
-    """The number of a run's first register. For vector registers it is the row of `Machine.v`."""
+    """The number of a run's first register. For vector registers it is the row of `Batch.v`."""
     return _FIRST[register.file] + register.first
 
 

@@ -11,12 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from tilelang_mfma.sim.decoding import Code
 from tilelang_mfma.sim.errors import InstructionLimitExceeded, SanitizerError, SimulationError
-from tilelang_mfma.sim.isa import Code
 from tilelang_mfma.sim.isa.control import BARRIER, END
 from tilelang_mfma.sim.machine import Cohort, Machine
 from tilelang_mfma.sim.results import Step
-from tilelang_mfma.sim.sanitizer.watched import run_watched
 
 _TURN = 2000
 """Instructions that a cohort runs before it steps aside at a jump."""
@@ -47,7 +46,7 @@ class Scheduler:
             self._end_epoch(None)
         except SanitizerError as error:
             # A race that has yet to be examined may be what caused this.
-            if race := machine.lds.races.examine() or machine.global_races.examine():
+            if race := machine.lds_races.examine() or machine.global_races.examine():
                 raise machine.error(*error.findings, race) from None
             raise
         self._on_progress(int(self.steps.sum()))
@@ -71,7 +70,7 @@ class Scheduler:
         while pc < stop:
             c.pc = pc
             op = ops[pc] or self._code.decode(pc)
-            flow = run_watched(op, c) if op.touches & machine.watched else op.run(c)
+            flow = op.run_watched(c) if op.touches & machine.watched else op.run(c)
             executed[pc] += size
             steps += 1
             if tracing:
@@ -135,7 +134,7 @@ class Scheduler:
             self._ready += waiting
 
     def _end_epoch(self, released: np.ndarray | None) -> None:
-        self._machine.lds.races.end_epoch(released)
+        self._machine.lds_races.end_epoch(released)
         self._machine.global_races.end_epoch(released)
 
     def _among(self, cohorts: list[Cohort], chosen: np.ndarray) -> list[Cohort]:

@@ -7,9 +7,6 @@ when the instruction is first reached, and kernels with the same line share the 
 from __future__ import annotations
 
 import re
-from dataclasses import replace
-from typing import TYPE_CHECKING
-from weakref import WeakKeyDictionary
 
 from tilelang_mfma.arch import Arch
 from tilelang_mfma.sim.errors import UnsupportedInstruction
@@ -18,7 +15,6 @@ from tilelang_mfma.sim.isa import (
     convert,
     dpp,
     ds,
-    indexing,
     lanes,
     mfma,
     packed,
@@ -28,11 +24,7 @@ from tilelang_mfma.sim.isa import (
 )
 from tilelang_mfma.sim.isa.alu import Table
 from tilelang_mfma.sim.isa.operands import Decoder, Op
-from tilelang_mfma.sim.program import Instruction, Kernel
-from tilelang_mfma.sim.sanitizer.hazards import Hazard, HazardCheck
-
-if TYPE_CHECKING:
-    from tilelang_mfma.sim.machine import Cohort
+from tilelang_mfma.sim.program import Instruction
 
 TABLE: Table = {
     mnemonic: decoder
@@ -68,46 +60,3 @@ def decode(instruction: Instruction, arch: Arch) -> Op:
         d = Decoder(instruction, arch)
         _shared[key] = d.finish(build(d))
     return _shared[key]
-
-
-def hazards(kernel: Kernel) -> dict[Instruction, Hazard]:
-    """The sanitizer's hazards on every path through a kernel, without running it."""
-    check = HazardCheck(kernel, decode)
-    return {each: found for at, each in enumerate(kernel.instructions) if (found := check.at(at))}
-
-
-class Code:
-    """A kernel's instructions, decoded as they are reached."""
-
-    def __init__(self, kernel: Kernel, sanitize: bool) -> None:
-        self._instructions, self._arch = kernel.instructions, kernel.arch
-        self._hazards = HazardCheck(kernel, decode) if sanitize else None
-        self._indexed = indexing.modes(kernel.instructions)
-        self.ops: list[Op | None] = [None] * len(kernel.instructions)
-
-    def decode(self, index: int) -> Op:
-        instruction = self._instructions[index]
-        if index in self._indexed:
-            d = Decoder(instruction, self._arch)
-            op = d.finish(indexing.indexed(d, self._indexed[index], decode))
-        else:
-            op = decode(instruction, self._arch)
-        if hazard := self._hazards and self._hazards.at(index):
-            kind, name, detail = hazard
-
-            def report(c: Cohort) -> None:
-                raise c.fault(kind, name, 0, detail)
-
-            op = replace(op, run=report)
-        self.ops[index] = op
-        return op
-
-
-_codes: WeakKeyDictionary[Kernel, dict[bool, Code]] = WeakKeyDictionary()
-
-
-def code_for(kernel: Kernel, sanitize: bool) -> Code:
-    codes = _codes.setdefault(kernel, {})
-    if sanitize not in codes:
-        codes[sanitize] = Code(kernel, sanitize)
-    return codes[sanitize]

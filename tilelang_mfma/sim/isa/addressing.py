@@ -4,17 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from enum import Enum, auto
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from tilelang_mfma.arch import WAVE
 from tilelang_mfma.sim.errors import Fault
 from tilelang_mfma.sim.isa.operands import Decoder, Reader
+from tilelang_mfma.sim.machine import Cohort
 from tilelang_mfma.sim.memory import PRIVATE_BASE, SCRATCH_FLAG, SHARED_BASE, first_lane
-
-if TYPE_CHECKING:
-    from tilelang_mfma.sim.machine import Cohort
 
 Array = np.ndarray
 
@@ -35,7 +33,7 @@ class Piece(NamedTuple):
     width: int
 
 
-Locate = Callable[["Cohort"], list[Piece]]
+Locate = Callable[[Cohort], list[Piece]]
 
 
 def _signed(d: Decoder, operand: str, kind: str) -> Reader:

@@ -13,7 +13,7 @@ import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -28,9 +28,7 @@ from tilelang_mfma.sim.isa.operands import (
     Reader,
     Writer,
 )
-
-if TYPE_CHECKING:
-    from tilelang_mfma.sim.machine import Cohort
+from tilelang_mfma.sim.machine import Cohort
 
 Function = Callable[..., Any]
 Table = dict[str, Callable[[Decoder], Execute]]

@@ -9,17 +9,15 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from tilelang_mfma.sim.errors import KernelTrap, SimulationError, UnsupportedInstruction
 from tilelang_mfma.sim.isa.alu import Table
 from tilelang_mfma.sim.isa.operands import Decoder, Execute
+from tilelang_mfma.sim.machine import Cohort
 from tilelang_mfma.sim.memory import CODE_BASE
-
-if TYPE_CHECKING:
-    from tilelang_mfma.sim.machine import Cohort
 
 BARRIER, END = -1, -2
 

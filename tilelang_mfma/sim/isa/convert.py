@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -20,10 +19,8 @@ from tilelang_mfma.sim.isa.operands import (
     put,
     sign_extend,
 )
+from tilelang_mfma.sim.machine import Cohort
 from tilelang_mfma.sim.program import register
-
-if TYPE_CHECKING:
-    from tilelang_mfma.sim.machine import Cohort
 
 Array = np.ndarray
 _HALF = np.dtype(np.float16)

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from tilelang_mfma.arch import WAVE
 from tilelang_mfma.sim.isa.operands import LANES, Decoder, Execute, Reader, Writer
-
-if TYPE_CHECKING:
-    from tilelang_mfma.sim.machine import Cohort
+from tilelang_mfma.sim.machine import Cohort
 
 _ROW, _COLUMN = LANES & ~15, LANES & 15
 

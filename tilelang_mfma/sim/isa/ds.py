@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cache, partial
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -15,13 +14,9 @@ from tilelang_mfma.sim.isa import atomics, formats
 from tilelang_mfma.sim.isa.alu import Table
 from tilelang_mfma.sim.isa.operands import LANES, Decoder, Execute, Reader
 from tilelang_mfma.sim.isa.transfer import Shape, Source, Tainted, Target, with_halves
-from tilelang_mfma.sim.lds import Pattern
-from tilelang_mfma.sim.memory import first_lane
-from tilelang_mfma.sim.sanitizer.overlaps import Kind
-from tilelang_mfma.sim.sanitizer.races import Access
-
-if TYPE_CHECKING:
-    from tilelang_mfma.sim.machine import Cohort
+from tilelang_mfma.sim.lds import Access, Pattern
+from tilelang_mfma.sim.machine import Cohort
+from tilelang_mfma.sim.memory import Kind, first_lane
 
 Array = np.ndarray
 _TILE_LANES = 16
@@ -45,10 +40,10 @@ def issue(
 
 def read(c: Cohort, accesses: list[Access]) -> tuple[Array, Tainted]:
     """The bytes of one access, or of two side by side."""
-    lds = c.machine.lds
+    lds, taint = c.machine.lds.data, c.machine.lds_taint
     if len(accesses) == 1:
-        return lds.read(accesses[0]), lds.read_taint(accesses[0])
-    parts = [(lds.read(access), lds.read_taint(access)) for access in accesses]
+        return accesses[0].gather(lds), taint.read(accesses[0])
+    parts = [(access.gather(lds), taint.read(access)) for access in accesses]
     data = np.concatenate([values for values, _ in parts], axis=-1)
     origin = next((tainted[1] for _, tainted in parts if tainted), None)
     if origin is None:
@@ -59,7 +54,7 @@ def read(c: Cohort, accesses: list[Access]) -> tuple[Array, Tainted]:
 
 def write(c: Cohort, access: Access, source: Source) -> None:
     access.values, tainted = source.read(c), source.taint(c)
-    c.machine.lds.write(access, tainted[0] if tainted else None)
+    c.machine.write_lds(access, tainted[0] if tainted else None)
 
 
 def atomic_kind(name: str) -> Kind:
@@ -67,11 +62,11 @@ def atomic_kind(name: str) -> Kind:
 
 
 def update(c: Cohort, access: Access, name: str, kind: str, operands: list[Array]) -> Array:
-    if tainted := c.machine.lds.read_taint(access):
+    if tainted := c.machine.lds_taint.read(access):
         if name != "swap":
             raise c.machine.taint.error(c, tainted[1], "is updated atomically")
         access.values = operands[0]
-        c.machine.lds.write(access)
+        c.machine.write_lds(access)
     spans = [] if access.pattern.empty else [c.machine.lds.span(access)]
     return atomics.update(spans, name, kind, operands)
 
@@ -79,7 +74,7 @@ def update(c: Cohort, access: Access, name: str, kind: str, operands: list[Array
 def _addresses(d: Decoder, operand: str) -> Callable[[Cohort], Pattern]:
     d.moves_data, d.counters = True, ("lgkmcnt",)
     addresses = d.bits(operand, steer=True)
-    return lambda c: c.machine.launch.patterns.get(c, addresses(c), c.mask)
+    return lambda c: c.machine.lds.patterns.get(c, addresses(c), c.mask)
 
 
 def _offsets(d: Decoder, stride: int) -> list[int]:
@@ -94,8 +89,10 @@ def _read(shape: Shape, stride: int, d: Decoder) -> Execute:
     offsets = _offsets(d, stride)
 
     def run(c: Cohort) -> None:
-        pattern, lds = addresses(c), c.machine.lds
-        accesses = [lds.begin(c, pattern, offset, shape.width, Kind.READ) for offset in offsets]
+        pattern = addresses(c)
+        accesses = [
+            c.machine.begin_lds(c, pattern, offset, shape.width, Kind.READ) for offset in offsets
+        ]
         issue(c, accesses, target, target.delivery(c, *read(c, accesses)))
 
     return run
@@ -106,8 +103,10 @@ def _write(shape: Shape, stride: int, d: Decoder) -> Execute:
     sources = [Source(d, operand, shape) for operand in d.operands[1:]]
 
     def run(c: Cohort) -> None:
-        pattern, lds = addresses(c), c.machine.lds
-        accesses = [lds.begin(c, pattern, offset, shape.width, Kind.WRITE) for offset in offsets]
+        pattern = addresses(c)
+        accesses = [
+            c.machine.begin_lds(c, pattern, offset, shape.width, Kind.WRITE) for offset in offsets
+        ]
         for access, source in zip(accesses, sources, strict=True):
             write(c, access, source)
         issue(c, accesses)
@@ -146,7 +145,7 @@ def _read_transposed(width: int, bits: int, d: Decoder) -> Execute:
                 buffer, place = lds.describe(int(pattern.addresses[row, lane]) + offset)
                 detail = f"lane {lane} reads {place}, which must be a multiple of {alignment}"
                 raise c.fault(Fault.MISALIGNED_LDS, buffer, row, detail)
-        accesses = [lds.begin(c, pattern, offset, width, Kind.READ)]
+        accesses = [c.machine.begin_lds(c, pattern, offset, width, Kind.READ)]
         data, tainted = read(c, accesses)
         if tainted:
             tainted = transpose(tainted[0]), tainted[1]
@@ -165,7 +164,7 @@ def _atomic(name: str, kind: str, returns: bool, d: Decoder) -> Execute:
         for source in sources:
             if tainted := source.taint(c):
                 raise c.machine.taint.error(c, tainted[1], "enters an atomic")
-        access = c.machine.lds.begin(c, addresses(c), offset, width, atomic_kind(name))
+        access = c.machine.begin_lds(c, addresses(c), offset, width, atomic_kind(name))
         old = update(c, access, name, kind, [source.read(c) for source in sources])
         issue(c, [access], target, target.delivery(c, old) if target else None)
 

@@ -16,7 +16,6 @@ from tilelang_mfma.arch import MAX_VGPRS, Arch
 from tilelang_mfma.sim.isa.operands import Decoder, Execute, Op
 from tilelang_mfma.sim.machine import Cohort
 from tilelang_mfma.sim.program import Instruction, register
-from tilelang_mfma.sim.sanitizer.watched import run_watched
 
 _PLACES = ("DST", "SRC0", "SRC1", "SRC2")
 _IRREGULAR = re.compile(r"_co_|scale|mad_[iu]64|rev|mac|ma[ad]?[am]k|swap|mfma")
@@ -53,7 +52,7 @@ def indexed(d: Decoder, mode: str, decode: Callable[[Instruction, Arch], Op]) ->
     def run(c: Cohort) -> None:
         indices = m0(c)[:, 0] & 0xFF
         for index in np.unique(indices).tolist():
-            run_watched(plain(index), Cohort(c.machine, c.waves[indices == index], c.pc))
+            plain(index).run_watched(Cohort(c.machine, c.waves[indices == index], c.pc))
         c.load_exec()
 
     return run

@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tilelang_mfma.arch import WAVE
 from tilelang_mfma.sim.isa.alu import Alu, Table
 from tilelang_mfma.sim.isa.operands import LANES, Decoder, Execute
-
-if TYPE_CHECKING:
-    from tilelang_mfma.sim.machine import Cohort
+from tilelang_mfma.sim.machine import Cohort
 
 Array = np.ndarray
 

@@ -10,7 +10,6 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -18,11 +17,9 @@ from tilelang_mfma.arch import ARCHS, WAVE, Arch
 from tilelang_mfma.sim.isa import floats, formats
 from tilelang_mfma.sim.isa.alu import Table
 from tilelang_mfma.sim.isa.operands import DTYPES, LANES, Decoder, Execute, Reader
+from tilelang_mfma.sim.machine import Cohort
 from tilelang_mfma.sim.matrices import Decode, Matrices, multiply
 from tilelang_mfma.sim.program import Instruction, register
-
-if TYPE_CHECKING:
-    from tilelang_mfma.sim.machine import Cohort
 
 Array = np.ndarray
 SELECTABLE = ("fp8", "bf8", "fp6", "bf6", "fp4")

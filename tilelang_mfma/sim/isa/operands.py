@@ -6,23 +6,22 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, wraps
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from tilelang_mfma.arch import WAVE, Arch
 from tilelang_mfma.sim.errors import UnsupportedInstruction
+from tilelang_mfma.sim.machine import Cohort
 from tilelang_mfma.sim.memory import CODE_BASE, PRIVATE_BASE, SHARED_BASE
 from tilelang_mfma.sim.program import Instruction, Register, register
-from tilelang_mfma.sim.registers import EXEC_BITS, MODE, SCC, bit_set, number
+from tilelang_mfma.sim.registers import EXEC_BITS, MODE, SCC, RegisterUse, bit_set, number
+from tilelang_mfma.sim.sanitizer.waits import check_waits
 
-if TYPE_CHECKING:
-    from tilelang_mfma.sim.machine import Cohort
-
-Reader = Callable[["Cohort"], np.ndarray]
+Reader = Callable[[Cohort], np.ndarray]
 """Gives a value of shape (waves, lanes). Scalars have one lane, and constants one wave too."""
-Writer = Callable[["Cohort", np.ndarray], None]
-Execute = Callable[["Cohort"], Any]
+Writer = Callable[[Cohort, np.ndarray], None]
+Execute = Callable[[Cohort], Any]
 """Returns None to fall through. `control` says what else it may return."""
 
 _Closure = TypeVar("_Closure")
@@ -43,19 +42,19 @@ _MODIFIED = re.compile(r"(-(?=[|a-z])|neg\()?(\||abs\()?(sext\()?([^|()]+)[|)]*"
 
 
 @dataclass(frozen=True, slots=True)
-class Op:
-    """A decoded instruction. Sets of registers are bit sets: see `sim.registers`."""
+class Op(RegisterUse):
+    """A decoded instruction."""
 
     run: Execute
-    reads: int
-    writes: int
-    touches: int
-    steers: int
-    """The registers that choose an address or a branch."""
-    counters: tuple[str, ...]
-    """The queues in which its writes keep their order."""
-    moves_data: bool
-    """Whether it accesses memory, and so passes taint along itself."""
+
+    def run_watched(self, c: Cohort) -> Any:
+        """Executes it with the checks on registers that await a load or hold taint."""
+        machine = c.machine
+        if machine.launch.sanitize:
+            check_waits(self, c, machine.counters)
+        if self.touches & machine.taint.registers:
+            return machine.taint.run(self, c, lambda: self.run(c))
+        return self.run(c)
 
 
 class Field(NamedTuple):
@@ -140,13 +139,13 @@ class Decoder:
             c.load_exec()
 
         return Op(
-            run_and_load_exec if self.writes & EXEC_BITS else run,
             self.reads,
             self.writes,
             self.reads | self.writes,
             self.steers,
             self.counters,
             self.moves_data,
+            run_and_load_exec if self.writes & EXEC_BITS else run,
         )
 
     def unsupported(self, what: str) -> UnsupportedInstruction:

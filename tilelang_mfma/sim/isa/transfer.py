@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,9 +11,7 @@ from tilelang_mfma.sim.counters import ALL, Rows
 from tilelang_mfma.sim.errors import Finding
 from tilelang_mfma.sim.isa import formats
 from tilelang_mfma.sim.isa.operands import Decoder
-
-if TYPE_CHECKING:
-    from tilelang_mfma.sim.machine import Cohort
+from tilelang_mfma.sim.machine import Cohort
 
 Array = np.ndarray
 Tainted = tuple[Array, Finding] | None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -15,13 +14,10 @@ from tilelang_mfma.sim.isa.addressing import MODES, Locate, Piece, Space
 from tilelang_mfma.sim.isa.alu import Table
 from tilelang_mfma.sim.isa.operands import LANES, Decoder, Execute
 from tilelang_mfma.sim.isa.transfer import Shape, Source, Tainted, Target, with_halves
-from tilelang_mfma.sim.memory import first_lane
+from tilelang_mfma.sim.lds import Access
+from tilelang_mfma.sim.machine import Cohort
+from tilelang_mfma.sim.memory import Kind, first_lane
 from tilelang_mfma.sim.registers import EXEC_BITS, FIRST_SCALAR, bit_set
-from tilelang_mfma.sim.sanitizer.overlaps import Kind
-from tilelang_mfma.sim.sanitizer.races import Access
-
-if TYPE_CHECKING:
-    from tilelang_mfma.sim.machine import Cohort
 
 Array = np.ndarray
 _LINE_BYTES = 128
@@ -92,14 +88,14 @@ def _write_scratch(c: Cohort, piece: Piece, source: Source) -> None:
 
 def _read_global(c: Cohort, pieces: list[Piece]) -> Array:
     parts = [
-        c.machine.memory.read(c, piece.addresses, piece.active, piece.width) for piece in pieces
+        c.machine.read_global(c, piece.addresses, piece.active, piece.width) for piece in pieces
     ]
     return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=-1)
 
 
 def _lds_access(c: Cohort, piece: Piece, kind: Kind) -> Access:
-    pattern = c.machine.launch.patterns.get(c, piece.addresses, piece.active)
-    return c.machine.lds.begin(c, pattern, 0, piece.width, kind)
+    pattern = c.machine.lds.patterns.get(c, piece.addresses, piece.active)
+    return c.machine.begin_lds(c, pattern, 0, piece.width, kind)
 
 
 def _load(mode: str, shape: Shape, d: Decoder) -> Execute:
@@ -145,12 +141,12 @@ def _load_to_lds(mode: str, shape: Shape, d: Decoder) -> Execute:
         data = _read_global(c, pieces)
         if shape.width < 4:
             data = data.view(f"{'ui'[shape.signed]}{shape.width}").astype(np.int32).view(np.uint8)
-        pattern = machine.launch.patterns.get(c, base(c) + places, c.mask)
-        access = machine.lds.begin(c, pattern, offset, width, Kind.DIRECT)
+        pattern = machine.lds.patterns.get(c, base(c) + places, c.mask)
+        access = machine.begin_lds(c, pattern, offset, width, Kind.DIRECT)
         access.values = data
 
         def retire(rows: Rows) -> None:
-            machine.lds.write(access, rows=rows)
+            machine.write_lds(access, rows=rows)
             access.retire(rows)
 
         machine.vm.issue(c, retire=retire)
@@ -266,9 +262,9 @@ def _scalar_load(d: Decoder) -> Execute:
             octets = addresses + np.arange(width)
             spare = [[machine.memory.bytes_left(address)] for address in addresses]
             inside = np.arange(width) < np.maximum(spare, width * (addresses % min(width, 16) != 0))
-            words = machine.memory.read(c, octets, inside, 1)[..., 0].view(np.uint32)
+            words = machine.read_global(c, octets, inside, 1)[..., 0].view(np.uint32)
         else:
-            words = machine.memory.read(c, addresses, None, width)[:, 0].view(np.uint32)
+            words = machine.read_global(c, addresses, None, width)[:, 0].view(np.uint32)
 
         def deliver(rows: Rows) -> None:
             waves = c.sel if rows is ALL else c.waves[rows]

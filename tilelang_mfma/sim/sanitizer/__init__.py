@@ -1,1 +1,4 @@
-"""The checks that find faults which a GPU might hide. Bounds are checked by the memories."""
+"""The checks that find faults which a GPU might hide.
+
+The memories check their own bounds, and `sim.wait_states` checks the code for hazards.
+"""

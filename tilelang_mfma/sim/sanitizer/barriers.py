@@ -8,46 +8,46 @@ then ends while they wait for it.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Iterable
 
 import numpy as np
 
 from tilelang_mfma.arch import WAVE
+from tilelang_mfma.sim.batch import Batch, Waves
 from tilelang_mfma.sim.errors import Fault, Finding
+from tilelang_mfma.sim.lds import Access, Lds
 from tilelang_mfma.sim.memory import first_lane
 from tilelang_mfma.sim.program import Instruction
-
-if TYPE_CHECKING:
-    from tilelang_mfma.sim.machine import Cohort, Machine
-    from tilelang_mfma.sim.sanitizer.races import Access
+from tilelang_mfma.sim.sanitizer.races import RaceCheck
 
 
 class BarrierCheck:
-    def __init__(self, machine: Machine) -> None:
-        self._machine = machine
+    def __init__(self, batch: Batch, lds: Lds, races: RaceCheck) -> None:
+        self._lds, self._races = lds, races
+        self._batch = batch
         self._missed: dict[Instruction, np.ndarray] = {}
         """The lanes that were masked off at each barrier."""
         self._latest: dict[bytes, Access] = {}
         """The newest LDS access of each cohort, since the last barrier."""
 
-    def arrive(self, c: Cohort) -> None:
+    def arrive(self, c: Waves) -> None:
         if c.mask is not None:
-            nobody = np.zeros((self._machine.size, WAVE), bool)
+            nobody = np.zeros((self._batch.size, WAVE), bool)
             self._missed.setdefault(c.instruction, nobody)[c.sel] |= ~c.mask
 
-    def note_access(self, c: Cohort, access: Access) -> None:
+    def note_access(self, c: Waves, access: Access) -> None:
         self._latest[c.key] = access
         for barrier, missed in self._missed.items():
             if (late := missed[c.sel] & c.active).any():
                 row, lane = first_lane(late)
                 finding = self._finding(access, row, barrier, f"lane {lane} is masked off here")
-                raise self._machine.error(finding)
+                raise self._batch.error(finding)
 
-    def release(self, waiting: list[Cohort], ended: np.ndarray) -> None:
+    def release(self, waiting: Iterable[Waves], ended: np.ndarray) -> None:
         latest, self._latest = self._latest, {}
-        if not ended.any() or not self._machine.lds.races.examine():
+        if not ended.any() or not self._races.examine():
             return
-        per_group = self._machine.launch.waves_per_group
+        per_group = self._batch.launch.waves_per_group
         for c in waiting:
             held = np.repeat(c.members.reshape(-1, per_group).any(axis=1), per_group)
             for access in latest.values():
@@ -55,14 +55,14 @@ class BarrierCheck:
                 if access.pattern.active is not None:
                     absent &= access.pattern.active.any(axis=1)
                 if absent.any():
-                    barrier = self._machine.kernel.instructions[c.pc - 1]
+                    barrier = self._batch.kernel.instructions[c.pc - 1]
                     why = "the wave ends while others wait here"
-                    raise self._machine.error(
+                    raise self._batch.error(
                         self._finding(access, int(absent.argmax()), barrier, why)
                     )
 
     def _finding(self, access: Access, row: int, barrier: Instruction, why: str) -> Finding:
-        buffer, _ = self._machine.lds.describe(access.pattern.low + access.offset)
+        buffer, _ = self._lds.describe(access.pattern.low + access.offset)
         detail = f"{why}, yet it {access.kind.value} LDS at {access.instruction}"
         wave = access.pattern.waves[row]
-        return self._machine.finding(Fault.DIVERGENT_BARRIER, buffer, wave, barrier, detail)
+        return self._batch.finding(Fault.DIVERGENT_BARRIER, buffer, wave, barrier, detail)

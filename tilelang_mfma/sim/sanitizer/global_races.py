@@ -9,18 +9,15 @@ from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tilelang_mfma.arch import WAVE
+from tilelang_mfma.sim.batch import Batch, Waves
 from tilelang_mfma.sim.errors import Fault, Finding
-from tilelang_mfma.sim.memory import Span
+from tilelang_mfma.sim.memory import GlobalMemory, Kind, Span
 from tilelang_mfma.sim.program import Instruction
-from tilelang_mfma.sim.sanitizer.overlaps import Cells, Kind, find_race
-
-if TYPE_CHECKING:
-    from tilelang_mfma.sim.machine import Cohort, Machine
+from tilelang_mfma.sim.sanitizer.overlaps import Cells, find_race
 
 _LOGGED_LANES = 1 << 20
 """Beyond this the longest log is examined early, to bound memory."""
@@ -80,15 +77,15 @@ class _Log:
 
 
 class GlobalRaceCheck:
-    def __init__(self, machine: Machine) -> None:
-        self._machine = machine
-        self._per_group = machine.launch.waves_per_group
-        self._enabled = machine.launch.sanitize and self._per_group > 1
-        self._stretches = machine.memory.stretches()
+    def __init__(self, batch: Batch, memory: GlobalMemory) -> None:
+        self._batch = batch
+        self._per_group = batch.launch.waves_per_group
+        self._enabled = batch.launch.sanitize and self._per_group > 1
+        self._stretches = memory.stretches()
         self._logs: defaultdict[int, _Log] = defaultdict(_Log)
 
     def record(
-        self, c: Cohort, span: Span, width: int, kind: Kind, values: np.ndarray | None = None
+        self, c: Waves, span: Span, width: int, kind: Kind, values: np.ndarray | None = None
     ) -> None:
         """`values` has the bytes that a store's active lanes write."""
         if not self._enabled:
@@ -104,14 +101,14 @@ class GlobalRaceCheck:
         if sum(log.lanes for log in self._logs.values()) > _LOGGED_LANES:
             longest = max(self._logs, key=lambda stretch: self._logs[stretch].lanes)
             if finding := self._examine(self._logs.pop(longest)):
-                raise self._machine.error(finding)
+                raise self._batch.error(finding)
 
     def end_epoch(self, released: np.ndarray | None) -> None:
         """Examines the logs, then drops the accesses of the `released` waves (None: all)."""
         finding = self.examine()
         logs, self._logs = self._logs, defaultdict(_Log)
         if finding:
-            raise self._machine.error(finding)
+            raise self._batch.error(finding)
         if released is None:
             return
         for stretch, log in logs.items():
@@ -147,11 +144,11 @@ class GlobalRaceCheck:
             f"{cells.wave[other] % self._per_group} {rival.kind.value} it{alias} at "
             f"{rival.instruction}, with no barrier between the two"
         )
-        return self._machine.finding(Fault.RACE, name, cells.wave[at], access.instruction, detail)
+        return self._batch.finding(Fault.RACE, name, cells.wave[at], access.instruction, detail)
 
     def _shares_a_cell(self, log: _Log, unit: int) -> bool:
         """Whether two waves of a workgroup touch one cell: one sort clears most logs."""
-        size = self._machine.size
+        size = self._batch.size
         parts = (access.cells(0, unit) for access in log.accesses)
         keys = np.concatenate([part.cell * size + part.wave for part in parts])
         keys.sort()
@@ -164,7 +161,7 @@ class GlobalRaceCheck:
 
         With them comes a small number for each cell, which differs from workgroup to workgroup.
         """
-        groups = len(self._machine.workgroups)
+        groups = len(self._batch.workgroups)
         keys = cells.cell * groups + cells.wave // self._per_group
         distinct, numbers = np.unique(keys, return_inverse=True)
         writes = np.array([kind is not Kind.READ for kind in kinds])[cells.order]

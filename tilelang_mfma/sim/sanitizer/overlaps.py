@@ -11,18 +11,11 @@ These overlaps are harmless:
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from enum import Enum
 from typing import NamedTuple
 
 import numpy as np
 
-
-class Kind(Enum):
-    READ = "reads"
-    WRITE = "writes"
-    ATOMIC = "updates"
-    COMPARE = "compares and swaps"
-    DIRECT = "loads into"
+from tilelang_mfma.sim.memory import Kind
 
 
 class Cells(NamedTuple):

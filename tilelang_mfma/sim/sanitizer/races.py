@@ -7,52 +7,18 @@ and examined at its end.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
-
 import numpy as np
 
 from tilelang_mfma.arch import BANK_BYTES
-from tilelang_mfma.sim.counters import ALL, Rows
+from tilelang_mfma.sim.batch import Batch
 from tilelang_mfma.sim.errors import Fault, Finding
-from tilelang_mfma.sim.program import Instruction
-from tilelang_mfma.sim.sanitizer.overlaps import Cells, Kind, find_race
-
-if TYPE_CHECKING:
-    from tilelang_mfma.sim.lds import Pattern
-    from tilelang_mfma.sim.machine import Machine
+from tilelang_mfma.sim.lds import Access, Lds
+from tilelang_mfma.sim.memory import Kind
+from tilelang_mfma.sim.sanitizer.overlaps import Cells, find_race
 
 _LOGGED_LANES = 1 << 21
 """An epoch that logs more than this is examined in parts, to bound memory."""
 _WIDEST_ACCESS = 16
-
-
-@dataclass(slots=True, eq=False)
-class Access:
-    pattern: Pattern
-    offset: int
-    width: int
-    kind: Kind
-    instruction: Instruction
-    start: int
-    end: int
-    """The range of addresses that holds every lane's bytes."""
-    values: np.ndarray | None = None
-    open: bool | np.ndarray = True
-    """Whether it has yet to retire: for all of its waves, or for each."""
-    live: np.ndarray | None = None
-    """Its waves that take part in this epoch, if not all do."""
-
-    @property
-    def writes(self) -> bool:
-        return self.kind is not Kind.READ
-
-    @property
-    def place(self) -> tuple[Pattern, int, int]:
-        return self.pattern, self.offset, self.width
-
-    def retire(self, rows: Rows) -> None:
-        self.open = False if rows is ALL else self.open & ~np.asarray(rows)
 
 
 def _places(access: Access, unit: int, rows: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
@@ -87,9 +53,10 @@ def _unit(accesses: list[Access]) -> int:
 
 
 class RaceCheck:
-    def __init__(self, machine: Machine) -> None:
-        self._machine = machine
-        self._race_free = machine.launch.patterns.race_free
+    def __init__(self, batch: Batch, lds: Lds) -> None:
+        self._lds = lds
+        self._batch = batch
+        self._race_free = lds.patterns.race_free
         self._log: list[Access] = []
         self._lanes = 0
         self._direct: list[Access] = []
@@ -101,7 +68,7 @@ class RaceCheck:
                 self._check_own_loads(access)
         if access.kind is Kind.DIRECT:
             self._direct.append(access)
-        if self._machine.launch.waves_per_group > 1:
+        if self._batch.launch.waves_per_group > 1:
             if self._lanes > _LOGGED_LANES:
                 self.end_epoch(None)
             self._log.append(access)
@@ -119,21 +86,21 @@ class RaceCheck:
             key = access.place, load.place, None if rows is None else rows.tobytes()
             if key in self._race_free:
                 continue
-            unit, waves = _unit([access, load]), self._machine.size
+            unit, waves = _unit([access, load]), self._batch.size
             (cell, wave), loaded = _places(access, unit, None), _places(load, unit, rows)
             clash = np.isin(cell * waves + wave, loaded[0] * waves + loaded[1])
             if clash.any():
                 at = int(clash.argmax())
                 why = f"its own load {load.instruction} has not been waited for"
                 finding = self._finding(access, wave[at], cell[at] * unit, why)
-                raise self._machine.error(finding)
+                raise self._batch.error(finding)
             self._race_free.add(key)
 
     def end_epoch(self, released: np.ndarray | None) -> None:
         """Examines the log, then drops what has retired in the `released` waves (None: all)."""
         if finding := self.examine():
             self._log = []
-            raise self._machine.error(finding)
+            raise self._batch.error(finding)
         kept = []
         for access in self._log:
             stays = access.open
@@ -170,7 +137,7 @@ class RaceCheck:
             return None
         at, other = race
         rival = log[cells.order[other]]
-        wave = cells.wave[other] % self._machine.launch.waves_per_group
+        wave = cells.wave[other] % self._batch.launch.waves_per_group
         why = (
             f"wave {wave} {rival.kind.value} it at {rival.instruction}, "
             "with no wait and barrier between the two"
@@ -179,7 +146,7 @@ class RaceCheck:
 
     def _contested(self, log: list[Access], unit: int) -> np.ndarray:
         """Flags each cell of the batch's LDS that one wave writes and another touches."""
-        size = self._machine.lds.stride * len(self._machine.workgroups) // unit
+        size = self._lds.stride * len(self._batch.workgroups) // unit
         places = [_places(access, unit, access.live) for access in log]
         owner = np.full(size, -1, np.int16)
         for access, (cell, wave) in zip(log, places, strict=True):
@@ -192,6 +159,6 @@ class RaceCheck:
         return contested
 
     def _finding(self, access: Access, wave: int, flat: int, why: str) -> Finding:
-        buffer, place = self._machine.lds.describe(int(flat) % self._machine.lds.stride)
+        buffer, place = self._lds.describe(int(flat) % self._lds.stride)
         detail = f"it {access.kind.value} {place}, and {why}"
-        return self._machine.finding(Fault.RACE, buffer, wave, access.instruction, detail)
+        return self._batch.finding(Fault.RACE, buffer, wave, access.instruction, detail)

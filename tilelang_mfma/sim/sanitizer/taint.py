@@ -8,28 +8,74 @@ their own. Taint that reaches global memory, an address or a branch is a finding
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from tilelang_mfma.arch import WAVE
-from tilelang_mfma.sim.errors import Finding, SanitizerError
-from tilelang_mfma.sim.registers import EXEC_BITS, FIRST_SCALAR, members
+from tilelang_mfma.sim.batch import Batch, Waves
+from tilelang_mfma.sim.counters import ALL, Rows
+from tilelang_mfma.sim.errors import Fault, Finding, SanitizerError
+from tilelang_mfma.sim.lds import GARBAGE, Access, Lds, Pattern
+from tilelang_mfma.sim.memory import Bytes
+from tilelang_mfma.sim.registers import EXEC_BITS, FIRST_SCALAR, RegisterUse, members
 
-if TYPE_CHECKING:
-    from tilelang_mfma.sim.isa.operands import Op
-    from tilelang_mfma.sim.machine import Cohort, Machine
-
-GARBAGE = 0x7B
-"""Large and positive in every format."""
-GARBAGE_TAINT = GARBAGE ^ 0xFF
+_GARBAGE_TAINT = GARBAGE ^ 0xFF
 """The other garbage is all ones: NaN, or -1."""
+_CLEAN_PLACES = 1024
+"""Bounds a cache, and changes no result."""
+
+
+class LdsTaint:
+    """The taint of each byte of a batch's LDS."""
+
+    def __init__(self, batch: Batch, lds: Lds) -> None:
+        self._batch, self._lds, self._enabled = batch, lds, batch.launch.sanitize
+        self._bits = Bytes(np.full(lds.data.data.size * self._enabled, _GARBAGE_TAINT, np.uint8))
+        self._clean: set[tuple[Pattern, int, int]] = set()
+        """Accesses that are known to cover no tainted byte."""
+
+    def read(self, access: Access) -> tuple[np.ndarray, Finding] | None:
+        """Returns the taint of the bytes that an access reads, if any, and a finding for it."""
+        if not self._enabled or access.place in self._clean:
+            return None
+        taint = access.gather(self._bits)
+        if not taint.any():
+            self._note_clean(access)
+            return None
+        row, lane, byte = np.argwhere(taint)[0].tolist()
+        buffer, place = self._lds.describe(
+            int(access.pattern.addresses[row, lane]) + access.offset + byte
+        )
+        detail = f"lane {lane} reads {place}, to which no defined value was written"
+        wave = access.pattern.waves[row]
+        kind = Fault.UNINITIALIZED_LDS
+        return taint, self._batch.finding(kind, buffer, wave, access.instruction, detail)
+
+    def write(self, access: Access, taint: np.ndarray | None, rows: Rows) -> None:
+        """Records the taint of the bytes that the waves in `rows` store. None means clean."""
+        if taint is not None:
+            access.scatter(self._bits, taint, rows)
+            self._clean.clear()
+        elif self._enabled and access.place not in self._clean:
+            shape = (*access.pattern.addresses.shape, access.width)
+            access.scatter(self._bits, np.zeros(shape, np.uint8), rows)
+            if rows is ALL:
+                self._note_clean(access)
+
+    def _note_clean(self, access: Access) -> None:
+        if len(self._clean) >= _CLEAN_PLACES:
+            self._clean.clear()
+        self._clean.add(access.place)
 
 
 class Taint:
-    def __init__(self, machine: Machine) -> None:
-        self._machine = machine
+    """The taint of a batch's registers. `registers` is the set of those that have any."""
+
+    def __init__(self, batch: Batch) -> None:
+        self._batch = batch
         self.registers = 0
         self._bits: dict[int, np.ndarray] = {}
         self._origins: dict[int, Finding] = {}
@@ -38,12 +84,12 @@ class Taint:
 
     def _file(self, register: int) -> np.ndarray:
         if register < FIRST_SCALAR:
-            return self._machine.v[register]
-        return self._machine.s[:, register - FIRST_SCALAR, None]
+            return self._batch.v[register]
+        return self._batch.s[:, register - FIRST_SCALAR, None]
 
     def of(self, first: int, count: int) -> np.ndarray:
-        """The taint of a run of vector registers, shaped like that part of `Machine.v`."""
-        clean = np.zeros((self._machine.size, WAVE), np.uint32)
+        """The taint of a run of vector registers, shaped like that part of `Batch.v`."""
+        clean = np.zeros((self._batch.size, WAVE), np.uint32)
         return np.stack([self._bits.get(first + n, clean) for n in range(count)])
 
     def origin(self, registers: int) -> Finding:
@@ -56,26 +102,26 @@ class Taint:
         if origin is not None and bits.any():
             self._origins[register] = origin
             self.registers |= 1 << register
+            self._batch.watched |= 1 << register
         elif not self._bits[register].any():
             del self._bits[register]
             self.registers &= ~(1 << register)
-        self._machine.rewatch()
 
-    def error(self, c: Cohort, origin: Finding, use: str) -> SanitizerError:
+    def error(self, c: Waves, origin: Finding, use: str) -> SanitizerError:
         detail = f"{origin.detail}, and the value {use} at {c.instruction}"
-        return self._machine.error(replace(origin, detail=detail))
+        return self._batch.error(replace(origin, detail=detail))
 
-    def refuse(self, c: Cohort, registers: int, use: str) -> None:
+    def refuse(self, c: Waves, registers: int, use: str) -> None:
         for register in members(registers & self.registers):
             bits = self._bits[register][c.sel]
             if (bits[c.active] if register < FIRST_SCALAR else bits).any():
                 raise self.error(c, self._origins[register], use)
 
-    def run(self, op: Op, c: Cohort) -> Any:
+    def run(self, op: RegisterUse, c: Waves, execute: Callable[[], Any]) -> Any:
         """Executes an instruction that touches tainted registers."""
         self.refuse(c, op.steers, "decides an address or a branch")
         if op.moves_data or not op.writes:
-            return op.run(c)
+            return execute()
 
         tainted = op.touches & self.registers
         origin = self.origin(op.reads & ~EXEC_BITS & tainted or tainted)
@@ -83,12 +129,12 @@ class Taint:
         for register in members(tainted):
             self._file(register)[c.sel] ^= self._bits[register][c.sel]
         c.load_exec()
-        op.run(c)
+        execute()
         other = {r: self._file(r)[c.sel].copy() for r in members(op.writes)}
         for register, values in before.items():
             self._file(register)[c.sel] = values
         c.load_exec()
-        flow = op.run(c)
+        flow = execute()
         for register, values in other.items():
             self.set(register, c.sel, values ^ self._file(register)[c.sel], origin)
         return flow

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Iterable
 
 from tilelang_mfma.sim import registers
+from tilelang_mfma.sim.batch import Waves
+from tilelang_mfma.sim.counters import Counter
 from tilelang_mfma.sim.errors import Fault
-
-if TYPE_CHECKING:
-    from tilelang_mfma.sim.isa.operands import Op
-    from tilelang_mfma.sim.machine import Cohort
+from tilelang_mfma.sim.registers import RegisterUse
 
 
-def check_waits(op: Op, c: Cohort) -> None:
-    machine = c.machine
-    for counter in (machine.vm, machine.ds, machine.smem):
+def check_waits(op: RegisterUse, c: Waves, counters: Iterable[Counter]) -> None:
+    """Raises if an instruction uses a register that a load has yet to fill."""
+    batch = c.batch
+    for counter in counters:
         # A load may overwrite the target of an older one that retires in order with it.
         used = op.reads if counter.name in op.counters else op.touches
         if not used & counter.registers:
@@ -26,5 +26,5 @@ def check_waits(op: Op, c: Cohort) -> None:
                 detail = (
                     f"{entry.instruction} loads it, and no s_waitcnt {counter.name} covers that"
                 )
-                finding = machine.finding(Fault.MISSING_WAIT, name, wave, c.instruction, detail)
-                raise machine.error(finding)
+                finding = batch.finding(Fault.MISSING_WAIT, name, wave, c.instruction, detail)
+                raise batch.error(finding)

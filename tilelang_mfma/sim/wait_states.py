@@ -10,15 +10,14 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cache
 from typing import NamedTuple
 
-from tilelang_mfma.arch import ARCHS, Arch
+from tilelang_mfma.arch import ARCHS
 from tilelang_mfma.sim import registers
 from tilelang_mfma.sim.errors import Fault, UnsupportedInstruction
-from tilelang_mfma.sim.isa import mfma
-from tilelang_mfma.sim.isa.operands import Op
+from tilelang_mfma.sim.isa import decode, mfma
 from tilelang_mfma.sim.program import M0, VCC, Instruction, Kernel, Register, register
 from tilelang_mfma.sim.registers import EXEC_BITS, VECTOR_BITS
 
@@ -93,8 +92,8 @@ def _store_data(instruction: Instruction) -> int:
 
 
 class HazardCheck:
-    def __init__(self, kernel: Kernel, decode: Callable[[Instruction, Arch], Op]) -> None:
-        self._code, self._arch, self._decode = kernel.instructions, kernel.arch, decode
+    def __init__(self, kernel: Kernel) -> None:
+        self._code, self._arch = kernel.instructions, kernel.arch
         self._uses: list[_Use | None] = [None] * len(self._code)
         self._jumps_to = _jumps_to(kernel)
 
@@ -123,7 +122,7 @@ class HazardCheck:
             return found
         instruction = self._code[index]
         try:
-            op = self._decode(instruction, self._arch)
+            op = decode(instruction, self._arch)
         except UnsupportedInstruction:  # It is reported if it runs.
             return _Use(instruction)
         name, states, reach = instruction.mnemonic, 1, _NEAR
