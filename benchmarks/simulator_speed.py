@@ -17,7 +17,7 @@ from pathlib import Path
 from tilelang_mfma.arch import ARCHS
 
 SHAPES = ((1024, 1024, 1024), (10240, 1024, 1024), (1024, 1024, 10240))
-"""The base, then ten times its work in workgroups and in trips."""
+"""The base, then ten times its work in workgroups and in iterations."""
 MAX_SECONDS, MAX_MIB = 60, 2048
 MAX_TIME_GROWTH = 12
 MAX_MIB_GROWTH = 16
@@ -80,7 +80,7 @@ def main() -> int:
         for shape in SHAPES:
             samples.append(sample := pool.apply(measure, (chip, *shape)))
             print(
-                f"| {'×'.join(map(str, shape))} | {sample.instructions:,} | {sample.seconds:.1f} "
+                f"| {'×'.join(map(str, shape))} | {sample.instructions:,} | {sample.seconds:.2f} "
                 f"| {sample.seconds / samples[0].seconds:.1f}× | {sample.peak_mib:.0f} "
                 f"| {sample.working_mib:.0f} |",
                 flush=True,

@@ -1,4 +1,31 @@
-"""The way from a wheel's code objects to the simulator, with a stand-in wheel of our own kernel."""
+"""The way from a wheel's code objects to the simulator, with a stand-in wheel of our own kernel.
+
+`python -m benchmarks.aiter --explain` finds these faults in AITER's own kernels. Each breaks a rule
+of the ISA or of LLVM. Why the chips forgive it is our inference from the code.
+
+- fp4 160×256, 192×256 and 224×256, `race`: LDS reads are not waited for before the barrier after
+  which another wave prefetches into that buffer. The prefetch comes from global memory, hundreds of
+  clocks after the reads were queued.
+- MLA decode, `race`: `lgkmcnt(8)` leaves the last four LDS writes unretired at the barrier after
+  which other waves read them. The writes were queued well before any of those reads.
+- Causal attention on gfx950, `race`: no barrier parts a workgroup's two blocks of queries, so the
+  second's Q is loaded over V tiles that a slower wave may still load or read. A wave first finishes
+  its own MFMAs and waits for its stores, and no other lags that far.
+- Attention on gfx942, `mfma-hazard`: a 32×32 result is read after 4 to 10 wait states, not 11.
+  Register n is never read before 4 + ⌊n/2⌋, which fits a result that arrives two registers a pass.
+  The ISA promises only the whole.
+- Attention on gfx950, `hazard`: one lane swap's result feeds another after one instruction, not
+  two. That instruction is a swap too, which probably takes two issue slots.
+- Attention, `soffset-range`: K and V advance by `soffset`, and loads past their end rely on the
+  range check. gfx950 is known to count `soffset`, though the ISA says otherwise. gfx942 probably
+  does too.
+- fp4 without preshuffling, `hazard`: a conversion overwrites the first register of the wide store
+  just before it. The ISA excuses a store with an SGPR offset, and the fault seen on gfx950 was in
+  the second register.
+- fp4 without preshuffling, `global-out-of-bounds`: it stores whole tiles, past the output's end
+  unless M is a multiple of 256. No chip forgives that. AITER's tuned table never picks the kernel,
+  and our case has M = 256.
+"""
 
 import shutil
 import subprocess

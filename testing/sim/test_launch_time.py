@@ -27,8 +27,8 @@ def timed(function, *inputs):
     return time_launch(launch.sample, launch.grid)
 
 
-def multiplying(grid, trips):
-    """Workgroups that fill a compute unit's LDS, and multiply for `trips(x, y, Table)` trips."""
+def multiplying(grid, iterations):
+    """Workgroups that fill a compute unit's LDS, and run `iterations(x, y, Table)` GEMMs."""
 
     @T.prim_func
     def main(
@@ -40,7 +40,7 @@ def multiplying(grid, trips):
             a, c = T.alloc_shared((128, 160), "float16"), T.alloc_fragment((128, 128), "float32")
             T.copy(A[0, 0], a)
             T.clear(c)
-            for _ in T.serial(trips(x, y, Table)):
+            for _ in T.serial(iterations(x, y, Table)):
                 T.gemm(a, a, c, transpose_B=True)
             if x + y == 0:
                 T.atomic_add(C, c)  # With an atomic, the compiler keeps the grid's order.
@@ -48,12 +48,15 @@ def multiplying(grid, trips):
     return main
 
 
-FLOPS_A_TRIP = 2 * 128 * 128 * 160
+FLOPS_AN_ITERATION = 2 * 128 * 128 * 160
 
 
 def test_one_workgroup_beyond_a_full_round_costs_another_round():
     full, over = (timed(multiplying((n, 1), lambda *_: 30)) for n in (UNITS, UNITS + 1))
-    assert (full.flops, full.bound) == (pytest.approx(UNITS * 30 * FLOPS_A_TRIP), "matrix cores")
+    assert (full.flops, full.bound) == (
+        pytest.approx(UNITS * 30 * FLOPS_AN_ITERATION),
+        "matrix cores",
+    )
     assert full.peak_tflops == pytest.approx(1307, abs=1)
     assert over.work.cycles == pytest.approx(2 * full.work.cycles)
     assert full.parts["idle compute units"] == pytest.approx(0, abs=1e-6)
@@ -63,10 +66,10 @@ def test_one_workgroup_beyond_a_full_round_costs_another_round():
 
 def test_causal_work_is_charged_in_full_and_ends_sooner_with_the_longest_first():
     rising, falling = (
-        timed(multiplying((8, 76), trips))
-        for trips in (lambda x, y, _: y // 2 + 1, lambda x, y, _: (75 - y) // 2 + 1)
+        timed(multiplying((8, 76), iterations))
+        for iterations in (lambda x, y, _: y // 2 + 1, lambda x, y, _: (75 - y) // 2 + 1)
     )
-    assert rising.flops == pytest.approx(8 * 76 * 19.5 * FLOPS_A_TRIP, rel=0.03)
+    assert rising.flops == pytest.approx(8 * 76 * 19.5 * FLOPS_AN_ITERATION, rel=0.03)
     assert falling.flops == pytest.approx(rising.flops, rel=0.03)
     assert rising.work.cycles > 1.3 * falling.work.cycles
 
@@ -75,8 +78,8 @@ def test_one_long_workgroup_among_idle_ones_sets_the_time():
     a, c = torch.zeros(128, 256).half(), torch.zeros(128, 128)
     function = multiplying((1, 9), lambda x, y, table: table[y])
     lone, every = (
-        timed(function, a, torch.tensor(trips, dtype=torch.int32), c)
-        for trips in ([0] * 8 + [40], [40] * 9)
+        timed(function, a, torch.tensor(iterations, dtype=torch.int32), c)
+        for iterations in ([0] * 8 + [40], [40] * 9)
     )
     assert lone.flops == pytest.approx(every.flops / 9)
     assert lone.work.cycles == pytest.approx(every.work.cycles, rel=0.02)
@@ -137,7 +140,7 @@ def test_a_few_probes_tell_when_the_last_compute_unit_ends(grid, work, tolerance
     assert found.fullest(UNITS) * found.run.work[0] == pytest.approx(max(loads), rel=tolerance)
 
 
-def test_work_between_two_tiles_is_not_taken_for_a_trip():
+def test_work_between_two_tiles_is_not_taken_for_an_iteration():
     def persistent(between):
         inner = ["s_movk_i32 s3, 9", ".Linner:", "global_load_dword v24, v3, s[4:5]"]
         inner += [*F16_K16.lasting(256), "s_add_i32 s3, s3, -1", "s_cmp_lg_u32 s3, 0"]

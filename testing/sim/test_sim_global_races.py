@@ -78,9 +78,9 @@ SOURCE += """
 KERNEL shift(u8* source, u8* target, long at) {
     target[at + threadIdx.x] = source[at + threadIdx.x];
 }
-KERNEL stream(int* total, const int* x, int trips) {
+KERNEL stream(int* total, const int* x, int iterations) {
     int t = threadIdx.x, sum = total[t];
-    _Pragma("nounroll") for (int i = 0; i < trips; i++) sum += x[i * 1024 + t];
+    _Pragma("nounroll") for (int i = 0; i < iterations; i++) sum += x[i * 1024 + t];
     total[t ^ 64] = sum;
 }"""
 
@@ -130,11 +130,11 @@ def test_tensors_may_overlap_and_exceed_four_gibibytes():
 
 def test_a_long_stream_of_reads_neither_fills_memory_nor_hides_a_race(monkeypatch):
     monkeypatch.setattr(global_races, "_LOGGED_LANES", 1 << 14)
-    stream, trips = kernels(SOURCE, "gfx942")["stream"], 2000
-    args = {"total": np.zeros(1024, np.int32), "x": np.zeros(trips * 1024, np.int32)}
+    stream, iterations = kernels(SOURCE, "gfx942")["stream"], 2000
+    args = {"total": np.zeros(1024, np.int32), "x": np.zeros(iterations * 1024, np.int32)}
     tracemalloc.start()
     try:
-        finding = race_in(run, stream, 1, 1024, **args, trips=trips)
+        finding = race_in(run, stream, 1, 1024, **args, iterations=iterations)
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()

@@ -123,10 +123,10 @@ def test_bank_conflicts_and_the_trace(chip, stride, write, read, lines):
     data = np.zeros(64 * 64, np.float32)
     result = run(code, 3, 128, {"trace": True}, data=data, stride=stride)
     assert [len(wave) for wave in result.trace] == [result.instructions // 6] * 2
-    steps = {code.instructions[step.instruction].mnemonic: step for step in result.trace[1]}
-    assert (steps["ds_write_b32"].lds_cycles, steps["ds_read_b32"].lds_cycles) == (write, read)
-    assert steps["global_load_dword"][2:] == (256, lines)
-    assert result.conflicts.get(steps["ds_write_b32"].instruction, 0) == 6 * (write - 2)
+    entries = {code.instructions[entry.instruction].mnemonic: entry for entry in result.trace[1]}
+    assert (entries["ds_write_b32"].lds_cycles, entries["ds_read_b32"].lds_cycles) == (write, read)
+    assert entries["global_load_dword"][2:] == (256, lines)
+    assert result.conflicts.get(entries["ds_write_b32"].instruction, 0) == 6 * (write - 2)
     assert result.bank_conflict_cycles == 6 * (write + read - (3 if chip == "gfx950" else 4))
 
 

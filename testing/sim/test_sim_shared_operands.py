@@ -52,14 +52,14 @@ def test_a_batch_equals_its_waves_and_iterations_run_alone(name, draw):
     rng = np.random.default_rng(0)
     a, b = (DRAWS[draw](rng, (2, 8, 64, elements)).astype(dtype) for _ in "ab")
     scales = rng.integers(126, 129, (2, 8, 64), np.int32)
-    together = DRAWS[draw](rng, (32, 64, accumulators)).astype(np.float32)
+    together = DRAWS[draw](rng, (64, 64, accumulators)).astype(np.float32)
     alone = together.copy()
-    run(kernel, (8, 4), A=a, B=b, C=together, S=scales, iterations=2)
-    checked = list(range(0, 32, 5))
+    run(kernel, (8, 8), A=a, B=b, C=together, S=scales, iterations=2)
+    checked = list(range(0, 64, 11))
     for k in range(2):
         for workgroup in checked:
             options = {"workgroups": [workgroup]}
-            run(kernel, (8, 4), 64, options, A=a[k], B=b[k], C=alone, S=scales[k], iterations=1)
+            run(kernel, (8, 8), 64, options, A=a[k], B=b[k], C=alone, S=scales[k], iterations=1)
     np.testing.assert_array_equal(together[checked].view(np.uint32), alone[checked].view(np.uint32))
 
 

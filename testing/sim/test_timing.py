@@ -40,7 +40,7 @@ def operation_of(mnemonic, arch, **modifiers):
 
 
 def extra_cycles(body, without, **options):
-    """What `body` costs a trip beyond `without`, so that the loop's own branch cancels."""
+    """What `body` costs an iteration beyond `without`, so that the loop's own branch cancels."""
     return (
         estimate(run(body, **options)).loop_cycles - estimate(run(without, **options)).loop_cycles
     )
@@ -62,7 +62,7 @@ def test_f8f6f4_is_twice_as_fast_without_an_8_bit_operand(a, b, cycles):
     assert operation_of(name, "gfx950", cbsz=a, blgp=b).matrix == cycles
 
 
-def test_counts_are_per_wave_and_trip():
+def test_counts_are_per_wave_and_iteration():
     body = LOAD * 2 + READ * 3 + ADD * 5 + mfmas(512) + loads_left(0) + WRITE + BARRIER
     counts = count(run([*body, "ds_read_u16 v16, v1"], trips=9))
     assert (counts.trips, counts.mfma_cycles, counts.lds, counts.valu) == (9, 512, 5, 5)
@@ -100,7 +100,7 @@ def test_the_main_loop_is_the_one_that_loads():
     assert (counts.trips, counts.mfma_cycles, counts.least_in_flight) == (8, 256, 256)
 
 
-def test_a_kernel_without_a_loop_is_one_trip():
+def test_a_kernel_without_a_loop_is_one_iteration():
     straight = run(mfmas(1024), trips=1)
     assert (count(straight).trips, count(straight).mfma_cycles) == (1, 1024)
     assert count(run(mfmas(1024), trips=3), whole=True).mfma_cycles == 3072
@@ -176,7 +176,7 @@ def test_priority_lets_mfmas_past_an_older_waves_arithmetic():
     assert prioritized > 0.95
 
 
-def test_workgroup_cycles_grow_by_a_trip_for_each_trip():
+def test_workgroup_cycles_grow_by_an_iteration_for_each_iteration():
     short, long = (estimate(run(READ + LDS_DONE + mfmas(64), trips=n)) for n in (5, 45))
     assert long.workgroup_cycles - short.workgroup_cycles == pytest.approx(
         40 * long.loop_cycles, rel=0.02

@@ -29,7 +29,7 @@ from tilelang_mfma.sim.errors import (
 from tilelang_mfma.sim.memory import Tensor
 from tilelang_mfma.sim.parser import parse
 from tilelang_mfma.sim.program import Argument, Instruction, Kernel, Program, Resources
-from tilelang_mfma.sim.results import Run, Step
+from tilelang_mfma.sim.results import Run, TraceEntry
 
 __all__ = [
     "Argument",
@@ -45,8 +45,8 @@ __all__ = [
     "Run",
     "SanitizerError",
     "SimulationError",
-    "Step",
     "Tensor",
+    "TraceEntry",
     "UnsupportedInstruction",
     "hazards",
     "launch",

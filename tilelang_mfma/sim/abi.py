@@ -70,7 +70,7 @@ def _map(memory: GlobalMemory, name: str, data: bytes) -> int:
 
 
 def _link(launch: LaunchState, memory: GlobalMemory) -> None:
-    """Gives each symbol an address, and each `symbol@got` a slot that holds it."""
+    """Gives each symbol an address, and each `symbol@got` a table entry that holds it."""
     kernel = launch.kernel
     data = _map(memory, "the kernel's constants", kernel.data)
     symbols = {label: CODE_BASE + 4 * index for label, index in kernel.labels.items()}
@@ -101,13 +101,17 @@ def _argument_segment(
         hidden |= {f"block_count_{axis}": count, f"group_size_{axis}": size}
     values = [*args, *(hidden.get(s.kind.removeprefix("hidden_"), 0) for s in kernel.hidden_args)]
     segment = bytearray(kernel.descriptor.get("kernarg_size", 0) + _ARGUMENT_PADDING)
-    for n, (slot, value) in enumerate(zip(kernel.args + kernel.hidden_args, values, strict=True)):
+    for n, (argument, value) in enumerate(
+        zip(kernel.args + kernel.hidden_args, values, strict=True)
+    ):
         where = f"argument {n} of {kernel.name}"
-        segment[slot.offset : slot.offset + slot.size] = _encode(memory, slot, value, where)
+        segment[argument.offset : argument.offset + argument.size] = _encode(
+            memory, argument, value, where
+        )
     return bytes(segment)
 
 
-def _encode(memory: GlobalMemory, slot: Argument, value: Value, where: str) -> bytes:
+def _encode(memory: GlobalMemory, argument: Argument, value: Value, where: str) -> bytes:
     if isinstance(value, Tensor):
         data = value.data
         if data.dtype != np.uint8 or data.ndim != 1 or not data.flags.c_contiguous:
@@ -116,19 +120,19 @@ def _encode(memory: GlobalMemory, slot: Argument, value: Value, where: str) -> b
                 "contiguous uint8 view, as `array.reshape(-1).view(np.uint8)` gives"
             )
         encoded = struct.pack("<Q", memory.map(value))
-    elif slot.kind == "global_buffer" and not (np.isscalar(value) and value == 0):
+    elif argument.kind == "global_buffer" and not (np.isscalar(value) and value == 0):
         raise ValueError(f"{where} is a pointer, got {type(value).__name__}: pass a Tensor, or 0")
     elif isinstance(value, np.generic):
         encoded = value.tobytes()
-    elif isinstance(value, float) and slot.size in (2, 4, 8):
-        encoded = np.array(value, f"f{slot.size}").tobytes()
-    elif isinstance(value, int) and -(256**slot.size) // 2 <= value < 256**slot.size:
-        encoded = value.to_bytes(slot.size, "little", signed=value < 0)
+    elif isinstance(value, float) and argument.size in (2, 4, 8):
+        encoded = np.array(value, f"f{argument.size}").tobytes()
+    elif isinstance(value, int) and -(256**argument.size) // 2 <= value < 256**argument.size:
+        encoded = value.to_bytes(argument.size, "little", signed=value < 0)
     else:
-        raise ValueError(f"{where} takes a number that fits {slot.size} bytes, got {value!r}")
-    if len(encoded) != slot.size:
+        raise ValueError(f"{where} takes a number that fits {argument.size} bytes, got {value!r}")
+    if len(encoded) != argument.size:
         raise ValueError(
-            f"{where} takes {slot.size} bytes, got a {type(value).__name__} of {len(encoded)}"
+            f"{where} takes {argument.size} bytes, got a {type(value).__name__} of {len(encoded)}"
         )
     return encoded
 

@@ -16,7 +16,7 @@ import numpy as np
 from tilelang_mfma.arch import MAX_VGPRS, REGISTERS_PER_LANE, WAVE
 from tilelang_mfma.sim.errors import Fault, Finding, SanitizerError
 from tilelang_mfma.sim.program import EXEC, Instruction, Kernel
-from tilelang_mfma.sim.registers import SCALAR_SLOTS
+from tilelang_mfma.sim.registers import SCALAR_REGISTERS
 
 _STALE = 0x7BAD7BAD
 """What a register holds before it is written: large in every format."""
@@ -60,7 +60,7 @@ class Batch:
         self.v = np.zeros((REGISTERS_PER_LANE, self.size, WAVE), np.uint32)
         self.v[: self.kernel.resources.vgprs] = _STALE
         self.v[MAX_VGPRS : MAX_VGPRS + self.kernel.resources.agprs] = _STALE
-        self.s = np.full((self.size, SCALAR_SLOTS), _STALE, np.uint32)
+        self.s = np.full((self.size, SCALAR_REGISTERS), _STALE, np.uint32)
         self.watched = 0
         """Includes every register that awaits a load or holds taint. Using one is checked."""
         self.tracing = tracing * launch.waves_per_group

@@ -20,7 +20,7 @@ UNORDERED = 1 << 62
 
 
 @dataclass(slots=True, eq=False)
-class Pending:
+class PendingAccess:
     """An access that a cohort issued and that some of its waves have yet to wait for."""
 
     cohort: Waves
@@ -38,7 +38,7 @@ class Pending:
         return rows if self.left is None else rows & self.left
 
 
-class Counter:
+class WaitCounter:
     """Accesses that retire in the order of issue, for every wave of a batch.
 
     A wave with `depth` accesses in flight stalls until the oldest retires. Compilers rely on that,
@@ -48,7 +48,7 @@ class Counter:
     def __init__(self, name: str, waves: int, depth: int) -> None:
         self._depth = depth
         self.name = name
-        self.queue: list[Pending] = []
+        self.queue: list[PendingAccess] = []
         self.registers = 0
         self._issued = np.zeros(waves, np.int64)
         self._full_at = self._issued + depth
@@ -59,7 +59,7 @@ class Counter:
         tickets = self._issued[c.sel] + 1
         self._issued[c.sel] = tickets
         if retire:
-            self.queue.append(Pending(c, c.instruction, tickets, registers, retire))
+            self.queue.append(PendingAccess(c, c.instruction, tickets, registers, retire))
             self.registers |= registers
             c.batch.watched |= registers
         if (tickets > self._full_at[c.sel]).any():

@@ -18,7 +18,7 @@ def hazards(kernel: Kernel) -> dict[Instruction, Hazard]:
     return {each: found for at, each in enumerate(kernel.instructions) if (found := check.at(at))}
 
 
-class Code:
+class DecodedKernel:
     """A kernel's instructions, decoded as they are reached."""
 
     def __init__(self, kernel: Kernel, sanitize: bool) -> None:
@@ -45,11 +45,11 @@ class Code:
         return op
 
 
-_codes: WeakKeyDictionary[Kernel, dict[bool, Code]] = WeakKeyDictionary()
+_decoded: WeakKeyDictionary[Kernel, dict[bool, DecodedKernel]] = WeakKeyDictionary()
 
 
-def code_for(kernel: Kernel, sanitize: bool) -> Code:
-    codes = _codes.setdefault(kernel, {})
+def decoded(kernel: Kernel, sanitize: bool) -> DecodedKernel:
+    codes = _decoded.setdefault(kernel, {})
     if sanitize not in codes:
-        codes[sanitize] = Code(kernel, sanitize)
+        codes[sanitize] = DecodedKernel(kernel, sanitize)
     return codes[sanitize]

@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from tilelang_mfma.sim import abi
 from tilelang_mfma.sim.batch import LaunchState
-from tilelang_mfma.sim.decoding import code_for
+from tilelang_mfma.sim.decoding import decoded
 from tilelang_mfma.sim.errors import LaunchTooLarge
 from tilelang_mfma.sim.lds import PatternCache
 from tilelang_mfma.sim.machine import Machine
@@ -24,12 +24,16 @@ from tilelang_mfma.sim.scheduler import Scheduler
 INSTRUCTION_LIMIT = 2_000_000
 """Instructions after which one wave counts as a runaway."""
 WORK_LIMIT = 200_000_000
-"""Instructions, summed over all waves, beyond which a launch is refused."""
+"""Instructions, summed over all waves, beyond which a launch is refused. That is about 100 s
+at the 0.5 µs that each takes in `benchmarks/simulator_speed.py`."""
 
 _BATCH_WAVES = 128
+"""On an AMD EPYC, the 1024³ f16 GEMM for gfx942 took 0.50, 0.40, 0.27 and 0.25 s with 32, 64, 128
+and 256. Memory grows in proportion."""
 _QUIET_SECONDS = 5
 _LEAST_WAVE_WORK = 20
-"""Starting a wave costs about as much as this many instructions."""
+"""A wave counts as at least this many instructions. An empty one takes 2.7 µs on an AMD EPYC, so
+the ten million that this admits take half a minute."""
 
 
 def launch(
@@ -50,7 +54,8 @@ def launch(
     """Runs `grid` workgroups of `block` threads, changing the tensors in place.
 
     Args:
-        args: For each explicit argument, a `Tensor` or a number. 0 is a null pointer.
+        args: For each explicit argument, a `Tensor` or a number. 0 is a null pointer. Hidden
+            arguments and the dispatch packet are filled in.
         dynamic_lds: Bytes of LDS beyond the kernel's static allocation.
         lds_names: The offset and size in bytes of each LDS buffer, for findings to name.
         workgroups: Run only these, each given as (x, y, z) or as a flat index with x fastest.
@@ -58,7 +63,8 @@ def launch(
         sanitize: Look for faults. Out-of-bounds accesses are errors even without it.
         progress: Show a bar on stderr once the run has taken a few seconds.
         instruction_limit: Stop a wave after this many instructions.
-        work_limit: Refuse a launch whose waves would execute more than this many in all.
+        work_limit: Refuse a launch whose waves would execute more than this many in all. Its first
+            workgroups tell while they run, and their stores are undone.
     """
     shape = _triple("grid", grid, fill=1)
     state = LaunchState(
@@ -75,8 +81,8 @@ def launch(
     memory, patterns = GlobalMemory(), PatternCache()
     meter = _Meter(state, memory, count, WORK_LIMIT if work_limit is None else work_limit)
     user = abi.user_sgprs(state, memory, shape, args, dynamic_lds)
-    code = code_for(kernel, sanitize)
-    steps = None
+    code = decoded(kernel, sanitize)
+    entries = None
     work: list[int] = []
     with meter.showing(progress), np.errstate(all="ignore"):
         for n, batch in enumerate(_batches(chosen, state.waves_per_group)):
@@ -87,15 +93,15 @@ def launch(
             meter.begin(len(batch))
             scheduler.run()
             if machine.tracing:
-                steps = tuple(tuple(wave) for wave in scheduler.trace)
-            work += scheduler.steps.reshape(len(batch), -1).sum(axis=1).tolist()
+                entries = tuple(tuple(wave) for wave in scheduler.trace)
+            work += scheduler.executed.reshape(len(batch), -1).sum(axis=1).tolist()
             machine.close()
         meter.begin(0)
     waves = count * state.waves_per_group
     executed, conflicts = tuple(state.executed), MappingProxyType(state.conflicts)
     traffic = memory.traffic()
     return Run(
-        kernel, shape, state.lds_bytes, waves, tuple(work), traffic, executed, conflicts, steps
+        kernel, shape, state.lds_bytes, waves, tuple(work), traffic, executed, conflicts, entries
     )
 
 
@@ -133,7 +139,7 @@ def _flat_ids(workgroups: Iterable[int | Sequence[int]], grid: tuple[int, int, i
 
 
 def _batches(ids: Sequence[int], waves_per_group: int) -> Iterator[Sequence[int]]:
-    """The first workgroup of a long launch runs alone, to size it up."""
+    """Splits workgroups into batches. A long launch's first runs alone, to gauge its work."""
     size = _BATCH_WAVES // waves_per_group
     alone = int(len(ids) > 2 * size)
     if alone:

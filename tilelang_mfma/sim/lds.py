@@ -1,6 +1,6 @@
 """The local data share of each workgroup in a batch.
 
-A kernel uses a few address patterns over and over, in every trip and every workgroup. So bounds,
+A kernel uses a few address patterns over and over, in every iteration and workgroup. So bounds,
 bank conflicts and races are worked out once for a pattern and remembered.
 """
 
@@ -16,10 +16,11 @@ from tilelang_mfma.sim.banks import access_cycles
 from tilelang_mfma.sim.batch import Batch, Waves
 from tilelang_mfma.sim.counters import ALL, Rows
 from tilelang_mfma.sim.errors import Fault
-from tilelang_mfma.sim.memory import Bytes, Kind, Span, first_lane, is_aligned
+from tilelang_mfma.sim.memory import AccessKind, Bytes, Span, first_lane, is_aligned
 from tilelang_mfma.sim.program import Instruction
 
 _CACHED_LANES = 1 << 22
+"""Bounds the cache to 512 patterns of 128 waves, and changes no result."""
 _ALIGNMENT = 16
 """The widest access: an address that is aligned in one workgroup is aligned in all."""
 GARBAGE = 0x7B
@@ -31,7 +32,7 @@ def _stride(batch: Batch) -> int:
     return -(-batch.launch.lds_bytes // _ALIGNMENT) * _ALIGNMENT
 
 
-class Pattern:
+class AddressPattern:
     """The byte address that each lane of a cohort supplies, before the instruction's offset."""
 
     def __init__(self, c: Waves, addresses: np.ndarray, active: np.ndarray | None) -> None:
@@ -69,11 +70,11 @@ class Pattern:
 
 @dataclass
 class PatternCache:
-    patterns: dict[tuple[bytes, bytes, bytes], Pattern] = field(default_factory=dict)
+    patterns: dict[tuple[bytes, bytes, bytes], AddressPattern] = field(default_factory=dict)
     race_free: set[tuple] = field(default_factory=set)
     lanes: int = 0
 
-    def get(self, c: Waves, addresses: np.ndarray, active: np.ndarray | None) -> Pattern:
+    def get(self, c: Waves, addresses: np.ndarray, active: np.ndarray | None) -> AddressPattern:
         key = c.key, addresses.tobytes(), b"" if active is None else active.tobytes()
         pattern = self.patterns.get(key)
         if pattern is None:
@@ -82,18 +83,18 @@ class PatternCache:
                 self.patterns.clear()
                 self.race_free.clear()
                 self.lanes = 0
-            pattern = self.patterns[key] = Pattern(c, addresses, active)
+            pattern = self.patterns[key] = AddressPattern(c, addresses, active)
         return pattern
 
 
 @dataclass(slots=True, eq=False)
-class Access:
+class LdsAccess:
     """One LDS instruction's access for a cohort, which lasts from its issue to its wait."""
 
-    pattern: Pattern
+    pattern: AddressPattern
     offset: int
     width: int
-    kind: Kind
+    kind: AccessKind
     instruction: Instruction
     start: int
     end: int
@@ -106,10 +107,10 @@ class Access:
 
     @property
     def writes(self) -> bool:
-        return self.kind is not Kind.READ
+        return self.kind is not AccessKind.READ
 
     @property
-    def place(self) -> tuple[Pattern, int, int]:
+    def place(self) -> tuple[AddressPattern, int, int]:
         return self.pattern, self.offset, self.width
 
     def retire(self, rows: Rows) -> None:
@@ -154,9 +155,9 @@ class Lds:
         self.data = Bytes(np.full(self.stride * len(batch.workgroups), GARBAGE, np.uint8))
 
     def describe(self, address: int) -> tuple[str, str]:
-        """The buffer that holds this address, or else the nearest before it, and the place.
+        """Names the buffer that holds an address, or else the one before it, and the place.
 
-        Buffers that take turns in one place are all named.
+        Buffers that share the same bytes are all named.
         """
         before = [
             (address < start + size, start, name)
@@ -169,10 +170,12 @@ class Lds:
         name = " or ".join(name for *place, name in before if place == [holds, start])
         return name, f"LDS address {address} (byte {address - start} of {name})"
 
-    def begin(self, c: Waves, pattern: Pattern, offset: int, width: int, kind: Kind) -> Access:
+    def begin(
+        self, c: Waves, pattern: AddressPattern, offset: int, width: int, kind: AccessKind
+    ) -> LdsAccess:
         """Starts an access: checks its bounds and counts its cycles."""
         start, end = pattern.low + offset, pattern.high + offset + width
-        access = Access(pattern, offset, width, kind, c.instruction, start, end)
+        access = LdsAccess(pattern, offset, width, kind, c.instruction, start, end)
         limit = self._launch.lds_bytes
         if not pattern.empty and (start < 0 or end > limit):
             address = pattern.low if start < 0 else pattern.high
@@ -180,11 +183,11 @@ class Lds:
             buffer, place = self.describe(address + offset)
             detail = f"lane {lane} accesses {width} bytes at {place}; the workgroup has {limit}"
             raise c.fault(Fault.LDS_OUT_OF_BOUNDS, buffer, row, detail)
-        if kind is not Kind.DIRECT:
+        if kind is not AccessKind.DIRECT:
             self._count(c, access)
         return access
 
-    def _count(self, c: Waves, access: Access) -> None:
+    def _count(self, c: Waves, access: LdsAccess) -> None:
         pattern = access.pattern
         key = skew, width, write = access.offset % BANK_BYTES, access.width, access.writes
         if key not in pattern.costs:
@@ -199,5 +202,5 @@ class Lds:
         if self._batch.tracing:
             self._batch.traffic[c.sel, 0] += cycles
 
-    def span(self, access: Access) -> Span:
+    def span(self, access: LdsAccess) -> Span:
         return Span("LDS", self.data, access.pattern.flat + access.offset, access.pattern.active)

@@ -8,13 +8,13 @@ import numpy as np
 
 from tilelang_mfma.arch import WAVE
 from tilelang_mfma.sim.batch import Batch, LaunchState, Waves
-from tilelang_mfma.sim.counters import ALL, MAX_LGKMCNT, MAX_VMCNT, UNORDERED, Counter, Rows
-from tilelang_mfma.sim.lds import Access, Lds, Pattern, PatternCache
+from tilelang_mfma.sim.counters import ALL, MAX_LGKMCNT, MAX_VMCNT, UNORDERED, Rows, WaitCounter
+from tilelang_mfma.sim.lds import AddressPattern, Lds, LdsAccess, PatternCache
 from tilelang_mfma.sim.matrices import OperandCache
-from tilelang_mfma.sim.memory import Bytes, GlobalMemory, Kind
+from tilelang_mfma.sim.memory import AccessKind, Bytes, GlobalMemory
 from tilelang_mfma.sim.sanitizer.barriers import BarrierCheck
 from tilelang_mfma.sim.sanitizer.global_races import GlobalRaceCheck
-from tilelang_mfma.sim.sanitizer.races import RaceCheck
+from tilelang_mfma.sim.sanitizer.races import LdsRaceCheck
 from tilelang_mfma.sim.sanitizer.taint import LdsTaint, Taint
 
 _DYNAMIC_STACK_BYTES = 4096
@@ -35,14 +35,14 @@ class Machine(Batch):
         super().__init__(launch, workgroups, tracing)
         self.memory = memory
         self.lds = Lds(self, patterns)
-        self.vm = Counter("vmcnt", self.size, MAX_VMCNT)
-        self.ds = Counter("lgkmcnt", self.size, MAX_LGKMCNT)
-        self.smem = Counter("lgkmcnt(0)", self.size, UNORDERED)
+        self.vm = WaitCounter("vmcnt", self.size, MAX_VMCNT)
+        self.ds = WaitCounter("lgkmcnt", self.size, MAX_LGKMCNT)
+        self.smem = WaitCounter("lgkmcnt(0)", self.size, UNORDERED)
         self.counters = self.vm, self.ds, self.smem
         self.mfma_operands = OperandCache()
         self.taint = Taint(self)
         self.lds_taint = LdsTaint(self, self.lds)
-        self.lds_races = RaceCheck(self, self.lds)
+        self.lds_races = LdsRaceCheck(self, self.lds)
         self.global_races = GlobalRaceCheck(self, memory)
         self.barriers = BarrierCheck(self, self.lds, self.lds_races)
 
@@ -68,7 +68,9 @@ class Machine(Batch):
         pending = self.vm.registers | self.ds.registers | self.smem.registers
         self.watched = pending | self.taint.registers
 
-    def begin_lds(self, c: Waves, pattern: Pattern, offset: int, width: int, kind: Kind) -> Access:
+    def begin_lds(
+        self, c: Waves, pattern: AddressPattern, offset: int, width: int, kind: AccessKind
+    ) -> LdsAccess:
         """Starts an LDS access, and shows it to the checks."""
         access = self.lds.begin(c, pattern, offset, width, kind)
         if self.launch.sanitize and not pattern.empty:
@@ -76,7 +78,9 @@ class Machine(Batch):
             self.lds_races.record(access)
         return access
 
-    def write_lds(self, access: Access, taint: np.ndarray | None = None, rows: Rows = ALL) -> None:
+    def write_lds(
+        self, access: LdsAccess, taint: np.ndarray | None = None, rows: Rows = ALL
+    ) -> None:
         """Stores `access.values` and their taint, for the waves in `rows`."""
         assert access.values is not None
         access.scatter(self.lds.data, access.values, rows)
@@ -88,7 +92,7 @@ class Machine(Batch):
         """Returns each lane's bytes, with zeros for inactive lanes."""
         values = np.zeros((*addresses.shape, width), np.uint8)
         for span in self.memory.readable_spans(c, addresses, active, width):
-            self.global_races.record(c, span, width, Kind.READ)
+            self.global_races.record(c, span, width, AccessKind.READ)
             if span.lanes is None:
                 return span.bytes.read(span.offsets, width)
             values[span.lanes] = span.bytes.read(span.offsets, width)

@@ -19,9 +19,13 @@ Decode = Callable[[Array], Array]
 
 _CACHED_OPERANDS = 16
 """A and B for 8×8 MFMAs of 16×16, whose accumulators fill 256 registers."""
-_MERGED_PAIRS = 32
-"""With fewer pairs, proving a sum exact costs more than one BLAS call saves. On an AMD EPYC, the
-proof takes about 12 µs for an operand, and a 16×16×16 call 0.35 µs."""
+_MERGED_PAIRS = 64
+"""With fewer pairs, the proof of exactness costs more than merging their BLAS calls saves. On an
+AMD EPYC, merging changed the 1024³ f16 GEMM's time for gfx942 by +7%, +3%, 0% and -10% in batches
+of 16, 32, 64 and 128 waves."""
+_MERGED_SPEEDUP = 1.7
+"""So a merged call can afford pairs that no wave needs. On that machine, 128 pairs of 16×16×32 took
+49 µs in one call, and 83 µs in a call each."""
 _EXACT_BELOW = 2.0**53 * (1 - 2.0**-40)
 """Float64 holds every integer up to 2⁵³. The margin covers the rounding of the norms."""
 _SAFE_EXPONENT = 450
@@ -125,16 +129,16 @@ def multiply(a: Matrices, b: Matrices, order: tuple[tuple[int, ...], ...]) -> Ar
     """
     count, blocks, size, k = b.distinct.shape
     pairs, waves = len(a.distinct) * count, len(a.sharing.index)
-    if pairs > waves:
-        results, strides = a.by_wave @ b.by_wave.swapaxes(2, 3), None
-    elif (
-        pairs >= _MERGED_PAIRS and blocks == 1 and a.dynamic_range * b.dynamic_range < _EXACT_BELOW
-    ):
+    worth_merging = blocks == 1 and _MERGED_PAIRS <= pairs <= _MERGED_SPEEDUP * waves
+    strides: tuple[int, int, int] | None
+    if worth_merging and a.dynamic_range * b.dynamic_range < _EXACT_BELOW:
         results = a.distinct.reshape(-1, k) @ b.distinct.reshape(-1, k).T
         strides = size * count, 1, count
-    else:
+    elif pairs <= waves:
         results = a.distinct[:, None] @ b.distinct.swapaxes(2, 3)
         strides = blocks * size * count, blocks * size, 1
+    else:
+        results, strides = a.by_wave @ b.by_wave.swapaxes(2, 3), None
     return results.reshape(-1, size).take(_rows(a.sharing, b.sharing, strides, order), axis=0)
 
 

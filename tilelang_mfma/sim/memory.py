@@ -28,7 +28,7 @@ CODE_BASE = 1 << 32
 """Instruction `i` has the address `CODE_BASE + 4 * i`."""
 
 
-class Kind(Enum):
+class AccessKind(Enum):
     """What an access does. The value is the verb that findings use."""
 
     READ = "reads"
@@ -40,7 +40,10 @@ class Kind(Enum):
 
 @dataclass(frozen=True, eq=False)
 class Tensor:
-    """A pointer argument: `data` is a flat uint8 view of the memory, used in place."""
+    """A pointer argument: `data` is a flat uint8 view of the memory.
+
+    It is used in place and never scanned, so tensors may overlap, be mapped lazily or exceed 4 GiB.
+    """
 
     name: str
     data: np.ndarray
@@ -126,8 +129,8 @@ class GlobalMemory:
     def __init__(self) -> None:
         self._ranges: dict[int, tuple[str, Bytes]] = {}
         self._starts: dict[int, int] = {}
-        self._moved: Counter[tuple[Bytes, Kind]] = Counter()
-        self._traced: Counter[tuple[Bytes, Kind]] = Counter()
+        self._moved: Counter[tuple[Bytes, AccessKind]] = Counter()
+        self._traced: Counter[tuple[Bytes, AccessKind]] = Counter()
         self.journal: dict[tuple[Bytes, int, bytes], np.ndarray] | None = None
         """Unless this is None, it collects what stores first overwrite, for `roll_back`."""
 
@@ -153,8 +156,8 @@ class GlobalMemory:
     def name(self, address: int) -> str:
         return self._ranges.get(address >> _RANGE_BITS, ("unmapped memory",))[0]
 
-    def stretches(self) -> dict[Bytes, int]:
-        """A number for each tensor, which is the same for tensors that overlap on the host."""
+    def alias_sets(self) -> dict[Bytes, int]:
+        """Numbers the tensors. Those that overlap on the host get the same number."""
         numbers, number, end = {}, 0, 0
         for _, memory in sorted(self._ranges.values(), key=lambda entry: entry[1].address):
             number += memory.address >= end
@@ -164,11 +167,11 @@ class GlobalMemory:
 
     def traffic(self) -> tuple[Traffic, ...]:
         return tuple(
-            Traffic(memory.data.size, kind is Kind.WRITE, moved, self._traced[memory, kind])
+            Traffic(memory.data.size, kind is AccessKind.WRITE, moved, self._traced[memory, kind])
             for (memory, kind), moved in self._moved.items()
         )
 
-    def _count(self, c: Waves, span: Span, width: int, kind: Kind) -> None:
+    def _count(self, c: Waves, span: Span, width: int, kind: AccessKind) -> None:
         self._moved[span.bytes, kind] += span.offsets.size * width
         if rows := len(c.traced):
             lanes = span.offsets[:rows].size if span.lanes is None else span.lanes[:rows].sum()
@@ -210,7 +213,7 @@ class GlobalMemory:
         self, c: Waves, addresses: np.ndarray, active: np.ndarray | None, width: int
     ) -> Iterator[Span]:
         for span in self.spans(c, addresses, active, width):
-            self._count(c, span, width, Kind.READ)
+            self._count(c, span, width, AccessKind.READ)
             yield span
 
     def bytes_left(self, addresses: np.ndarray) -> int:
@@ -226,7 +229,7 @@ class GlobalMemory:
         for span in self.spans(c, addresses, active, width):
             if not span.bytes.data.flags.writeable:
                 raise SimulationError(f"{c.instruction} writes to {span.name}, which is read-only")
-            self._count(c, span, width, Kind.WRITE)
+            self._count(c, span, width, AccessKind.WRITE)
             if self.journal is not None:
                 place = span.bytes, width, span.offsets.tobytes()
                 self.journal.setdefault(place, span.bytes.read(span.offsets.ravel(), width))

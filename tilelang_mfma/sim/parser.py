@@ -150,7 +150,7 @@ class _Unit:
             function = self.functions[part]
             labels |= {label: at + len(instructions) for label, at in function.labels.items()}
             instructions += function.instructions
-        slots = [
+        arguments = [
             Argument(arg["value_kind"], arg["offset"], arg["size"], str(arg.get("name", "")))
             for arg in entry["args"]
         ]
@@ -161,7 +161,9 @@ class _Unit:
             arch=arch,
             instructions=tuple(instructions),
             labels=MappingProxyType(labels),
-            args=tuple(slot for slot in slots if not slot.kind.startswith("hidden_")),
+            args=tuple(
+                argument for argument in arguments if not argument.kind.startswith("hidden_")
+            ),
             resources=Resources(
                 vgprs=entry["vgpr_count"] - agprs,
                 agprs=agprs,
@@ -171,7 +173,9 @@ class _Unit:
                 spilled_sgprs=entry.get("sgpr_spill_count", 0),
                 lds_bytes=entry["group_segment_fixed_size"],
             ),
-            hidden_args=tuple(slot for slot in slots if slot.kind.startswith("hidden_")),
+            hidden_args=tuple(
+                argument for argument in arguments if argument.kind.startswith("hidden_")
+            ),
             max_threads=entry["max_flat_workgroup_size"],
             descriptor=MappingProxyType(self.descriptors[name]),
             data=bytes(self.data),

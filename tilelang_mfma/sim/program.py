@@ -81,7 +81,7 @@ class Resources:
 
 @dataclass(frozen=True)
 class Argument:
-    """A slot of the kernel argument segment. `kind` is the metadata's `value_kind`."""
+    """An entry of the kernel argument segment. `kind` is the metadata's `value_kind`."""
 
     kind: str
     offset: int

@@ -10,7 +10,7 @@ from tilelang_mfma.sim.program import EXEC, M0, VCC, Register
 
 SCC, MODE = 128, 129
 """Kept after the scalar registers, and handled like them."""
-SCALAR_SLOTS = 130
+SCALAR_REGISTERS = 130
 FIRST_SCALAR = REGISTERS_PER_LANE
 _SPECIAL = {VCC: "vcc", M0: "m0", EXEC: "exec"}
 _FIRST = {"v": 0, "a": MAX_VGPRS, "s": FIRST_SCALAR}

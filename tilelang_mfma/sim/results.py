@@ -10,7 +10,7 @@ from typing import NamedTuple
 from tilelang_mfma.sim.program import Kernel
 
 
-class Step(NamedTuple):
+class TraceEntry(NamedTuple):
     """One instruction that a wave executed."""
 
     instruction: int
@@ -48,9 +48,10 @@ class Run:
     executed: tuple[int, ...] = field(repr=False)
     """How many times each of `kernel.instructions` was executed."""
     conflicts: Mapping[int, int] = field(repr=False)
-    """LDS cycles lost to bank conflicts, by index of the instruction. Zeros are left out."""
-    trace: tuple[tuple[Step, ...], ...] | None = field(repr=False)
-    """With `trace=True`, the steps of each wave of the first workgroup."""
+    """LDS cycles lost to bank conflicts, by index of the instruction. Zeros are left out, and
+    direct-to-LDS loads are not counted."""
+    trace: tuple[tuple[TraceEntry, ...], ...] | None = field(repr=False)
+    """With `trace=True`, what each wave of the first workgroup executed."""
 
     @property
     def workgroups(self) -> int:

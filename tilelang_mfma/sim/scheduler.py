@@ -1,7 +1,7 @@
 """Runs a batch of workgroups to its end.
 
 The cohort furthest behind goes first, so waves that branched apart meet again. Barriers open when
-nothing else can run. A cohort that runs for long steps aside, in case it spins on another's store.
+nothing else can run. A cohort that runs for long is preempted, in case it spins on another's store.
 """
 
 from __future__ import annotations
@@ -11,30 +11,33 @@ from typing import Any
 
 import numpy as np
 
-from tilelang_mfma.sim.decoding import Code
+from tilelang_mfma.sim.decoding import DecodedKernel
 from tilelang_mfma.sim.errors import InstructionLimitExceeded, SanitizerError, SimulationError
 from tilelang_mfma.sim.isa.control import BARRIER, END
 from tilelang_mfma.sim.machine import Cohort, Machine
-from tilelang_mfma.sim.results import Step
+from tilelang_mfma.sim.results import TraceEntry
 
-_TURN = 2000
-"""Instructions that a cohort runs before it steps aside at a jump."""
+_TIME_SLICE = 2000
+"""Instructions that a cohort runs before it is preempted at a jump. It is not tuned: it is a
+thousandth of the instruction limit, so that a wave can spin for many slices."""
 
 
 class Scheduler:
-    def __init__(self, machine: Machine, code: Code, on_progress: Callable[[int], None]) -> None:
+    def __init__(
+        self, machine: Machine, code: DecodedKernel, on_progress: Callable[[int], None]
+    ) -> None:
         """`on_progress` is told, now and then, how many instructions the batch has executed."""
         self._machine = machine
         self._code = code
         self._on_progress = on_progress
         self._ready = [Cohort(machine, np.arange(machine.size), 0)]
         self._waiting: list[Cohort] = []
-        self._aside: list[Cohort] = []
+        self._preempted: list[Cohort] = []
         self._ended = np.zeros(machine.size, bool)
-        self.steps = np.zeros(machine.size, np.int64)
+        self.executed = np.zeros(machine.size, np.int64)
         """How many instructions each wave has executed."""
         self._unchecked = 0
-        self.trace: list[list[Step]] = [[] for _ in range(machine.tracing)]
+        self.trace: list[list[TraceEntry]] = [[] for _ in range(machine.tracing)]
 
     def run(self) -> None:
         machine = self._machine
@@ -49,7 +52,7 @@ class Scheduler:
             if race := machine.lds_races.examine() or machine.global_races.examine():
                 raise machine.error(*error.findings, race) from None
             raise
-        self._on_progress(int(self.steps.sum()))
+        self._on_progress(int(self.executed.sum()))
 
     def _next(self) -> tuple[Cohort, int]:
         """The waves furthest behind, and the instruction at which they catch up with others."""
@@ -63,7 +66,7 @@ class Scheduler:
 
     def _advance(self, c: Cohort, stop: int) -> None:
         machine, ops, executed = self._machine, self._code.ops, self._machine.launch.executed
-        pc, size, steps, tracing = c.pc, c.size, 0, c.traced
+        pc, size, count, tracing = c.pc, c.size, 0, c.traced
         if pc >= len(ops):
             raise SimulationError(f"{machine.kernel.name} runs past its last instruction")
         flow: Any = None
@@ -72,16 +75,16 @@ class Scheduler:
             op = ops[pc] or self._code.decode(pc)
             flow = op.run_watched(c) if op.touches & machine.watched else op.run(c)
             executed[pc] += size
-            steps += 1
+            count += 1
             if tracing:
                 self._record(c)
             if flow is None:
                 pc += 1
-            elif type(flow) is int and flow >= 0 and steps < _TURN:
+            elif type(flow) is int and flow >= 0 and count < _TIME_SLICE:
                 pc, flow = flow, None
             else:
                 break
-        self._account(c, steps)
+        self._account(c, count)
         if flow is None:
             c.pc = pc
             self._ready.append(c)
@@ -94,34 +97,34 @@ class Scheduler:
             self._waiting.append(c)
         else:
             c.pc = flow
-            self._aside.append(c)
+            self._preempted.append(c)
 
     def _record(self, c: Cohort) -> None:
         traffic = self._machine.traffic
         for wave, figures in zip(c.traced, traffic[c.sel].tolist(), strict=False):
-            self.trace[wave].append(Step(c.pc, *figures))
+            self.trace[wave].append(TraceEntry(c.pc, *figures))
         traffic.fill(0)
 
-    def _account(self, c: Cohort, steps: int) -> None:
-        self.steps[c.sel] += steps
-        self._unchecked += steps
+    def _account(self, c: Cohort, count: int) -> None:
+        self.executed[c.sel] += count
+        self._unchecked += count
         limit = self._machine.launch.instruction_limit
-        if self._unchecked < min(_TURN, limit):
+        if self._unchecked < min(_TIME_SLICE, limit):
             return
         self._unchecked = 0
-        if self.steps[c.sel].max() > limit:
-            wave = c.waves[self.steps[c.sel].argmax()]
+        if self.executed[c.sel].max() > limit:
+            wave = c.waves[self.executed[c.sel].argmax()]
             group, within = divmod(int(wave), self._machine.launch.waves_per_group)
             raise InstructionLimitExceeded(
                 f"{self._machine.kernel.name} is still running after {limit:,} instructions, in "
                 f"wave {within} of workgroup {tuple(self._machine.workgroups[group].tolist())} at "
                 f"{c.instruction}: check its loop bounds, or raise instruction_limit"
             )
-        self._on_progress(int(self.steps.sum()))
+        self._on_progress(int(self.executed.sum()))
 
     def _open_barriers(self) -> None:
         machine, waiting, released = self._machine, self._waiting, None
-        self._ready, self._aside, self._waiting = self._aside, [], []
+        self._ready, self._preempted, self._waiting = self._preempted, [], []
         if self._ready and waiting:
             # Workgroups with a wave that is still running stay at their barrier.
             per_group = machine.launch.waves_per_group

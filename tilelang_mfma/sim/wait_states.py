@@ -4,6 +4,11 @@ The hardware does not interlock the matrix cores, nor a few other dependences. E
 two such instructions must have enough wait states: one for each instruction, and N+1 for `s_nop N`.
 The figures are the ISA guides', with two findings on hardware that the guides lack: only one opcode
 forwards its accumulator, and an SGPR offset does not excuse a wide buffer store.
+
+Besides MFMAs, the checks cover a fresh SGPR, EXEC or M0, DPP and lane instructions,
+transcendentals, dot products, partial results and a wide store's data. They leave out M0 before a
+buffer load into LDS, and a fresh carry-in or `v_cndmask` mask. LLVM and the toolchain pad those
+too, but the ISA does not ask for it, and AMD's kernels do not.
 """
 
 from __future__ import annotations
@@ -23,9 +28,9 @@ from tilelang_mfma.sim.registers import EXEC_BITS, VECTOR_BITS
 
 _CLOCKS_PER_PASS = 4
 _REACH = 20
-"""No hazard needs more wait states than this."""
+"""No hazard needs more wait states than this: gfx950's 16 passes, plus 4."""
 _NEAR = 5
-"""Nor more than this, unless it starts at an MFMA."""
+"""The most that a hazard needs if it does not start at an MFMA: see `_READ_AFTER_WRITE`."""
 _M0 = registers.bit_set(Register("s", M0, 1))
 _VCC = registers.bit_set(Register("s", VCC, 2))
 _SGPRS = registers.bit_set(Register("s", 0, VCC + 2))
@@ -65,7 +70,7 @@ class Hazard(NamedTuple):
     reason: str
 
 
-class _Use(NamedTuple):
+class _HazardUse(NamedTuple):
     """An instruction with its registers, of which `at_risk` are those that can start a hazard."""
 
     instruction: Instruction
@@ -94,7 +99,7 @@ def _store_data(instruction: Instruction) -> int:
 class HazardCheck:
     def __init__(self, kernel: Kernel) -> None:
         self._code, self._arch = kernel.instructions, kernel.arch
-        self._uses: list[_Use | None] = [None] * len(self._code)
+        self._uses: list[_HazardUse | None] = [None] * len(self._code)
         self._jumps_to = _jumps_to(kernel)
 
     def at(self, index: int) -> Hazard | None:
@@ -117,14 +122,14 @@ class HazardCheck:
                     return Hazard(kind, registers.name(shared), reason)
         return None
 
-    def _use(self, index: int) -> _Use:
+    def _use(self, index: int) -> _HazardUse:
         if found := self._uses[index]:
             return found
         instruction = self._code[index]
         try:
             op = decode(instruction, self._arch)
         except UnsupportedInstruction:  # It is reported if it runs.
-            return _Use(instruction)
+            return _HazardUse(instruction)
         name, states, reach = instruction.mnemonic, 1, _NEAR
         if name.startswith("v_mfma"):
             at_risk, reach = op.writes | _registers(instruction.operands[3]), _REACH
@@ -135,11 +140,13 @@ class HazardCheck:
             states += int(instruction.operands[0], 0) % 16 if name == "s_nop" else 0
         else:
             at_risk = _store_data(instruction)
-        found = self._uses[index] = _Use(instruction, op.reads, op.writes, at_risk, states, reach)
+        found = self._uses[index] = _HazardUse(
+            instruction, op.reads, op.writes, at_risk, states, reach
+        )
         return found
 
-    def _before(self, index: int, touched: int) -> Iterator[tuple[_Use, int]]:
-        """What can put these registers at risk shortly before, and the wait states between."""
+    def _before(self, index: int, touched: int) -> Iterator[tuple[_HazardUse, int]]:
+        """Yields recent instructions that put `touched` at risk, and the wait states since."""
         nearest: dict[int, int] = {}
         stack = [(index, 0)]
         while stack:
@@ -156,7 +163,9 @@ class HazardCheck:
                     yield earlier, elapsed
                 elapsed += earlier.states
 
-    def _dependences(self, earlier: _Use, later: _Use) -> Iterator[tuple[Fault, int, int]]:
+    def _dependences(
+        self, earlier: _HazardUse, later: _HazardUse
+    ) -> Iterator[tuple[Fault, int, int]]:
         """Sets of registers, each with the wait states that it needs."""
         first, second = earlier.instruction, later.instruction
         is_valu = second.mnemonic.startswith("v_")
@@ -181,7 +190,7 @@ class HazardCheck:
             used = _registers(*second.operands[1:3]) if is_same else later.reads | later.writes
             yield kind, earlier.writes & used, _AFTER_DOT
 
-    def _after_mfma(self, earlier: _Use, later: _Use) -> Iterator[tuple[int, int]]:
+    def _after_mfma(self, earlier: _HazardUse, later: _HazardUse) -> Iterator[tuple[int, int]]:
         first, second = earlier.instruction, later.instruction
         producer, consumer = mfma.find(first, self._arch), mfma.find(second, self._arch)
         assert producer is not None

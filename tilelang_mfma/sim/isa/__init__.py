@@ -2,6 +2,11 @@
 
 A decoder turns an instruction into a closure that executes it for a cohort of waves. That happens
 when the instruction is first reached, and kernels with the same line share the result.
+
+These are missing: sparse MFMA, multi-block MFMA other than 4×4×4 in 16 bits, stochastic rounding,
+formatted and swizzled buffer accesses, scalar stores and atomics, GDS, clocks and graphics.
+`s_set_gpr_idx_on` does not index reversed, carrying or accumulating instructions. The only directed
+rounding is toward zero, in conversions to f16.
 """
 
 from __future__ import annotations
@@ -39,6 +44,7 @@ _MODIFIER = re.compile(
     r"|bound_ctrl|" + "|".join(dpp.SOURCES)
 )
 _SHARED_OPS = 1 << 15
+"""Bounds a cache, and changes no result."""
 _shared: dict[tuple[str, str], Op] = {}
 
 

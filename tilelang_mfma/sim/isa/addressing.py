@@ -17,23 +17,23 @@ from tilelang_mfma.sim.memory import PRIVATE_BASE, SCRATCH_FLAG, SHARED_BASE, fi
 Array = np.ndarray
 
 
-class Space(Enum):
+class AddressSpace(Enum):
     GLOBAL = auto()
     LDS = auto()
     SCRATCH = auto()
 
 
-class Piece(NamedTuple):
+class Segment(NamedTuple):
     """Bytes `start` to `start + width` of the access, for the lanes in `active` (None: all)."""
 
-    space: Space
+    space: AddressSpace
     addresses: Array
     active: Array | None
     start: int
     width: int
 
 
-Locate = Callable[[Cohort], list[Piece]]
+Locate = Callable[[Cohort], list[Segment]]
 
 
 def _signed(d: Decoder, operand: str, kind: str) -> Reader:
@@ -48,28 +48,30 @@ def _global(d: Decoder, operands: Sequence[str], width: int) -> Locate:
     vector, scalar = operands
     lanes, base = _signed(d, vector, "u64" if scalar == "off" else "u32"), _signed(d, scalar, "u64")
     offset = d.modifiers.get("offset", 0)
-    return lambda c: [Piece(Space.GLOBAL, lanes(c) + (base(c) + offset), c.mask, 0, width)]
+    return lambda c: [Segment(AddressSpace.GLOBAL, lanes(c) + (base(c) + offset), c.mask, 0, width)]
 
 
 def _scratch(d: Decoder, operands: Sequence[str], width: int) -> Locate:
     lanes, base = (_signed(d, operand, "i32") for operand in operands)
     offset = d.modifiers.get("offset", 0)
-    return lambda c: [Piece(Space.SCRATCH, c.spread(lanes(c) + base(c) + offset), c.mask, 0, width)]
+    return lambda c: [
+        Segment(AddressSpace.SCRATCH, c.spread(lanes(c) + base(c) + offset), c.mask, 0, width)
+    ]
 
 
 def _flat(d: Decoder, operands: Sequence[str], width: int) -> Locate:
     pointers, offset = _signed(d, operands[0], "u64"), d.modifiers.get("offset", 0)
 
-    def locate(c: Cohort) -> list[Piece]:
+    def locate(c: Cohort) -> list[Segment]:
         addresses = pointers(c) + offset
         shared, private = (addresses >> 32 == base >> 32 for base in (SHARED_BASE, PRIVATE_BASE))
         spaces = [
-            (Space.GLOBAL, addresses, ~shared & ~private),
-            (Space.LDS, addresses - SHARED_BASE, shared),
-            (Space.SCRATCH, addresses - PRIVATE_BASE, private),
+            (AddressSpace.GLOBAL, addresses, ~shared & ~private),
+            (AddressSpace.LDS, addresses - SHARED_BASE, shared),
+            (AddressSpace.SCRATCH, addresses - PRIVATE_BASE, private),
         ]
-        pieces = [Piece(space, at, lanes & c.active, 0, width) for space, at, lanes in spaces]
-        return [piece for piece in pieces if np.any(piece.active)]
+        segments = [Segment(space, at, lanes & c.active, 0, width) for space, at, lanes in spaces]
+        return [segment for segment in segments if np.any(segment.active)]
 
     return locate
 
@@ -101,11 +103,13 @@ def _structured(d: Decoder, operands: Sequence[str], width: int) -> Locate:
     )
     constant = d.modifiers.get("offset", 0)
 
-    def locate(c: Cohort) -> list[Piece]:
+    def locate(c: Cohort) -> list[Segment]:
         (words, base), index = read_descriptors(c), read_index(c)
         stride = words[:, 1:2] >> 16 & 0x3FFF
         addresses = base + read_soffset(c) + index * stride + read_offset(c) + constant
-        return [Piece(Space.GLOBAL, addresses, c.active & (index < words[:, 2:3]), 0, width)]
+        return [
+            Segment(AddressSpace.GLOBAL, addresses, c.active & (index < words[:, 2:3]), 0, width)
+        ]
 
     return locate
 
@@ -118,15 +122,17 @@ def _raw(d: Decoder, operands: Sequence[str], width: int) -> Locate:
     read_soffset, constant = _signed(d, scalar, "u32"), d.modifiers.get("offset", 0)
     unit = min(width, 4)
 
-    def locate(c: Cohort) -> list[Piece]:
+    def locate(c: Cohort) -> list[Segment]:
         words, base = read_descriptors(c)
         offsets, soffset = c.spread((lanes(c) + constant).astype(np.int64)), read_soffset(c)
         if words[0, 3] & SCRATCH_FLAG:  # Here the base and soffset count a whole wave's bytes.
-            return [Piece(Space.SCRATCH, offsets + (base + soffset) // WAVE, c.mask, 0, width)]
+            return [
+                Segment(AddressSpace.SCRATCH, offsets + (base + soffset) // WAVE, c.mask, 0, width)
+            ]
         addresses, last = offsets + (base + soffset), words[:, 2:3] - soffset - width
         fits = offsets <= last
         if fits.all():
-            return [Piece(Space.GLOBAL, addresses, c.mask, 0, width)]
+            return [Segment(AddressSpace.GLOBAL, addresses, c.mask, 0, width)]
         active, room = c.active, words[:, 2:3] - offsets
         counted, ignored = (np.clip(n, 0, width) // unit for n in (room - soffset, room))
         if c.machine.launch.sanitize and ((counted != ignored) & active).any():
@@ -139,9 +145,11 @@ def _raw(d: Decoder, operands: Sequence[str], width: int) -> Locate:
                 Fault.SOFFSET_RANGE, c.machine.memory.name(int(base[row, 0])), row, detail
             )
         if not (active & ~fits & (counted > 0)).any():
-            return [Piece(Space.GLOBAL, addresses, active & fits, 0, width)]
+            return [Segment(AddressSpace.GLOBAL, addresses, active & fits, 0, width)]
         return [
-            Piece(Space.GLOBAL, addresses + n * unit, active & (counted > n), n * unit, unit)
+            Segment(
+                AddressSpace.GLOBAL, addresses + n * unit, active & (counted > n), n * unit, unit
+            )
             for n in range(width // unit)
         ]
 

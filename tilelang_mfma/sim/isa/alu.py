@@ -22,9 +22,9 @@ from tilelang_mfma.sim.isa.operands import (
     DTYPES,
     HALVES,
     HIGH_HALF,
+    BitField,
     Decoder,
     Execute,
-    Field,
     Reader,
     Writer,
 )
@@ -33,7 +33,7 @@ from tilelang_mfma.sim.machine import Cohort
 Function = Callable[..., Any]
 Table = dict[str, Callable[[Decoder], Execute]]
 
-_Slot = tuple[int | str, str]
+_Operand = tuple[int | str, str]
 """An operand's position, or the name of an implicit one, and its type."""
 _SDWA_FIELDS = {
     **{f"BYTE_{n}": (8 * n, 8) for n in range(4)},
@@ -47,7 +47,7 @@ class Alu:
     function: Function
     keeps_half: bool = False
     """Whether a 16-bit result leaves the other half of its register alone, or zeroes it."""
-    field: Field | None = None
+    field: BitField | None = None
     """Where the result goes, for instructions that read `op_sel` in a way of their own."""
 
     def __call__(self, d: Decoder) -> Execute:
@@ -75,32 +75,32 @@ class Alu:
                 return lambda c: write(c, function(x(c), y(c), z(c)))
         return lambda c: write(c, function(*[read(c) for read in reads]))
 
-    def _source_field(self, d: Decoder, n: int) -> Field | None:
+    def _source_field(self, d: Decoder, n: int) -> BitField | None:
         if not d.modifiers or self.field:
             return None
         if place := _SDWA_FIELDS.get(d.modifiers.get(f"src{n}_sel", "")):
-            return Field(*place)
+            return BitField(*place)
         return HIGH_HALF if d.flag("op_sel", n) else None
 
-    def _result_field(self, d: Decoder, sources: int) -> Field | None:
+    def _result_field(self, d: Decoder, sources: int) -> BitField | None:
         if self.field:
             return self.field
         if place := _SDWA_FIELDS.get(d.modifiers.get("dst_sel", "")):
             rest = d.modifiers.get("dst_unused", "UNUSED_PRESERVE")
-            return Field(*place, rest.removeprefix("UNUSED_"))
+            return BitField(*place, rest.removeprefix("UNUSED_"))
         return HALVES[d.flag("op_sel", sources)] if self.keeps_half else None
 
 
 @cache
-def _read_signature(signature: str) -> tuple[list[_Slot], list[_Slot], int]:
+def _read_signature(signature: str) -> tuple[list[_Operand], list[_Operand], int]:
     """The results, the sources, and how many operands the text has."""
     position = itertools.count()
 
-    def slot(text: str) -> _Slot:
+    def operand(text: str) -> _Operand:
         kind, _, where = text.partition("@")
         return (int(where) if where.isdigit() else where or next(position)), kind
 
-    outputs, inputs = ([slot(text) for text in side.split()] for side in signature.split("="))
+    outputs, inputs = ([operand(text) for text in side.split()] for side in signature.split("="))
     return outputs, inputs, next(position)
 
 

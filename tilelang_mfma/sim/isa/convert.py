@@ -12,9 +12,9 @@ from tilelang_mfma.sim.isa.floats import to_integer
 from tilelang_mfma.sim.isa.operands import (
     DTYPES,
     HALVES,
+    BitField,
     Decoder,
     Execute,
-    Field,
     Reader,
     put,
     sign_extend,
@@ -86,7 +86,7 @@ def _to_bfloat(d: Decoder) -> Execute:
     return Alu("u32 = f32 f32", _paired(lambda a: formats.encode(a, dtype)))(d)
 
 
-def _elements(d: Decoder, operand: str, name: str, field: Field | None) -> Reader:
+def _elements(d: Decoder, operand: str, name: str, field: BitField | None) -> Reader:
     """An operand's values, as (waves, lanes, elements)."""
     dtype, width, found = formats.dtype_of(name, d.arch), formats.width_of(name), register(operand)
     if found and found.size > 1:
@@ -108,11 +108,11 @@ def _scaled(target: str, origin: str, count: int, d: Decoder) -> Execute:
     source_field = result_field = None
     if taken < 32:
         part = d.flag("op_sel", 0) + 2 * d.flag("op_sel", 1) * (taken == 8)
-        source_field = Field(part * taken, taken)
+        source_field = BitField(part * taken, taken)
     if given == 16:
         result_field = HALVES[d.flag("op_sel", len(operands) + 1)]
     elif given == 8:
-        result_field = Field(8 * (d.flag("op_sel", 2) + 2 * d.flag("op_sel", 3)), 8)
+        result_field = BitField(8 * (d.flag("op_sel", 2) + 2 * d.flag("op_sel", 3)), 8)
     reads = [_elements(d, operand, origin, source_field) for operand in operands]
     read_scale, read_mode = d.source(scale, "u32"), d.bits("mode")
     rows, write = d.rows(result, write=True), d.dest(result, "u32", result_field)

@@ -13,20 +13,20 @@ from tilelang_mfma.sim.errors import Fault
 from tilelang_mfma.sim.isa import atomics, formats
 from tilelang_mfma.sim.isa.alu import Table
 from tilelang_mfma.sim.isa.operands import LANES, Decoder, Execute, Reader
-from tilelang_mfma.sim.isa.transfer import Shape, Source, Tainted, Target, with_halves
-from tilelang_mfma.sim.lds import Access, Pattern
+from tilelang_mfma.sim.isa.transfer import LoadTarget, Shape, StoreData, Tainted, with_halves
+from tilelang_mfma.sim.lds import AddressPattern, LdsAccess
 from tilelang_mfma.sim.machine import Cohort
-from tilelang_mfma.sim.memory import Kind, first_lane
+from tilelang_mfma.sim.memory import AccessKind, first_lane
 
 Array = np.ndarray
-_TILE_LANES = 16
+_TRANSPOSE_LANES = 16
 """A transposed read works within groups of this many lanes."""
 
 
 def issue(
     c: Cohort,
-    accesses: list[Access],
-    target: Target | None = None,
+    accesses: list[LdsAccess],
+    target: LoadTarget | None = None,
     deliver: Callable[[Rows], None] | None = None,
 ) -> None:
     def retire(rows: Rows) -> None:
@@ -38,7 +38,7 @@ def issue(
     c.machine.ds.issue(c, target.registers if target else 0, retire)
 
 
-def read(c: Cohort, accesses: list[Access]) -> tuple[Array, Tainted]:
+def read(c: Cohort, accesses: list[LdsAccess]) -> tuple[Array, Tainted]:
     """The bytes of one access, or of two side by side."""
     lds, taint = c.machine.lds.data, c.machine.lds_taint
     if len(accesses) == 1:
@@ -52,16 +52,16 @@ def read(c: Cohort, accesses: list[Access]) -> tuple[Array, Tainted]:
     return data, (np.concatenate(bits, axis=-1), origin)
 
 
-def write(c: Cohort, access: Access, source: Source) -> None:
+def write(c: Cohort, access: LdsAccess, source: StoreData) -> None:
     access.values, tainted = source.read(c), source.taint(c)
     c.machine.write_lds(access, tainted[0] if tainted else None)
 
 
-def atomic_kind(name: str) -> Kind:
-    return Kind.COMPARE if name.startswith("cmp") else Kind.ATOMIC
+def atomic_kind(name: str) -> AccessKind:
+    return AccessKind.COMPARE if name.startswith("cmp") else AccessKind.ATOMIC
 
 
-def update(c: Cohort, access: Access, name: str, kind: str, operands: list[Array]) -> Array:
+def update(c: Cohort, access: LdsAccess, name: str, kind: str, operands: list[Array]) -> Array:
     if tainted := c.machine.lds_taint.read(access):
         if name != "swap":
             raise c.machine.taint.error(c, tainted[1], "is updated atomically")
@@ -71,7 +71,7 @@ def update(c: Cohort, access: Access, name: str, kind: str, operands: list[Array
     return atomics.update(spans, name, kind, operands)
 
 
-def _addresses(d: Decoder, operand: str) -> Callable[[Cohort], Pattern]:
+def _addresses(d: Decoder, operand: str) -> Callable[[Cohort], AddressPattern]:
     d.moves_data, d.counters = True, ("lgkmcnt",)
     addresses = d.bits(operand, steer=True)
     return lambda c: c.machine.lds.patterns.get(c, addresses(c), c.mask)
@@ -85,13 +85,14 @@ def _offsets(d: Decoder, stride: int) -> list[int]:
 
 
 def _read(shape: Shape, stride: int, d: Decoder) -> Execute:
-    target, addresses = Target(d, d.operands[0], shape), _addresses(d, d.operands[1])
+    target, addresses = LoadTarget(d, d.operands[0], shape), _addresses(d, d.operands[1])
     offsets = _offsets(d, stride)
 
     def run(c: Cohort) -> None:
         pattern = addresses(c)
         accesses = [
-            c.machine.begin_lds(c, pattern, offset, shape.width, Kind.READ) for offset in offsets
+            c.machine.begin_lds(c, pattern, offset, shape.width, AccessKind.READ)
+            for offset in offsets
         ]
         issue(c, accesses, target, target.delivery(c, *read(c, accesses)))
 
@@ -100,12 +101,13 @@ def _read(shape: Shape, stride: int, d: Decoder) -> Execute:
 
 def _write(shape: Shape, stride: int, d: Decoder) -> Execute:
     addresses, offsets = _addresses(d, d.operands[0]), _offsets(d, stride)
-    sources = [Source(d, operand, shape) for operand in d.operands[1:]]
+    sources = [StoreData(d, operand, shape) for operand in d.operands[1:]]
 
     def run(c: Cohort) -> None:
         pattern = addresses(c)
         accesses = [
-            c.machine.begin_lds(c, pattern, offset, shape.width, Kind.WRITE) for offset in offsets
+            c.machine.begin_lds(c, pattern, offset, shape.width, AccessKind.WRITE)
+            for offset in offsets
         ]
         for access, source in zip(accesses, sources, strict=True):
             write(c, access, source)
@@ -118,12 +120,12 @@ def _write(shape: Shape, stride: int, d: Decoder) -> Execute:
 def _transposed_order(count: int) -> Array:
     """Each 16 lanes address a tile of `count` rows, and lane i receives its column i."""
     lane, element = np.indices((WAVE, count))
-    column = lane % _TILE_LANES
-    return (lane - column) * count + _TILE_LANES * element + column
+    column = lane % _TRANSPOSE_LANES
+    return (lane - column) * count + _TRANSPOSE_LANES * element + column
 
 
 def _read_transposed(width: int, bits: int, d: Decoder) -> Execute:
-    target, addresses = Target(d, d.operands[0], Shape(width)), _addresses(d, d.operands[1])
+    target, addresses = LoadTarget(d, d.operands[0], Shape(width)), _addresses(d, d.operands[1])
     offset, order = d.modifiers.get("offset", 0), _transposed_order(8 * width // bits)
     alignment = width & -width
 
@@ -139,13 +141,13 @@ def _read_transposed(width: int, bits: int, d: Decoder) -> Execute:
             detail = f"a transposed read needs every lane, and lane {lane} is masked off"
             raise c.fault(Fault.PARTIAL_WAVE, lds.describe(pattern.low + offset)[0], row, detail)
         if (pattern.address_bits | offset) % alignment:
-            askew = ((pattern.addresses + offset) % alignment != 0) & c.active
-            if askew.any():
-                row, lane = first_lane(askew)
+            misaligned = ((pattern.addresses + offset) % alignment != 0) & c.active
+            if misaligned.any():
+                row, lane = first_lane(misaligned)
                 buffer, place = lds.describe(int(pattern.addresses[row, lane]) + offset)
                 detail = f"lane {lane} reads {place}, which must be a multiple of {alignment}"
                 raise c.fault(Fault.MISALIGNED_LDS, buffer, row, detail)
-        accesses = [c.machine.begin_lds(c, pattern, offset, width, Kind.READ)]
+        accesses = [c.machine.begin_lds(c, pattern, offset, width, AccessKind.READ)]
         data, tainted = read(c, accesses)
         if tainted:
             tainted = transpose(tainted[0]), tainted[1]
@@ -156,9 +158,9 @@ def _read_transposed(width: int, bits: int, d: Decoder) -> Execute:
 
 def _atomic(name: str, kind: str, returns: bool, d: Decoder) -> Execute:
     width = max(4, atomics.TYPES[kind].itemsize)
-    target = Target(d, d.operands[0], Shape(width)) if returns else None
+    target = LoadTarget(d, d.operands[0], Shape(width)) if returns else None
     addresses, offset = _addresses(d, d.operands[returns]), d.modifiers.get("offset", 0)
-    sources = [Source(d, operand) for operand in d.operands[returns + 1 :]]
+    sources = [StoreData(d, operand) for operand in d.operands[returns + 1 :]]
 
     def run(c: Cohort) -> None:
         for source in sources:
@@ -174,7 +176,7 @@ def _atomic(name: str, kind: str, returns: bool, d: Decoder) -> Execute:
 def _shuffle(d: Decoder, operand: str, move: Callable[[Cohort, Array], Array]) -> Execute:
     """Moves data between lanes through the LDS crossbar. Inactive lanes supply zero."""
     d.moves_data, d.counters = True, ("lgkmcnt",)
-    target, source = Target(d, d.operands[0], Shape(4)), Source(d, operand)
+    target, source = LoadTarget(d, d.operands[0], Shape(4)), StoreData(d, operand)
 
     def moved(c: Cohort, data: Array) -> Array:
         words = data.view(np.uint32)[..., 0]

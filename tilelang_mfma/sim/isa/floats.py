@@ -36,7 +36,10 @@ def _sum_to_odd(a: Array, b: Array) -> Array:
 
 
 def fma(a: Array, b: Array, c: Array) -> Array:
-    """a * b + c as float64, for the caller to round. Narrower products are exact in it."""
+    """a * b + c as float64, for the caller to round. Narrower products are exact in it.
+
+    A denormal float64 result can be one ulp off.
+    """
     if a.dtype != np.float64:
         return double(a) * b + c
     # Boldo and Melquiond's emulation, on mantissas so that no step overflows.
@@ -55,8 +58,8 @@ def is_denormal(a: Array) -> Array:
 
 
 def flush(a: Array) -> Array:
-    tiny = np.abs(a) < np.finfo(a.dtype).tiny
-    return np.where(tiny, a * 0, a) if tiny.any() else a
+    denormal = is_denormal(a)
+    return np.where(denormal, a * 0, a) if denormal.any() else a
 
 
 def transcendental(function: Callable[[Array], Array]) -> Callable[[Array], Array]:

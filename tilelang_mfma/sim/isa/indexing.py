@@ -34,7 +34,7 @@ def modes(instructions: Sequence[Instruction]) -> dict[int, str]:
 
 
 def indexed(d: Decoder, mode: str, decode: Callable[[Instruction, Arch], Op]) -> Execute:
-    """Waves with one index run the plain instruction that it makes, under the usual checks."""
+    """Groups the waves by index, and runs the instruction with its registers moved by that."""
     if _IRREGULAR.search(d.instruction.mnemonic):
         raise d.unsupported("register indexing")
     d.moves_data = True  # The plain instruction passes taint along.

@@ -2,7 +2,7 @@
 
 Lane `l` of an M×M instruction holds row `l % M` of A and column `l % M` of B, and `l // M` picks
 its share of K, or its block if there are several. D's columns go with the lanes in the same way,
-and its rows come in runs of four. Products are summed in float64 and rounded once.
+and its rows come in runs of four. Each result is summed in float64 and rounded once.
 """
 
 from __future__ import annotations

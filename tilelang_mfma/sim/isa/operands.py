@@ -26,6 +26,7 @@ Execute = Callable[[Cohort], Any]
 
 _Closure = TypeVar("_Closure")
 _SHARED_CLOSURES = 1 << 14
+"""Bounds a cache, and changes no result."""
 
 LANES = np.arange(WAVE)
 DTYPES = {
@@ -57,7 +58,7 @@ class Op(RegisterUse):
         return self.run(c)
 
 
-class Field(NamedTuple):
+class BitField(NamedTuple):
     """Some bits of a 32-bit register, and what writing them does to the others."""
 
     shift: int
@@ -65,7 +66,7 @@ class Field(NamedTuple):
     rest: str = "PRESERVE"
 
 
-LOW_HALF, HIGH_HALF = HALVES = Field(0, 16), Field(16, 16)
+LOW_HALF, HIGH_HALF = HALVES = BitField(0, 16), BitField(16, 16)
 
 
 def unsigned(dtype: np.dtype) -> np.dtype:
@@ -219,7 +220,7 @@ class Decoder:
 
     @_shared
     def source(
-        self, operand: str, kind: str, field: Field | None = None, negate: int = 0
+        self, operand: str, kind: str, field: BitField | None = None, negate: int = 0
     ) -> Reader:
         """An operand's value, with its `-`, `|…|` and `sext(…)`. A `mask` has a flag per lane."""
         if kind == "mask":
@@ -255,7 +256,7 @@ class Decoder:
         return lambda c: c.lanes(first)
 
     @_shared
-    def dest(self, operand: str, kind: str, field: Field | None = None) -> Writer:
+    def dest(self, operand: str, kind: str, field: BitField | None = None) -> Writer:
         """Converts a result to `kind` and stores it, in active lanes if the register has lanes."""
         found = self.use(operand, write=True)
         if kind == "mask":

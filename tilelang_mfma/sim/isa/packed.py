@@ -12,9 +12,9 @@ from tilelang_mfma.sim.isa.integers import shift_left, shift_right, wide
 from tilelang_mfma.sim.isa.operands import (
     DTYPES,
     HALVES,
+    BitField,
     Decoder,
     Execute,
-    Field,
     Reader,
     sign_extend,
 )
@@ -25,7 +25,7 @@ from tilelang_mfma.sim.program import register
 Array = np.ndarray
 
 
-def _element(operand: str, kind: str, n: int) -> tuple[str, str, Field | None]:
+def _element(operand: str, kind: str, n: int) -> tuple[str, str, BitField | None]:
     """Element `n` of a packed operand, as arguments of `Decoder.source` and `Decoder.dest`."""
     if DTYPES[kind].itemsize == 2:
         return operand, kind, HALVES[n]
@@ -65,7 +65,7 @@ def _move(d: Decoder) -> Execute:
     return _both(d, "b32", low, high)
 
 
-def _mixed(kind: str, field: Field | None, d: Decoder) -> Execute:
+def _mixed(kind: str, field: BitField | None, d: Decoder) -> Execute:
     """`op_sel_hi` says which sources are f16, and `op_sel` which half holds them."""
     reads = [
         d.source(operand, "f16", HALVES[d.flag("op_sel", n)])

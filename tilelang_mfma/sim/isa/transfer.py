@@ -1,4 +1,4 @@
-"""Between registers and memory: the shapes of loads and stores, and their late delivery."""
+"""The registers of loads and stores. A load's data reaches them at its `s_waitcnt`."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def with_halves(shapes: dict[str, Shape]) -> dict[str, Shape]:
     }
 
 
-class Source:
+class StoreData:
     """Registers that a store reads, as bytes (waves, lanes, width)."""
 
     def __init__(self, d: Decoder, operand: str, shape: Shape | None = None) -> None:
@@ -61,7 +61,7 @@ class Source:
         return (bits, taint.origin(self._registers)) if bits.any() else None
 
 
-class Target:
+class LoadTarget:
     """Registers that a load fills, at the wait that retires it."""
 
     def __init__(self, d: Decoder, operand: str, shape: Shape, count: int | None = None) -> None:
@@ -84,7 +84,7 @@ class Target:
     def delivery(
         self, c: Cohort, data: Array, tainted: Tainted = None, mask: Array | None = None
     ) -> Callable[[Rows], None]:
-        """What to do when the load retires. `mask` narrows the lanes that it writes."""
+        """Returns what to call when the load retires. `mask` narrows the lanes that it writes."""
         lanes = c.mask if mask is None else mask
         registers, taint = self._rows, c.machine.taint
 

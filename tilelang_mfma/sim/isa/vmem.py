@@ -10,13 +10,13 @@ from tilelang_mfma.arch import WAVE
 from tilelang_mfma.sim.counters import ALL, Rows
 from tilelang_mfma.sim.errors import Fault, UnsupportedInstruction
 from tilelang_mfma.sim.isa import atomics, ds
-from tilelang_mfma.sim.isa.addressing import MODES, Locate, Piece, Space
+from tilelang_mfma.sim.isa.addressing import MODES, AddressSpace, Locate, Segment
 from tilelang_mfma.sim.isa.alu import Table
 from tilelang_mfma.sim.isa.operands import LANES, Decoder, Execute
-from tilelang_mfma.sim.isa.transfer import Shape, Source, Tainted, Target, with_halves
-from tilelang_mfma.sim.lds import Access
+from tilelang_mfma.sim.isa.transfer import LoadTarget, Shape, StoreData, Tainted, with_halves
+from tilelang_mfma.sim.lds import LdsAccess
 from tilelang_mfma.sim.machine import Cohort
-from tilelang_mfma.sim.memory import Kind, first_lane
+from tilelang_mfma.sim.memory import AccessKind, first_lane
 from tilelang_mfma.sim.registers import EXEC_BITS, FIRST_SCALAR, bit_set
 
 Array = np.ndarray
@@ -28,21 +28,21 @@ def _locator(d: Decoder, mode: str, operands: tuple[str, ...], width: int) -> Lo
     d.counters = ("vmcnt", "lgkmcnt") if mode == "flat" else ("vmcnt",)
     locate = MODES[mode](d, operands, width)
 
-    def locate_and_trace(c: Cohort) -> list[Piece]:
-        pieces = locate(c)
+    def locate_and_trace(c: Cohort) -> list[Segment]:
+        segments = locate(c)
         if c.machine.tracing:
-            _trace(c, [piece for piece in pieces if piece.space is not Space.LDS])
-        return pieces
+            _trace(c, [segment for segment in segments if segment.space is not AddressSpace.LDS])
+        return segments
 
     return locate_and_trace
 
 
-def _trace(c: Cohort, pieces: list[Piece]) -> None:
+def _trace(c: Cohort, segments: list[Segment]) -> None:
     for row, wave in enumerate(c.traced):
         lines: set[int] = set()
-        for space, addresses, active, _, width in pieces:
+        for space, addresses, active, _, width in segments:
             starts = addresses[row]
-            if space is Space.SCRATCH:  # Lanes are interleaved, a dword at a time.
+            if space is AddressSpace.SCRATCH:  # Lanes are interleaved, a dword at a time.
                 starts = starts // 4 * 4 * WAVE + LANES * width
             if active is not None:
                 starts = starts[active[row]]
@@ -53,74 +53,78 @@ def _trace(c: Cohort, pieces: list[Piece]) -> None:
         c.machine.traffic[wave, 2] = len(lines)
 
 
-def _scratch_offsets(c: Cohort, piece: Piece) -> tuple[Array, Array]:
+def _scratch_offsets(c: Cohort, segment: Segment) -> tuple[Array, Array]:
     """The active lanes, and their places in the batch's scratch memory."""
-    size, addresses = c.machine.scratch_bytes, piece.addresses
-    active = c.active if piece.active is None else piece.active
-    if (outside := ((addresses < 0) | (addresses + piece.width > size)) & active).any():
+    size, addresses = c.machine.scratch_bytes, segment.addresses
+    active = c.active if segment.active is None else segment.active
+    if (outside := ((addresses < 0) | (addresses + segment.width > size)) & active).any():
         row, lane = first_lane(outside)
         offset = addresses[row, lane]
-        detail = f"lane {lane} accesses {piece.width} bytes at offset {offset} of its {size}"
+        detail = f"lane {lane} accesses {segment.width} bytes at offset {offset} of its {size}"
         raise c.fault(Fault.SCRATCH_OUT_OF_BOUNDS, "scratch", row, detail)
     return active, ((c.waves[:, None] * WAVE + LANES) * size + addresses)[active]
 
 
-def _read_scratch(c: Cohort, piece: Piece) -> tuple[Array, Tainted]:
-    machine, (active, offsets) = c.machine, _scratch_offsets(c, piece)
-    data = np.zeros((c.size, WAVE, piece.width), np.uint8)
-    data[active] = machine.scratch.read(offsets, piece.width)
+def _read_scratch(c: Cohort, segment: Segment) -> tuple[Array, Tainted]:
+    machine, (active, offsets) = c.machine, _scratch_offsets(c, segment)
+    data = np.zeros((c.size, WAVE, segment.width), np.uint8)
+    data[active] = machine.scratch.read(offsets, segment.width)
     if machine.taint.spilled is None:
         return data, None
     bits = np.zeros_like(data)
-    bits[active] = machine.scratch_taint.read(offsets, piece.width)
+    bits[active] = machine.scratch_taint.read(offsets, segment.width)
     return data, (bits, machine.taint.spilled) if bits.any() else None
 
 
-def _write_scratch(c: Cohort, piece: Piece, source: Source) -> None:
-    machine, (active, offsets) = c.machine, _scratch_offsets(c, piece)
+def _write_scratch(c: Cohort, segment: Segment, source: StoreData) -> None:
+    machine, (active, offsets) = c.machine, _scratch_offsets(c, segment)
     machine.scratch.write(offsets, source.read(c)[active])
     if tainted := source.taint(c):
         machine.scratch_taint.write(offsets, tainted[0][active])
         machine.taint.spilled = tainted[1]
     elif machine.taint.spilled:
-        machine.scratch_taint.write(offsets, np.zeros(piece.width, np.uint8))
+        machine.scratch_taint.write(offsets, np.zeros(segment.width, np.uint8))
 
 
-def _read_global(c: Cohort, pieces: list[Piece]) -> Array:
+def _read_global(c: Cohort, segments: list[Segment]) -> Array:
     parts = [
-        c.machine.read_global(c, piece.addresses, piece.active, piece.width) for piece in pieces
+        c.machine.read_global(c, segment.addresses, segment.active, segment.width)
+        for segment in segments
     ]
     return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=-1)
 
 
-def _lds_access(c: Cohort, piece: Piece, kind: Kind) -> Access:
-    pattern = c.machine.lds.patterns.get(c, piece.addresses, piece.active)
-    return c.machine.begin_lds(c, pattern, 0, piece.width, kind)
+def _lds_access(c: Cohort, segment: Segment, kind: AccessKind) -> LdsAccess:
+    pattern = c.machine.lds.patterns.get(c, segment.addresses, segment.active)
+    return c.machine.begin_lds(c, pattern, 0, segment.width, kind)
 
 
 def _load(mode: str, shape: Shape, d: Decoder) -> Execute:
     if "lds" in d.modifiers:
         return _load_to_lds(mode, shape, d)
-    target, locate = Target(d, d.operands[0], shape), _locator(d, mode, d.operands[1:], shape.width)
+    target, locate = (
+        LoadTarget(d, d.operands[0], shape),
+        _locator(d, mode, d.operands[1:], shape.width),
+    )
 
     def run(c: Cohort) -> None:
-        pieces, vm = locate(c), c.machine.vm
-        if mode != "flat" and pieces[0].space is Space.GLOBAL:
-            vm.issue(c, target.registers, target.delivery(c, _read_global(c, pieces)))
+        segments, vm = locate(c), c.machine.vm
+        if mode != "flat" and segments[0].space is AddressSpace.GLOBAL:
+            vm.issue(c, target.registers, target.delivery(c, _read_global(c, segments)))
             return
-        for piece in pieces:
-            if piece.space is Space.LDS:
-                accesses = [_lds_access(c, piece, Kind.READ)]
+        for segment in segments:
+            if segment.space is AddressSpace.LDS:
+                accesses = [_lds_access(c, segment, AccessKind.READ)]
                 ds.issue(
-                    c, accesses, target, target.delivery(c, *ds.read(c, accesses), piece.active)
+                    c, accesses, target, target.delivery(c, *ds.read(c, accesses), segment.active)
                 )
             else:
-                private = piece.space is Space.SCRATCH
+                private = segment.space is AddressSpace.SCRATCH
                 data, tainted = (
-                    _read_scratch(c, piece) if private else (_read_global(c, [piece]), None)
+                    _read_scratch(c, segment) if private else (_read_global(c, [segment]), None)
                 )
-                vm.issue(c, target.registers, target.delivery(c, data, tainted, piece.active))
-        if all(piece.space is Space.LDS for piece in pieces):
+                vm.issue(c, target.registers, target.delivery(c, data, tainted, segment.active))
+        if all(segment.space is AddressSpace.LDS for segment in segments):
             vm.issue(c)
 
     return run
@@ -135,14 +139,14 @@ def _load_to_lds(mode: str, shape: Shape, d: Decoder) -> Execute:
     places = (LANES * (4 if width == 4 else 16)).astype(np.uint32)
 
     def run(c: Cohort) -> None:
-        machine, pieces = c.machine, locate(c)
+        machine, segments = c.machine, locate(c)
         if machine.launch.sanitize and shape.width >= 4:
-            _check_dword_aligned(c, pieces[0])
-        data = _read_global(c, pieces)
+            _check_dword_aligned(c, segments[0])
+        data = _read_global(c, segments)
         if shape.width < 4:
             data = data.view(f"{'ui'[shape.signed]}{shape.width}").astype(np.int32).view(np.uint8)
         pattern = machine.lds.patterns.get(c, base(c) + places, c.mask)
-        access = machine.begin_lds(c, pattern, offset, width, Kind.DIRECT)
+        access = machine.begin_lds(c, pattern, offset, width, AccessKind.DIRECT)
         access.values = data
 
         def retire(rows: Rows) -> None:
@@ -154,14 +158,16 @@ def _load_to_lds(mode: str, shape: Shape, d: Decoder) -> Execute:
     return run
 
 
-def _check_dword_aligned(c: Cohort, piece: Piece) -> None:
-    askew = (piece.addresses & 3 != 0) & (c.active if piece.active is None else piece.active)
-    if askew.any():
-        row, lane = first_lane(askew)
+def _check_dword_aligned(c: Cohort, segment: Segment) -> None:
+    misaligned = (segment.addresses & 3 != 0) & (
+        c.active if segment.active is None else segment.active
+    )
+    if misaligned.any():
+        row, lane = first_lane(misaligned)
         detail = f"lane {lane} loads into LDS from within a dword, and chips may differ on that"
         raise c.fault(
             Fault.MISALIGNED_LDS,
-            c.machine.memory.name(int(piece.addresses[row, lane])),
+            c.machine.memory.name(int(segment.addresses[row, lane])),
             row,
             detail,
         )
@@ -173,38 +179,38 @@ def _split_operands(mode: str, operands: tuple[str, ...]) -> tuple[str, tuple[st
     return operands[at], operands[:at] + operands[at + 1 :]
 
 
-def _refuse_taint(c: Cohort, source: Source, piece: Piece) -> None:
+def _refuse_taint(c: Cohort, source: StoreData, segment: Segment) -> None:
     c.machine.taint.refuse(c, EXEC_BITS, "decides which lanes store")
     if tainted := source.taint(c):
-        bad = tainted[0][..., piece.start : piece.start + piece.width].any(axis=-1)
-        if piece.active is not None:
-            bad &= piece.active
+        bad = tainted[0][..., segment.start : segment.start + segment.width].any(axis=-1)
+        if segment.active is not None:
+            bad &= segment.active
         if bad.any():
-            name = c.machine.memory.name(int(piece.addresses[bad][0]))
+            name = c.machine.memory.name(int(segment.addresses[bad][0]))
             raise c.machine.taint.error(c, tainted[1], f"reaches {name}")
 
 
 def _store(mode: str, shape: Shape, d: Decoder) -> Execute:
     data, address = _split_operands(mode, d.operands)
-    source, locate = Source(d, data, shape), _locator(d, mode, address, shape.width)
+    source, locate = StoreData(d, data, shape), _locator(d, mode, address, shape.width)
 
     def run(c: Cohort) -> None:
-        for piece in locate(c):
-            if piece.space is Space.SCRATCH:
-                _write_scratch(c, piece, source)
-            elif piece.space is Space.LDS:
-                access = _lds_access(c, piece, Kind.WRITE)
+        for segment in locate(c):
+            if segment.space is AddressSpace.SCRATCH:
+                _write_scratch(c, segment, source)
+            elif segment.space is AddressSpace.LDS:
+                access = _lds_access(c, segment, AccessKind.WRITE)
                 ds.write(c, access, source)
                 ds.issue(c, [access])
             else:
-                _refuse_taint(c, source, piece)
-                values = source.read(c)[..., piece.start : piece.start + piece.width]
+                _refuse_taint(c, source, segment)
+                values = source.read(c)[..., segment.start : segment.start + segment.width]
                 for span in c.machine.memory.writable_spans(
-                    c, piece.addresses, piece.active, piece.width
+                    c, segment.addresses, segment.active, segment.width
                 ):
                     stored = values if span.lanes is None else values[span.lanes]
                     span.bytes.write(span.offsets, stored)
-                    c.machine.global_races.record(c, span, piece.width, Kind.WRITE, stored)
+                    c.machine.global_races.record(c, span, segment.width, AccessKind.WRITE, stored)
         c.machine.vm.issue(c)
 
     return run
@@ -214,34 +220,36 @@ def _atomic(mode: str, name: str, kind: str, d: Decoder) -> Execute:
     width = max(4, atomics.TYPES[kind].itemsize)
     returns = "glc" in d.modifiers or "sc0" in d.modifiers
     data, address = _split_operands(mode, d.operands[returns and mode != "buffer" :])
-    source, locate = Source(d, data), _locator(d, mode, address, width)
-    target = Target(d, d.operands[0], Shape(width), width // 4) if returns else None
+    source, locate = StoreData(d, data), _locator(d, mode, address, width)
+    target = LoadTarget(d, d.operands[0], Shape(width), width // 4) if returns else None
 
     def run(c: Cohort) -> None:
         values, vm = source.read(c), c.machine.vm
         operands = [values[..., at : at + width] for at in range(0, values.shape[-1], width)]
-        pieces = locate(c)
-        for piece in pieces:
-            if piece.space is Space.SCRATCH or piece.width != width:
+        segments = locate(c)
+        for segment in segments:
+            if segment.space is AddressSpace.SCRATCH or segment.width != width:
                 raise UnsupportedInstruction(
                     c.instruction, "an atomic on scratch or partly in range"
                 )
-            _refuse_taint(c, source, piece)
-            lanes = piece.active if mode == "flat" else None
-            if piece.space is Space.LDS:
-                access = _lds_access(c, piece, ds.atomic_kind(name))
+            _refuse_taint(c, source, segment)
+            lanes = segment.active if mode == "flat" else None
+            if segment.space is AddressSpace.LDS:
+                access = _lds_access(c, segment, ds.atomic_kind(name))
                 old = ds.update(c, access, name, kind, operands)
                 ds.issue(
                     c, [access], target, target.delivery(c, old, None, lanes) if target else None
                 )
                 continue
-            spans = list(c.machine.memory.writable_spans(c, piece.addresses, piece.active, width))
+            spans = list(
+                c.machine.memory.writable_spans(c, segment.addresses, segment.active, width)
+            )
             for span in spans:
                 c.machine.global_races.record(c, span, width, ds.atomic_kind(name))
             old = atomics.update(spans, name, kind, operands)
             if target:
                 vm.issue(c, target.registers, target.delivery(c, old, None, lanes))
-        if not target or all(piece.space is Space.LDS for piece in pieces):
+        if not target or all(segment.space is AddressSpace.LDS for segment in segments):
             vm.issue(c)
 
     return run

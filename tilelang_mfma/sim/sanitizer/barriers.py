@@ -15,19 +15,19 @@ import numpy as np
 from tilelang_mfma.arch import WAVE
 from tilelang_mfma.sim.batch import Batch, Waves
 from tilelang_mfma.sim.errors import Fault, Finding
-from tilelang_mfma.sim.lds import Access, Lds
+from tilelang_mfma.sim.lds import Lds, LdsAccess
 from tilelang_mfma.sim.memory import first_lane
 from tilelang_mfma.sim.program import Instruction
-from tilelang_mfma.sim.sanitizer.races import RaceCheck
+from tilelang_mfma.sim.sanitizer.races import LdsRaceCheck
 
 
 class BarrierCheck:
-    def __init__(self, batch: Batch, lds: Lds, races: RaceCheck) -> None:
+    def __init__(self, batch: Batch, lds: Lds, races: LdsRaceCheck) -> None:
         self._lds, self._races = lds, races
         self._batch = batch
         self._missed: dict[Instruction, np.ndarray] = {}
         """The lanes that were masked off at each barrier."""
-        self._latest: dict[bytes, Access] = {}
+        self._latest: dict[bytes, LdsAccess] = {}
         """The newest LDS access of each cohort, since the last barrier."""
 
     def arrive(self, c: Waves) -> None:
@@ -35,7 +35,7 @@ class BarrierCheck:
             nobody = np.zeros((self._batch.size, WAVE), bool)
             self._missed.setdefault(c.instruction, nobody)[c.sel] |= ~c.mask
 
-    def note_access(self, c: Waves, access: Access) -> None:
+    def note_access(self, c: Waves, access: LdsAccess) -> None:
         self._latest[c.key] = access
         for barrier, missed in self._missed.items():
             if (late := missed[c.sel] & c.active).any():
@@ -49,9 +49,9 @@ class BarrierCheck:
             return
         per_group = self._batch.launch.waves_per_group
         for c in waiting:
-            held = np.repeat(c.members.reshape(-1, per_group).any(axis=1), per_group)
+            in_group = np.repeat(c.members.reshape(-1, per_group).any(axis=1), per_group)
             for access in latest.values():
-                absent = (ended & held)[access.pattern.waves]
+                absent = (ended & in_group)[access.pattern.waves]
                 if access.pattern.active is not None:
                     absent &= access.pattern.active.any(axis=1)
                 if absent.any():
@@ -61,7 +61,7 @@ class BarrierCheck:
                         self._finding(access, int(absent.argmax()), barrier, why)
                     )
 
-    def _finding(self, access: Access, row: int, barrier: Instruction, why: str) -> Finding:
+    def _finding(self, access: LdsAccess, row: int, barrier: Instruction, why: str) -> Finding:
         buffer, _ = self._lds.describe(access.pattern.low + access.offset)
         detail = f"{why}, yet it {access.kind.value} LDS at {access.instruction}"
         wave = access.pattern.waves[row]

@@ -1,8 +1,10 @@
 """Races in global memory, between the waves of one workgroup.
 
 A workgroup's waves share one L1, so a barrier orders every access issued before it, waited for or
-not. Accesses are logged from one barrier to the next, by the stretch of host memory that they fall
-in. Nothing is kept for each byte of a tensor, and a log without a write is dropped unread.
+not. Clang's `__syncthreads` relies on that.
+
+Accesses are logged from one barrier to the next, with one log for each tensor or set of
+overlapping tensors. Nothing is kept for each byte, and a log without a write is dropped unread.
 """
 
 from __future__ import annotations
@@ -15,22 +17,23 @@ import numpy as np
 from tilelang_mfma.arch import WAVE
 from tilelang_mfma.sim.batch import Batch, Waves
 from tilelang_mfma.sim.errors import Fault, Finding
-from tilelang_mfma.sim.memory import GlobalMemory, Kind, Span
+from tilelang_mfma.sim.memory import AccessKind, GlobalMemory, Span
 from tilelang_mfma.sim.program import Instruction
 from tilelang_mfma.sim.sanitizer.overlaps import Cells, find_race
 
 _LOGGED_LANES = 1 << 20
-"""Beyond this the longest log is examined early, to bound memory."""
+"""Beyond this the longest log is examined early. At 8 bytes of offset and up to 16 of data for
+each lane, that bounds the logs to 24 MiB."""
 _COHERENT = frozenset({"glc", "sc0", "sc1"})
-"""The modifiers of atomic and volatile loads and stores."""
+"""The modifiers of atomic and volatile loads and stores. gfx90a's atomic stores have none."""
 _WIDEST_ACCESS, _WIDEST_VALUE = 16, 8
 
 
 @dataclass(slots=True, eq=False)
-class _Access:
+class _GlobalAccess:
     span: Span
     width: int
-    kind: Kind
+    kind: AccessKind
     instruction: Instruction
     waves: np.ndarray
     values: np.ndarray | None
@@ -55,18 +58,21 @@ class _Access:
 
 @dataclass
 class _Log:
-    accesses: list[_Access] = field(default_factory=list)
-    kinds: set[Kind] = field(default_factory=set)
+    accesses: list[_GlobalAccess] = field(default_factory=list)
+    kinds: set[AccessKind] = field(default_factory=set)
     lanes: int = 0
 
-    def add(self, access: _Access) -> None:
+    def add(self, access: _GlobalAccess) -> None:
         self.accesses.append(access)
         self.kinds.add(access.kind)
         self.lanes += len(access.waves) * WAVE
 
     @property
     def harmless(self) -> bool:
-        return self.kinds <= {Kind.READ} or self.kinds <= {Kind.ATOMIC, Kind.COMPARE}
+        return self.kinds <= {AccessKind.READ} or self.kinds <= {
+            AccessKind.ATOMIC,
+            AccessKind.COMPARE,
+        }
 
     def unit(self) -> int:
         """The largest cell that none of the accesses splits."""
@@ -81,25 +87,25 @@ class GlobalRaceCheck:
         self._batch = batch
         self._per_group = batch.launch.waves_per_group
         self._enabled = batch.launch.sanitize and self._per_group > 1
-        self._stretches = memory.stretches()
+        self._alias_sets = memory.alias_sets()
         self._logs: defaultdict[int, _Log] = defaultdict(_Log)
 
     def record(
-        self, c: Waves, span: Span, width: int, kind: Kind, values: np.ndarray | None = None
+        self, c: Waves, span: Span, width: int, kind: AccessKind, values: np.ndarray | None = None
     ) -> None:
-        """`values` has the bytes that a store's active lanes write."""
+        """Logs an access. `values` has the bytes that a store's active lanes write."""
         if not self._enabled:
             return
         if not _COHERENT.isdisjoint(c.instruction.modifiers):
-            if kind is Kind.READ:
-                return  # Its atomic store may look like any other, as on gfx90a.
-            if kind is Kind.WRITE:
-                kind = Kind.ATOMIC
+            if kind is AccessKind.READ:
+                return  # The store that it pairs with may look plain, as on gfx90a.
+            if kind is AccessKind.WRITE:
+                kind = AccessKind.ATOMIC
         kept = None if values is None else values.copy()
-        access = _Access(span, width, kind, c.instruction, c.waves, kept)
-        self._logs[self._stretches[span.bytes]].add(access)
+        access = _GlobalAccess(span, width, kind, c.instruction, c.waves, kept)
+        self._logs[self._alias_sets[span.bytes]].add(access)
         if sum(log.lanes for log in self._logs.values()) > _LOGGED_LANES:
-            longest = max(self._logs, key=lambda stretch: self._logs[stretch].lanes)
+            longest = max(self._logs, key=lambda aliases: self._logs[aliases].lanes)
             if finding := self._examine(self._logs.pop(longest)):
                 raise self._batch.error(finding)
 
@@ -111,12 +117,12 @@ class GlobalRaceCheck:
             raise self._batch.error(finding)
         if released is None:
             return
-        for stretch, log in logs.items():
+        for aliases, log in logs.items():
             for access in log.accesses:
-                held = ~released[access.waves]
-                access.live = held if access.live is None else held & access.live
+                waiting = ~released[access.waves]
+                access.live = waiting if access.live is None else waiting & access.live
                 if access.live.any():
-                    self._logs[stretch].add(access)
+                    self._logs[aliases].add(access)
 
     def examine(self) -> Finding | None:
         """The first race among the accesses logged so far."""
@@ -147,7 +153,7 @@ class GlobalRaceCheck:
         return self._batch.finding(Fault.RACE, name, cells.wave[at], access.instruction, detail)
 
     def _shares_a_cell(self, log: _Log, unit: int) -> bool:
-        """Whether two waves of a workgroup touch one cell: one sort clears most logs."""
+        """Tells whether two waves of a workgroup touch one cell. Most logs need no more."""
         size = self._batch.size
         parts = (access.cells(0, unit) for access in log.accesses)
         keys = np.concatenate([part.cell * size + part.wave for part in parts])
@@ -156,7 +162,7 @@ class GlobalRaceCheck:
         keys //= self._per_group
         return bool((another_wave & (keys[1:] == keys[:-1])).any())
 
-    def _contested(self, cells: Cells, kinds: list[Kind]) -> tuple[Cells, np.ndarray]:
+    def _contested(self, cells: Cells, kinds: list[AccessKind]) -> tuple[Cells, np.ndarray]:
         """The entries for cells that one wave writes and another of its workgroup touches.
 
         With them comes a small number for each cell, which differs from workgroup to workgroup.
@@ -164,7 +170,7 @@ class GlobalRaceCheck:
         groups = len(self._batch.workgroups)
         keys = cells.cell * groups + cells.wave // self._per_group
         distinct, numbers = np.unique(keys, return_inverse=True)
-        writes = np.array([kind is not Kind.READ for kind in kinds])[cells.order]
+        writes = np.array([kind is not AccessKind.READ for kind in kinds])[cells.order]
         writer = np.full(distinct.size, -1)
         writer[numbers[writes]] = cells.wave[writes]
         contested = np.zeros(distinct.size, bool)

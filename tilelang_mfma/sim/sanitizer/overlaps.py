@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilelang_mfma.sim.memory import Kind
+from tilelang_mfma.sim.memory import AccessKind
 
 
 class Cells(NamedTuple):
@@ -35,7 +35,7 @@ class Cells(NamedTuple):
         return Cells(*(column[keep] for column in self))
 
 
-def find_race(kinds: Sequence[Kind], cells: Cells) -> tuple[int, int] | None:
+def find_race(kinds: Sequence[AccessKind], cells: Cells) -> tuple[int, int] | None:
     """Two entries that race, among cells that one wave writes and another touches.
 
     `kinds` has the kind of each access in the log, and `cells` is in the log's order.
@@ -43,7 +43,7 @@ def find_race(kinds: Sequence[Kind], cells: Cells) -> tuple[int, int] | None:
     size = int(cells.cell.max()) + 1
     reading, atomic, compares = (
         np.array([each is kind for each in kinds])[cells.order]
-        for kind in (Kind.READ, Kind.ATOMIC, Kind.COMPARE)
+        for kind in (AccessKind.READ, AccessKind.ATOMIC, AccessKind.COMPARE)
     )
     writing = ~reading
     cell_keys = cells.cell * (int(cells.wave.max()) + 1) + cells.wave

@@ -2,7 +2,7 @@
 
 An access lasts from its issue to the wait that retires it. Barriers cut time into epochs, and two
 accesses by different waves are unordered if they share an epoch. Each epoch's accesses are logged
-and examined at its end.
+and examined at its end, so races are found whatever order the waves happened to run in.
 """
 
 from __future__ import annotations
@@ -12,16 +12,17 @@ import numpy as np
 from tilelang_mfma.arch import BANK_BYTES
 from tilelang_mfma.sim.batch import Batch
 from tilelang_mfma.sim.errors import Fault, Finding
-from tilelang_mfma.sim.lds import Access, Lds
-from tilelang_mfma.sim.memory import Kind
+from tilelang_mfma.sim.lds import Lds, LdsAccess
+from tilelang_mfma.sim.memory import AccessKind
 from tilelang_mfma.sim.sanitizer.overlaps import Cells, find_race
 
 _LOGGED_LANES = 1 << 21
-"""An epoch that logs more than this is examined in parts, to bound memory."""
+"""An epoch that logs more than this is examined in parts. At up to 16 bytes of stored data for
+each lane, that bounds the log to 32 MiB."""
 _WIDEST_ACCESS = 16
 
 
-def _places(access: Access, unit: int, rows: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+def _places(access: LdsAccess, unit: int, rows: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
     """Each cell of `unit` bytes that the waves in `rows` touch (None: all), and the wave."""
     pattern, count = access.pattern, access.width // unit
     first, wave = (pattern.flat.ravel() + access.offset) // unit, pattern.lane_waves
@@ -33,7 +34,7 @@ def _places(access: Access, unit: int, rows: np.ndarray | None) -> tuple[np.ndar
     return (first[:, None] + np.arange(count)).ravel(), wave.repeat(count)
 
 
-def _cells(access: Access, order: int, unit: int) -> Cells:
+def _cells(access: LdsAccess, order: int, unit: int) -> Cells:
     pattern, (cell, wave) = access.pattern, _places(access, unit, access.live)
     value = np.zeros(cell.size, f"u{unit}")
     if access.values is not None:
@@ -44,7 +45,7 @@ def _cells(access: Access, order: int, unit: int) -> Cells:
     return Cells(cell, wave, np.full(cell.size, order, np.int32), value)
 
 
-def _unit(accesses: list[Access]) -> int:
+def _unit(accesses: list[LdsAccess]) -> int:
     """The largest cell that none of these accesses splits."""
     bits = _WIDEST_ACCESS
     for access in accesses:
@@ -52,21 +53,21 @@ def _unit(accesses: list[Access]) -> int:
     return bits & -bits
 
 
-class RaceCheck:
+class LdsRaceCheck:
     def __init__(self, batch: Batch, lds: Lds) -> None:
         self._lds = lds
         self._batch = batch
         self._race_free = lds.patterns.race_free
-        self._log: list[Access] = []
+        self._log: list[LdsAccess] = []
         self._lanes = 0
-        self._direct: list[Access] = []
+        self._direct: list[LdsAccess] = []
 
-    def record(self, access: Access) -> None:
+    def record(self, access: LdsAccess) -> None:
         if self._direct:
             self._direct = [load for load in self._direct if load.open is not False]
-            if access.kind is not Kind.DIRECT:
+            if access.kind is not AccessKind.DIRECT:
                 self._check_own_loads(access)
-        if access.kind is Kind.DIRECT:
+        if access.kind is AccessKind.DIRECT:
             self._direct.append(access)
         if self._batch.launch.waves_per_group > 1:
             if self._lanes > _LOGGED_LANES:
@@ -74,8 +75,8 @@ class RaceCheck:
             self._log.append(access)
             self._lanes += access.pattern.addresses.size
 
-    def _check_own_loads(self, access: Access) -> None:
-        """A direct load is not ordered with its own wave's other LDS accesses either."""
+    def _check_own_loads(self, access: LdsAccess) -> None:
+        """Checks an access against its own wave's direct-to-LDS loads that are in flight."""
         for load in self._direct:
             rows = None if isinstance(load.open, bool) else load.open
             if rows is not None and not rows.any():
@@ -144,7 +145,7 @@ class RaceCheck:
         )
         return self._finding(log[cells.order[at]], cells.wave[at], cells.cell[at] * unit, why)
 
-    def _contested(self, log: list[Access], unit: int) -> np.ndarray:
+    def _contested(self, log: list[LdsAccess], unit: int) -> np.ndarray:
         """Flags each cell of the batch's LDS that one wave writes and another touches."""
         size = self._lds.stride * len(self._batch.workgroups) // unit
         places = [_places(access, unit, access.live) for access in log]
@@ -158,7 +159,7 @@ class RaceCheck:
             contested[cell[(writer >= 0) & (writer != wave)]] = True
         return contested
 
-    def _finding(self, access: Access, wave: int, flat: int, why: str) -> Finding:
+    def _finding(self, access: LdsAccess, wave: int, flat: int, why: str) -> Finding:
         buffer, place = self._lds.describe(int(flat) % self._lds.stride)
         detail = f"it {access.kind.value} {place}, and {why}"
         return self._batch.finding(Fault.RACE, buffer, wave, access.instruction, detail)

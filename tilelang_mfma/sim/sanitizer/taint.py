@@ -18,7 +18,7 @@ from tilelang_mfma.arch import WAVE
 from tilelang_mfma.sim.batch import Batch, Waves
 from tilelang_mfma.sim.counters import ALL, Rows
 from tilelang_mfma.sim.errors import Fault, Finding, SanitizerError
-from tilelang_mfma.sim.lds import GARBAGE, Access, Lds, Pattern
+from tilelang_mfma.sim.lds import GARBAGE, AddressPattern, Lds, LdsAccess
 from tilelang_mfma.sim.memory import Bytes
 from tilelang_mfma.sim.registers import EXEC_BITS, FIRST_SCALAR, RegisterUse, members
 
@@ -34,10 +34,10 @@ class LdsTaint:
     def __init__(self, batch: Batch, lds: Lds) -> None:
         self._batch, self._lds, self._enabled = batch, lds, batch.launch.sanitize
         self._bits = Bytes(np.full(lds.data.data.size * self._enabled, _GARBAGE_TAINT, np.uint8))
-        self._clean: set[tuple[Pattern, int, int]] = set()
+        self._clean: set[tuple[AddressPattern, int, int]] = set()
         """Accesses that are known to cover no tainted byte."""
 
-    def read(self, access: Access) -> tuple[np.ndarray, Finding] | None:
+    def read(self, access: LdsAccess) -> tuple[np.ndarray, Finding] | None:
         """Returns the taint of the bytes that an access reads, if any, and a finding for it."""
         if not self._enabled or access.place in self._clean:
             return None
@@ -54,7 +54,7 @@ class LdsTaint:
         kind = Fault.UNINITIALIZED_LDS
         return taint, self._batch.finding(kind, buffer, wave, access.instruction, detail)
 
-    def write(self, access: Access, taint: np.ndarray | None, rows: Rows) -> None:
+    def write(self, access: LdsAccess, taint: np.ndarray | None, rows: Rows) -> None:
         """Records the taint of the bytes that the waves in `rows` store. None means clean."""
         if taint is not None:
             access.scatter(self._bits, taint, rows)
@@ -65,7 +65,7 @@ class LdsTaint:
             if rows is ALL:
                 self._note_clean(access)
 
-    def _note_clean(self, access: Access) -> None:
+    def _note_clean(self, access: LdsAccess) -> None:
         if len(self._clean) >= _CLEAN_PLACES:
             self._clean.clear()
         self._clean.add(access.place)

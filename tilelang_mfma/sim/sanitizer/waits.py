@@ -6,12 +6,12 @@ from collections.abc import Iterable
 
 from tilelang_mfma.sim import registers
 from tilelang_mfma.sim.batch import Waves
-from tilelang_mfma.sim.counters import Counter
+from tilelang_mfma.sim.counters import WaitCounter
 from tilelang_mfma.sim.errors import Fault
 from tilelang_mfma.sim.registers import RegisterUse
 
 
-def check_waits(op: RegisterUse, c: Waves, counters: Iterable[Counter]) -> None:
+def check_waits(op: RegisterUse, c: Waves, counters: Iterable[WaitCounter]) -> None:
     """Raises if an instruction uses a register that a load has yet to fill."""
     batch = c.batch
     for counter in counters:

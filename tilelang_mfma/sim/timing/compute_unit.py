@@ -1,4 +1,4 @@
-"""Replays the steps of some workgroups against the clock of one compute unit."""
+"""Replays the traces of some workgroups against the clock of one compute unit."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from heapq import heappop, heappush
 
 from tilelang_mfma.arch import SIMDS_PER_CU
-from tilelang_mfma.sim.results import Step
-from tilelang_mfma.sim.timing.operations import VECTOR_MEMORY, Kind, Operation
+from tilelang_mfma.sim.results import TraceEntry
+from tilelang_mfma.sim.timing.operations import VECTOR_MEMORY, Category, Operation
 from tilelang_mfma.sim.timing.parameters import ISSUE, Parameters
-from tilelang_mfma.sim.timing.queues import Lds, Memory
+from tilelang_mfma.sim.timing.queues import LdsQueue, MemoryQueue
 
 Cause = tuple[int, str]
 """An instruction's index, and why it took time."""
@@ -21,20 +21,20 @@ _History = tuple[int, Cause, "_History"] | None
 
 MFMA_ISSUE = "MFMA issue"
 _REASONS = {
-    Kind.MFMA: MFMA_ISSUE,
-    Kind.VALU: "VALU",
-    Kind.SCALAR: "scalar",
-    Kind.LDS_READ: "LDS read issue",
-    Kind.LDS_WRITE: "LDS write issue",
-    Kind.LOAD: "global load issue",
-    Kind.STORE: "global store issue",
-    Kind.SCRATCH: "scratch issue",
-    Kind.SCALAR_LOAD: "scalar",
-    Kind.WAIT: "scalar",
-    Kind.BARRIER: "barrier",
-    Kind.PRIORITY: "scalar",
-    Kind.BRANCH: "branch",
-    Kind.NOP: "s_nop",
+    Category.MFMA: MFMA_ISSUE,
+    Category.VALU: "VALU",
+    Category.SCALAR: "scalar",
+    Category.LDS_READ: "LDS read issue",
+    Category.LDS_WRITE: "LDS write issue",
+    Category.LOAD: "global load issue",
+    Category.STORE: "global store issue",
+    Category.SCRATCH: "scratch issue",
+    Category.SCALAR_LOAD: "scalar",
+    Category.WAIT: "scalar",
+    Category.BARRIER: "barrier",
+    Category.PRIORITY: "scalar",
+    Category.BRANCH: "branch",
+    Category.NOP: "s_nop",
 }
 
 
@@ -51,9 +51,9 @@ class _Simd:
 @dataclass(slots=True)
 class _Wave:
     age: int
-    steps: Sequence[Step]
+    entries: Sequence[TraceEntry]
     simd: _Simd
-    group: _Group
+    group: _Workgroup
     position: int = 0
     priority: int = 0
     history: _History = None
@@ -64,19 +64,19 @@ class _Wave:
 
 
 @dataclass(slots=True)
-class _Group:
+class _Workgroup:
     running: int
     at_barrier: list[_Wave] = field(default_factory=list)
 
 
 class ComputeUnit:
-    """Of the waves that could issue, the one of highest priority does, and then the oldest."""
+    """Issues the waves' instructions: the highest priority first, and then the oldest wave."""
 
     def __init__(
         self,
         chip: Parameters,
         operations: Sequence[Operation],
-        waves: Sequence[Sequence[Step]],
+        waves: Sequence[Sequence[TraceEntry]],
         workgroups: int,
     ) -> None:
         self.now = 0
@@ -88,15 +88,15 @@ class ComputeUnit:
         """The matrix cores' idle clocks, by what their next MFMA was waiting for."""
         self._chip = chip
         self._operations = operations
-        self._lds = Lds(chip)
-        self._memory = Memory(chip)
+        self._lds = LdsQueue(chip)
+        self._memory = MemoryQueue(chip)
         self._waves: list[_Wave] = []
         simds = [_Simd(index) for index in range(SIMDS_PER_CU)]
         for _ in range(workgroups):
-            group = _Group(len(waves))
-            for steps in waves:
+            group = _Workgroup(len(waves))
+            for entries in waves:
                 age = len(self._waves)
-                self._waves.append(_Wave(age, steps, simds[age % SIMDS_PER_CU], group))
+                self._waves.append(_Wave(age, entries, simds[age % SIMDS_PER_CU], group))
         self._ready = [(0, 0, wave.age) for wave in self._waves]
 
     def run(self, until: Sequence[int] | None = None) -> None:
@@ -107,7 +107,7 @@ class ComputeUnit:
             if until and wave.position >= until[age % len(until)]:
                 return
             heappop(self._ready)
-            if wave.position < len(wave.steps):
+            if wave.position < len(wave.entries):
                 self._attempt(wave)
             else:
                 wave.group.running -= 1
@@ -125,16 +125,16 @@ class ComputeUnit:
         heappush(self._ready, (time, -wave.priority, wave.age))
 
     def _attempt(self, wave: _Wave) -> None:
-        step, simd, now = wave.steps[wave.position], wave.simd, self.now
-        operation = self._operations[step.instruction]
+        entry, simd, now = wave.entries[wave.position], wave.simd, self.now
+        operation = self._operations[entry.instruction]
         kind = operation.kind
-        cause = (step.instruction, _REASONS[kind])
+        cause = (entry.instruction, _REASONS[kind])
         if operation.valu:
             free = max(simd.valu_free, simd.matrix_free if operation.matrix else 0)
         else:
-            free = simd.scalar_free if kind is Kind.SCALAR else 0
+            free = simd.scalar_free if kind is Category.SCALAR else 0
         if free > now:
-            self._wake(wave, free, (step.instruction, "VALU") if kind is Kind.MFMA else cause)
+            self._wake(wave, free, (entry.instruction, "VALU") if kind is Category.MFMA else cause)
             return
 
         wave.position += 1
@@ -144,36 +144,36 @@ class ComputeUnit:
             simd.valu_free = now + operation.valu
             if operation.matrix:
                 simd.matrix_free = now + operation.matrix
-            if kind is Kind.MFMA:
+            if kind is Category.MFMA:
                 if simd.mfma_end < now:
                     for culprit, clocks in _since(simd.mfma_end, wave.history):
                         self.idle[culprit] += clocks
                 simd.mfma_end = simd.matrix_free
                 self.mfma_cycles += operation.matrix
-        elif kind is Kind.SCALAR:
+        elif kind is Category.SCALAR:
             simd.scalar_free = resume
-        elif kind is Kind.LDS_READ or kind is Kind.LDS_WRITE:
-            resume, done = self._lds.request(now, simd.index, operation, step)
+        elif kind is Category.LDS_READ or kind is Category.LDS_WRITE:
+            resume, done = self._lds.request(now, simd.index, operation, entry)
             _expect(wave.lds_returns, done)
         elif kind in VECTOR_MEMORY:
-            resume, done = self._memory.request(now, operation, step)
+            resume, done = self._memory.request(now, operation, entry)
             _expect(wave.vector_returns, done)
-        elif kind is Kind.SCALAR_LOAD:
+        elif kind is Category.SCALAR_LOAD:
             _expect(wave.lds_returns, now + self._chip.scalar_latency)
-        elif kind is Kind.WAIT:
+        elif kind is Category.WAIT:
             resume, reason = max(
                 (resume, cause[1]),
                 (_drained(wave.vector_returns, operation.vmcnt), "global memory wait"),
                 (_drained(wave.lds_returns, operation.lgkmcnt), "LDS wait"),
             )
-            cause = (step.instruction, reason)
-        elif kind is Kind.PRIORITY:
+            cause = (entry.instruction, reason)
+        elif kind is Category.PRIORITY:
             wave.priority = operation.priority
-        elif kind is Kind.BRANCH:
-            following = wave.steps[wave.position : wave.position + 1]
-            if following and following[0].instruction != step.instruction + 1:
+        elif kind is Category.BRANCH:
+            following = wave.entries[wave.position : wave.position + 1]
+            if following and following[0].instruction != entry.instruction + 1:
                 resume = now + self._chip.taken_branch
-        elif kind is Kind.BARRIER:
+        elif kind is Category.BARRIER:
             wave.group.at_barrier.append(wave)
             self._release(wave)
             return
@@ -186,13 +186,13 @@ class ComputeUnit:
             return
         for wave in group.at_barrier:
             wave.history = history
-            barrier = wave.steps[wave.position - 1].instruction
+            barrier = wave.entries[wave.position - 1].instruction
             self._wake(wave, self.now + self._chip.barrier_latency, (barrier, "barrier"))
         group.at_barrier.clear()
 
 
 def _expect(returns: list[int], time: int) -> None:
-    """A counter retires in order, so nothing returns before what was issued ahead of it."""
+    """Queues a request's return, which is never before those issued ahead of it."""
     returns.append(max(time, returns[-1]) if returns else time)
 
 

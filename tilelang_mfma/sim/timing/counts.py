@@ -8,33 +8,34 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 
+from tilelang_mfma.sim.counters import MAX_VMCNT
 from tilelang_mfma.sim.results import Run
 from tilelang_mfma.sim.timing.loops import read_trace
-from tilelang_mfma.sim.timing.operations import VECTOR_MEMORY, Kind, Operation
+from tilelang_mfma.sim.timing.operations import VECTOR_MEMORY, Category, Operation
 from tilelang_mfma.sim.timing.parameters import PARAMETERS
 
 UNIT_MACS = 2**18
 """One wave's share of a 128×128×64 tile on four waves."""
 
 _NARROW_READ = re.compile(r"ds_read_[ui](8|16)")
-_MOST_OUTSTANDING = 64
+_MOST_OUTSTANDING = MAX_VMCNT + 1
 _TALLY_OF = {
-    Kind.VALU: "valu",
-    Kind.LDS_READ: "lds",
-    Kind.LDS_WRITE: "lds",
-    Kind.LOAD: "global_loads",
-    Kind.SCRATCH: "scratch",
-    Kind.BARRIER: "barriers",
-    Kind.SCALAR: "salu",
+    Category.VALU: "valu",
+    Category.LDS_READ: "lds",
+    Category.LDS_WRITE: "lds",
+    Category.LOAD: "global_loads",
+    Category.SCRATCH: "scratch",
+    Category.BARRIER: "barriers",
+    Category.SCALAR: "salu",
 }
 
 
 @dataclass(frozen=True)
 class Counts:
-    """The main loop's instructions, for each wave and trip, as a mean over the waves."""
+    """The main loop's instructions, for each wave and iteration, as a mean over the waves."""
 
     trips: int
-    """1 for a kernel without a main loop, which is counted whole."""
+    """The trip count. It is 1 for a kernel without a main loop, which is counted whole."""
     lines: tuple[int, int]
     """The loop's first and last line in the assembly."""
     kernel_macs: int
@@ -55,13 +56,13 @@ class Counts:
     conflict_cycles: float
 
     def scaled(self, factor: float) -> Counts:
-        """The counts of `factor` trips. Times in flight are not amounts, and stay."""
+        """The counts of `factor` iterations. Times in flight do not scale."""
         return replace(self, **{name: getattr(self, name) * factor for name in _AMOUNTS})
 
     def normalized(self) -> Counts:
         """The counts for each 2¹⁸ multiply-adds, so that tiles and unrolled loops compare."""
         if not self.macs:
-            raise ValueError("this loop has no MFMA to normalize by: use its counts per trip")
+            raise ValueError("this loop has no MFMA to normalize by: use its counts per iteration")
         return self.scaled(UNIT_MACS / self.macs)
 
 
@@ -69,20 +70,20 @@ _AMOUNTS = {"macs", "mfma_cycles", "narrow_lds_reads", "conflict_cycles", *_TALL
 
 
 def count(run: Run, *, whole: bool = False) -> Counts:
-    """Counts the main loop of a traced run or, with `whole`, all of the kernel as one trip."""
+    """Counts the main loop of a traced run or, with `whole`, all of the kernel as one iteration."""
     group = read_trace(run, PARAMETERS[run.kernel.arch.name], whole)
     instructions, operations = run.kernel.instructions, group.operations
     totals = dict.fromkeys(_AMOUNTS, 0.0)
-    flights: list[int] = []
+    in_flight: list[int] = []
     lines: set[int] = set()
-    for path in group.paths:
-        order = [step.instruction for step in path.sample]
-        flights += _flights([operations[index] for index in order], group.looped)
+    for wave in group.waves:
+        order = [entry.instruction for entry in wave.sample]
+        in_flight += _cycles_in_flight([operations[index] for index in order], group.looped)
         for index, times in Counter(order).items():
-            operation, share = operations[index], times / path.sampled_trips / len(group.paths)
+            operation, share = operations[index], times / wave.sampled_iterations / len(group.waves)
             lines.add(instructions[index].line)
             totals["conflict_cycles"] += share * run.conflicts.get(index, 0) / run.executed[index]
-            if operation.kind is Kind.MFMA:
+            if operation.kind is Category.MFMA:
                 totals["macs"] += share * operation.macs
                 totals["mfma_cycles"] += share * operation.matrix
             elif tally := _TALLY_OF.get(operation.kind):
@@ -90,28 +91,28 @@ def count(run: Run, *, whole: bool = False) -> Counts:
             if _NARROW_READ.match(instructions[index].mnemonic):
                 totals["narrow_lds_reads"] += share
     return Counts(
-        trips=group.trips,
+        trips=group.trip_count,
         lines=(min(lines), max(lines)),
-        kernel_macs=sum(operations[s.instruction].macs for p in group.paths for s in p.steps),
-        least_in_flight=min(flights, default=None),
-        mean_in_flight=fmean(flights) if flights else None,
+        kernel_macs=sum(operations[e.instruction].macs for w in group.waves for e in w.entries),
+        least_in_flight=min(in_flight, default=None),
+        mean_in_flight=fmean(in_flight) if in_flight else None,
         **{name: round(total, 6) for name, total in totals.items()},
     )
 
 
-def _flights(trips: Sequence[Operation], repeated: bool) -> Iterator[int]:
-    """For each global load of `trips`, the wave's MFMA cycles until a wait retires it."""
-    unretired = sum(operation.kind is Kind.LOAD for operation in trips)
+def _cycles_in_flight(iterations: Sequence[Operation], repeated: bool) -> Iterator[int]:
+    """For each global load of `iterations`, the wave's MFMA cycles until a wait retires it."""
+    unretired = sum(operation.kind is Category.LOAD for operation in iterations)
     pending: deque[int | None] = deque()
     clock = 0
-    for lap in range(_MOST_OUTSTANDING if repeated else 1):
+    for repeat in range(_MOST_OUTSTANDING if repeated else 1):
         if not unretired:
             return
-        for operation in trips:
-            if operation.kind is Kind.MFMA:
+        for operation in iterations:
+            if operation.kind is Category.MFMA:
                 clock += operation.matrix
             elif operation.kind in VECTOR_MEMORY:
-                pending.append(clock if operation.kind is Kind.LOAD and lap == 0 else None)
+                pending.append(clock if operation.kind is Category.LOAD and repeat == 0 else None)
             elif operation.vmcnt is not None:
                 while len(pending) > operation.vmcnt:
                     if (issued := pending.popleft()) is not None:

@@ -10,18 +10,22 @@ from tilelang_mfma.arch import SIMDS_PER_CU, WAVE
 from tilelang_mfma.sim.program import Instruction
 from tilelang_mfma.sim.results import Run
 from tilelang_mfma.sim.timing.compute_unit import Cause, ComputeUnit
-from tilelang_mfma.sim.timing.loops import Workgroup, read_trace
+from tilelang_mfma.sim.timing.loops import WorkgroupTrace, read_trace
 from tilelang_mfma.sim.timing.parameters import PARAMETERS, Parameters
 
-_WARMUP_TRIPS = 8
-_TIMED_TRIPS = 16
-_KEPT_TRIPS = 6
-"""Trips that are replayed between prologue and epilogue. The rest cost the loop's steady rate."""
+_WARMUP_ITERATIONS = 8
+_TIMED_ITERATIONS = 16
+_KEPT_ITERATIONS = 6
+"""Those replayed between prologue and epilogue. The rest cost the steady state's rate.
+
+Doubling any of the three changes the estimate of the 1024³ GEMM of `examples/gemm.py` by under
+0.1%, on each chip.
+"""
 
 
 @dataclass(frozen=True)
 class Stall:
-    """Estimated clocks of each trip in which a matrix core idles because of one instruction."""
+    """The estimated clocks per iteration for which one instruction idles a matrix core."""
 
     instruction: Instruction
     reason: str
@@ -36,9 +40,9 @@ class Estimate:
     """
 
     loop_cycles: float
-    """For one trip of one workgroup. A kernel without a main loop is one trip."""
+    """For one iteration of one workgroup. A kernel without a main loop is one iteration."""
     loop_macs: float
-    """The multiply-adds of that trip, over all its waves."""
+    """The multiply-adds of that iteration, over all its waves."""
     mfma_busy: float
     """The share of the loop, from 0 to 1, in which a matrix core is busy."""
     workgroup_cycles: float
@@ -62,31 +66,31 @@ class Estimate:
         idle = ", ".join(f"{why} {n:.0f}" for why, n in self.idle_cycles.items() if n >= 0.5)
         return "\n".join(
             [
-                f"Estimate, not a measurement: {self.loop_cycles:.0f} cycles a trip, "
+                f"Estimate, not a measurement: {self.loop_cycles:.0f} cycles an iteration, "
                 f"matrix cores {self.mfma_busy:.1%} busy, "
                 f"{self.workgroup_cycles:.0f} cycles a workgroup, "
                 f"{self.workgroups_per_cu} to a compute unit",
-                f"Idle cycles a trip: {idle or 'none'}",
+                f"Idle cycles an iteration: {idle or 'none'}",
                 *(f"{s.cycles:8.1f}  {s.reason}: {s.instruction}" for s in self.stalls[:8]),
             ]
         )
 
 
 def estimate(run: Run, *, whole: bool = False) -> Estimate:
-    """Estimates a traced run's speed. With `whole`, all of the kernel counts as one trip."""
+    """Estimates a traced run's speed. With `whole`, all of the kernel counts as one iteration."""
     chip = PARAMETERS[run.kernel.arch.name]
     group = read_trace(run, chip, whole)
-    waves, resident = len(group.paths), residents(run)
-    shortened = group.shortened(_KEPT_TRIPS)
+    waves, resident = len(group.waves), residents(run)
+    shortened = group.shortened(_KEPT_ITERATIONS)
     unit = ComputeUnit(chip, group.operations, shortened, resident)
     unit.run()
     loop_cycles = workgroup_cycles = unit.end / resident
     idle = unit.idle
-    macs, mfma_cycles, steps = _trip(group)
+    macs, mfma_cycles, length = _iteration(group)
     if group.looped:
         loop_cycles, idle = _steady_state(chip, group, resident)
-        dropped = sum(len(path.steps) for path in group.paths) - sum(map(len, shortened))
-        workgroup_cycles += dropped / steps * loop_cycles
+        dropped = sum(len(wave.entries) for wave in group.waves) - sum(map(len, shortened))
+        workgroup_cycles += dropped / length * loop_cycles
 
     ideal = mfma_cycles / SIMDS_PER_CU
     lost = max(0.0, loop_cycles - ideal)
@@ -123,26 +127,26 @@ def _assigned(run: Run) -> int:
     return -(-prod(run.grid) // run.kernel.arch.compute_units)
 
 
-def _trip(group: Workgroup) -> tuple[float, float, float]:
-    """The multiply-adds, MFMA cycles and instructions of one trip, over all waves."""
+def _iteration(group: WorkgroupTrace) -> tuple[float, float, float]:
+    """The multiply-adds, MFMA cycles and instructions of one iteration, over all waves."""
     macs = cycles = instructions = 0.0
-    for path in group.paths:
-        operations = [group.operations[step.instruction] for step in path.sample]
-        macs += sum(op.macs for op in operations) / path.sampled_trips
-        cycles += sum(op.matrix for op in operations if op.macs) / path.sampled_trips
-        instructions += len(operations) / path.sampled_trips
+    for wave in group.waves:
+        operations = [group.operations[entry.instruction] for entry in wave.sample]
+        macs += sum(op.macs for op in operations) / wave.sampled_iterations
+        cycles += sum(op.matrix for op in operations if op.macs) / wave.sampled_iterations
+        instructions += len(operations) / wave.sampled_iterations
     return macs, cycles, instructions
 
 
 def _steady_state(
-    chip: Parameters, group: Workgroup, resident: int
+    chip: Parameters, group: WorkgroupTrace, resident: int
 ) -> tuple[float, Counter[Cause]]:
-    """Repeats the sampled trips after the prologue, and times them once they have settled."""
+    """Repeats the sampled iterations after the prologue, and times them once they have settled."""
     streams, opens, closes = [], [], []
-    for path in group.paths:
-        lead_in, sample = path.steps[: path.starts[1]], list(path.sample)
-        warmup = sample * (_WARMUP_TRIPS // path.sampled_trips)
-        timed = sample * (_TIMED_TRIPS // path.sampled_trips)
+    for wave in group.waves:
+        lead_in, sample = wave.entries[: wave.starts[1]], list(wave.sample)
+        warmup = sample * (_WARMUP_ITERATIONS // wave.sampled_iterations)
+        timed = sample * (_TIMED_ITERATIONS // wave.sampled_iterations)
         streams.append([*lead_in, *warmup, *timed])
         opens.append(len(lead_in) + len(warmup))
         closes.append(len(streams[-1]))
@@ -151,7 +155,7 @@ def _steady_state(
     start, unit.issued, unit.mfma_cycles, unit.idle = unit.now, 0, 0, Counter()
     unit.run(until=closes)
 
-    # Workgroups advance unevenly, so the trips done are found from the work done.
-    _, mfma_cycles, instructions = _trip(group)
-    trips = unit.mfma_cycles / mfma_cycles if mfma_cycles else unit.issued / instructions
-    return max((unit.now - start) / trips, mfma_cycles / SIMDS_PER_CU), unit.idle
+    # Workgroups advance unevenly, so the iterations done are found from the work done.
+    _, mfma_cycles, instructions = _iteration(group)
+    iterations = unit.mfma_cycles / mfma_cycles if mfma_cycles else unit.issued / instructions
+    return max((unit.now - start) / iterations, mfma_cycles / SIMDS_PER_CU), unit.idle

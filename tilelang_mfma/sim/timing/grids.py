@@ -22,8 +22,10 @@ _FEW, _MANY = 7, 31
 Both are prime, and large enough for three axes to step through them in unlike orders.
 """
 _TOLERANCE = 0.05
+"""Work within this share counts as equal. It was not fitted."""
 _LAST_ROUNDS = 16
-"""Before these, the compute units are taken to have had equal shares."""
+"""Rounds of dispatch that are simulated. Before them, the compute units are taken to have had
+equal shares. It bounds the model's own time, and was not fitted."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ class Survey:
         return self.total / self.probed
 
     def memory_bytes(self, traffic: Traffic) -> float:
-        """The whole grid's, of which the caches serve the loads beyond the tensor's size.
+        """Scales a tensor's traffic to the grid. The caches serve loads beyond its size.
 
         The probes favour a grid's edges, which may be ragged, so the traced one sets a floor.
         """

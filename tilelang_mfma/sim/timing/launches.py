@@ -26,11 +26,11 @@ class Work:
     stored_bytes: float
     """Every store and atomic counts, so each part of a split K pays for the result again."""
     matrix_cycles: float
-    """For which the mean matrix core works."""
+    """The cycles for which the mean matrix core is busy."""
     mean_cycles: float
-    """For which the mean compute unit has workgroups."""
+    """The cycles for which the mean compute unit has workgroups."""
     cycles: float
-    """For which the last one to finish does."""
+    """The same for the compute unit that finishes last."""
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,10 @@ class LaunchTime:
 
 
 def time_launch(sample: Sample, grid: Sequence[int]) -> LaunchTime:
-    """`sample(workgroups, trace=, sanitize=)` must run those workgroups, as `sim.launch` does."""
+    """Estimates a launch's time from some of its workgroups.
+
+    `sample(workgroups, trace=, sanitize=)` must run those workgroups, as `sim.launch` does.
+    """
     found = survey(sample, grid)
     run, longest = found.run, float(found.shares.max())
     arch, typical = run.kernel.arch, estimate(run)
@@ -112,7 +115,7 @@ def price(work: Work, prices: Prices = PRICES) -> float:
 
 
 def _parts(work: Work, prices: Prices) -> dict[str, float]:
-    """Computing overlaps loading, but not perfectly: they add as a right triangle's sides do."""
+    """Splits the time by cause. Compute and loads overlap in part: they add in quadrature."""
     arch = ARCHS[work.arch]
     clock, byte = 1e-3 / arch.peak_ghz, 1e-6 / arch.memory_tb_per_s * prices.byte
     occupied = max(work.mean_cycles, work.matrix_cycles)

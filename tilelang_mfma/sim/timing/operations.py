@@ -12,7 +12,9 @@ from tilelang_mfma.sim.program import Instruction, register
 from tilelang_mfma.sim.timing.parameters import ISSUE, Parameters
 
 
-class Kind(IntEnum):
+class Category(IntEnum):
+    """The kinds of instruction that the model tells apart."""
+
     MFMA = 0
     VALU = 1
     SCALAR = 2
@@ -29,12 +31,12 @@ class Kind(IntEnum):
     NOP = 13
 
 
-VECTOR_MEMORY = frozenset({Kind.LOAD, Kind.STORE, Kind.SCRATCH})
+VECTOR_MEMORY = frozenset({Category.LOAD, Category.STORE, Category.SCRATCH})
 """The kinds that `vmcnt` counts."""
 
 
 class Operation(NamedTuple):
-    kind: Kind
+    kind: Category
     issue: int = ISSUE
     """Clocks until the wave may issue again, if nothing holds it up."""
     valu: int = 0
@@ -60,13 +62,13 @@ def describe(instruction: Instruction, arch: Arch, chip: Parameters) -> Operatio
     if name.startswith("v_"):
         cycles = chip.transcendental if _TRANSCENDENTAL.match(name) else ISSUE
         exclusive = _PACKED_F32.match(name) and not chip.packed_f32_overlaps
-        return Operation(Kind.VALU, cycles, valu=cycles, matrix=cycles if exclusive else 0)
+        return Operation(Category.VALU, cycles, valu=cycles, matrix=cycles if exclusive else 0)
     if name.startswith(("ds_read", "ds_swizzle", "ds_bpermute", "ds_permute")):
-        return Operation(Kind.LDS_READ)
+        return Operation(Category.LDS_READ)
     if name.startswith("ds_"):
         data = instruction.operands[2 if "_rtn" in name else 1 :]
         dwords = sum(run.size for run in map(register, data) if run)
-        return Operation(Kind.LDS_WRITE, ISSUE + chip.lds_write_per_dword * dwords)
+        return Operation(Category.LDS_WRITE, ISSUE + chip.lds_write_per_dword * dwords)
     if name.startswith(("global_", "buffer_", "flat_", "scratch_")):
         wide = re.search(r"dwordx\d|_x2", name)
         return Operation(_memory_kind(instruction), l1=chip.l1_per_wide_access if wide else ISSUE)
@@ -76,29 +78,31 @@ def describe(instruction: Instruction, arch: Arch, chip: Parameters) -> Operatio
 def _mfma(instruction: Instruction, form: mfma.Mfma, arch: Arch, chip: Parameters) -> Operation:
     cycles = mfma.cycles(form, instruction, arch)
     hold = cycles if form.a in chip.mfma_without_overlap else chip.mfma_valu_hold
-    return Operation(Kind.MFMA, valu=hold, matrix=cycles, macs=form.size**2 * form.k * form.blocks)
+    return Operation(
+        Category.MFMA, valu=hold, matrix=cycles, macs=form.size**2 * form.k * form.blocks
+    )
 
 
-def _memory_kind(instruction: Instruction) -> Kind:
+def _memory_kind(instruction: Instruction) -> Category:
     name = instruction.mnemonic
     if name.startswith("scratch_"):
-        return Kind.SCRATCH
-    return Kind.LOAD if "_load" in name else Kind.STORE
+        return Category.SCRATCH
+    return Category.LOAD if "_load" in name else Category.STORE
 
 
 def _scalar(instruction: Instruction) -> Operation:
     name = instruction.mnemonic
     if name == "s_waitcnt":
         limit = instruction.modifiers.get
-        return Operation(Kind.WAIT, vmcnt=limit("vmcnt"), lgkmcnt=limit("lgkmcnt"))
+        return Operation(Category.WAIT, vmcnt=limit("vmcnt"), lgkmcnt=limit("lgkmcnt"))
     if name == "s_nop":
-        return Operation(Kind.NOP, ISSUE * (int(instruction.operands[0], 0) + 1))
+        return Operation(Category.NOP, ISSUE * (int(instruction.operands[0], 0) + 1))
     if name == "s_setprio":
-        return Operation(Kind.PRIORITY, priority=int(instruction.operands[0], 0))
+        return Operation(Category.PRIORITY, priority=int(instruction.operands[0], 0))
     if name == "s_barrier":
-        return Operation(Kind.BARRIER)
+        return Operation(Category.BARRIER)
     if name.startswith(("s_load", "s_buffer_load")):
-        return Operation(Kind.SCALAR_LOAD)
+        return Operation(Category.SCALAR_LOAD)
     if name.startswith(("s_branch", "s_cbranch", "s_setpc", "s_swappc")):
-        return Operation(Kind.BRANCH)
-    return Operation(Kind.SCALAR)
+        return Operation(Category.BRANCH)
+    return Operation(Category.SCALAR)

@@ -1,6 +1,9 @@
-"""The parameters of the cycle model and the time model. Their pages give each one's source.
+"""The parameters of the cycle model and the time model. Each names its source.
 
 They are frozen. A compiler that is tuned against the model must not be able to move it.
+
+"Gluon" is AMD's https://github.com/ROCm/gfx950-gluon-tutorials, "the calculator" is AMD's Matrix
+Instruction Calculator, and "MT4G" is that tool's published latencies.
 """
 
 from __future__ import annotations
@@ -18,29 +21,42 @@ ISSUE = 4
 class Parameters:
     """One chip's timing, in shader clocks. The defaults are gfx942's."""
 
-    # Fitted by `python -m benchmarks.calibration --fit`.
+    # Fitted by `python -m benchmarks.calibration --fit`, on the loops of docs/cycle-model.md.
     memory_latency: int = 900
+    """Fitted between MT4G's L2 and HBM latencies. It came out at HBM's, which gfx90a uses too."""
     barrier_latency: int = 8
     taken_branch: int = 32
+    """The largest value that the fit tried."""
 
     mfma_valu_hold: int = 4
-    """How long an MFMA keeps other vector arithmetic out."""
+    """How long an MFMA keeps other vector arithmetic out. From the calculator; gfx950: Gluon."""
     mfma_without_overlap: tuple[str, ...] = ("f32", "f64")
-    """Input types whose MFMA keeps it out from start to end."""
+    """Input types whose MFMA keeps it out from start to end. From the calculator."""
     transcendental: int = 16
+    """Assumed to be quarter rate; gfx950: Gluon."""
     packed_f32_overlaps: bool = True
+    """Whether packed f32 arithmetic runs beside an MFMA. By Gluon, gfx950's does not."""
 
     lds_latency: int = 51
+    """From MT4G; gfx950: Gluon."""
     lds_queue: int = 8
-    """Requests that a pair of SIMDs can have waiting for the LDS."""
+    """Requests that a pair of SIMDs can have waiting for the LDS. From Gluon."""
     lds_write_per_dword: int = 4
+    """What a write takes to issue for each dword, on top of `ISSUE`. From rocRoller."""
 
     scalar_latency: int = 116
+    """Taken as MT4G's L1 latency."""
     scratch_latency: int = 288
+    """Taken as MT4G's L2 latency."""
+
+    # From Gluon.
     l1_per_line: int = 2
+    """For each 128-byte line of an access."""
     l1_per_wide_access: int = 16
+    """The least for an access of more than a dword a lane. A narrower one takes `ISSUE`."""
     l1_bytes_in_flight: int = 32 * 1024
     l1_queue: int = 12
+    """Requests that can wait for L1."""
 
 
 _GFX942 = Parameters()

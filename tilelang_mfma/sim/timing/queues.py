@@ -9,12 +9,12 @@ from __future__ import annotations
 from collections import deque
 
 from tilelang_mfma.arch import SIMDS_PER_CU
-from tilelang_mfma.sim.results import Step
-from tilelang_mfma.sim.timing.operations import Kind, Operation
+from tilelang_mfma.sim.results import TraceEntry
+from tilelang_mfma.sim.timing.operations import Category, Operation
 from tilelang_mfma.sim.timing.parameters import ISSUE, Parameters
 
 
-class Lds:
+class LdsQueue:
     """One set of banks behind a short queue for each pair of SIMDs.
 
     A read leaves the wave as soon as the queue has room. A write holds the wave until it reaches
@@ -28,17 +28,19 @@ class Lds:
             deque([0] * chip.lds_queue, chip.lds_queue) for _ in range(SIMDS_PER_CU // 2)
         ]
 
-    def request(self, now: int, simd: int, operation: Operation, step: Step) -> tuple[int, int]:
+    def request(
+        self, now: int, simd: int, operation: Operation, entry: TraceEntry
+    ) -> tuple[int, int]:
         served = self._served[simd // 2]
         head = max(now, served[-1])
-        self._banks_free = max(self._banks_free, now) + step.lds_cycles
-        accepted = head if operation.kind is Kind.LDS_WRITE else max(now, served[0])
+        self._banks_free = max(self._banks_free, now) + entry.lds_cycles
+        accepted = head if operation.kind is Category.LDS_WRITE else max(now, served[0])
         transfer = operation.issue - ISSUE
-        served.append(max(self._banks_free, head + max(step.lds_cycles, transfer)))
+        served.append(max(self._banks_free, head + max(entry.lds_cycles, transfer)))
         return accepted + operation.issue, served[-1] + self._latency
 
 
-class Memory:
+class MemoryQueue:
     """L1 takes one request at a time, while it has room for the bytes that are on their way."""
 
     def __init__(self, chip: Parameters) -> None:
@@ -48,21 +50,21 @@ class Memory:
         self._in_flight: deque[tuple[int, int]] = deque()
         self._room = chip.l1_bytes_in_flight
 
-    def request(self, now: int, operation: Operation, step: Step) -> tuple[int, int]:
+    def request(self, now: int, operation: Operation, entry: TraceEntry) -> tuple[int, int]:
         chip = self._chip
         accepted = max(now, self._admitted[0])
         start = max(now, self._free)
-        self._room -= step.global_bytes
+        self._room -= entry.global_bytes
         while self._room < 0:
             returned, size = self._in_flight.popleft()
             start = max(start, returned)
             self._room += size
         self._admitted.append(start)
-        if operation.kind is Kind.SCRATCH:  # Lanes are interleaved, so it always coalesces.
+        if operation.kind is Category.SCRATCH:  # Lanes are interleaved, so it always coalesces.
             cycles, latency = operation.l1, chip.scratch_latency
         else:
-            cycles = max(operation.l1, chip.l1_per_line * step.global_lines)
+            cycles = max(operation.l1, chip.l1_per_line * entry.global_lines)
             latency = chip.memory_latency
         self._free = start + cycles
-        self._in_flight.append((self._free + latency, step.global_bytes))
+        self._in_flight.append((self._free + latency, entry.global_bytes))
         return accepted + operation.issue, self._free + latency

@@ -1,4 +1,4 @@
-"""What each wave of a workgroup does during one trip, by the cycle model."""
+"""What each wave of a workgroup does during one iteration, by the cycle model."""
 
 from __future__ import annotations
 
@@ -9,12 +9,12 @@ from tilelang_mfma.sim.program import Instruction
 from tilelang_mfma.sim.results import Run
 from tilelang_mfma.sim.timing.compute_unit import MFMA_ISSUE, ComputeUnit
 from tilelang_mfma.sim.timing.estimates import residents
-from tilelang_mfma.sim.timing.loops import Workgroup, read_trace
-from tilelang_mfma.sim.timing.operations import Kind
+from tilelang_mfma.sim.timing.loops import WorkgroupTrace, read_trace
+from tilelang_mfma.sim.timing.operations import Category
 from tilelang_mfma.sim.timing.parameters import PARAMETERS
 
-_TRIPS = 8
-"""About as many are replayed, and the one in the middle is shown."""
+_ITERATIONS = 8
+"""About this many are replayed, and the one in the middle is shown."""
 
 
 class Interval(NamedTuple):
@@ -22,26 +22,27 @@ class Interval(NamedTuple):
     start: int
     end: int
     what: str
-    """The word MFMA while one of the wave's runs, or else why the wave does not go on."""
+    """The word MFMA while one of the wave's MFMAs runs, or else what the wave spends time on."""
     instruction: Instruction
 
 
 def timeline(run: Run) -> list[Interval]:
-    """One trip of the first wave, and the same clocks of the others. With no loop, the whole.
+    """Returns every wave's intervals during one iteration of the first wave.
 
-    An MFMA's interval overlaps those of what its wave does meanwhile.
+    With no main loop, they cover the whole kernel. An MFMA's interval overlaps those of what its
+    wave does meanwhile.
     """
     chip = PARAMETERS[run.kernel.arch.name]
     group = read_trace(run, chip, whole=False)
-    streams = group.shortened(_TRIPS)
+    streams = group.shortened(_ITERATIONS)
     unit = ComputeUnit(chip, group.operations, streams, residents(run))
     unit.run()
     waves = [list(_intervals(unit, wave, run, group)) for wave in range(len(streams))]
     opens, closes = 0, unit.end
     if group.looped:
-        # The branch back to the top is taken once in each trip but the last.
-        path = group.paths[0]
-        last = run.kernel.instructions[path.steps[path.starts[1] - 1].instruction]
+        # The branch back to the top is taken once in each iteration but the last.
+        first = group.waves[0]
+        last = run.kernel.instructions[first.entries[first.starts[1] - 1].instruction]
         ends = [each.end for each in waves[0] if each.instruction is last]
         opens, closes = [0, *ends][len(ends) // 2 :][:2]
     return [
@@ -52,11 +53,11 @@ def timeline(run: Run) -> list[Interval]:
     ]
 
 
-def _intervals(unit: ComputeUnit, wave: int, run: Run, group: Workgroup) -> Iterator[Interval]:
+def _intervals(unit: ComputeUnit, wave: int, run: Run, group: WorkgroupTrace) -> Iterator[Interval]:
     start = 0
     for end, (index, reason) in unit.log(wave):
         operation, instruction = group.operations[index], run.kernel.instructions[index]
-        if operation.kind is not Kind.MFMA:
+        if operation.kind is not Category.MFMA:
             yield Interval(wave, start, end, reason, instruction)
         elif reason == MFMA_ISSUE:
             yield Interval(wave, start, start + operation.matrix, "MFMA", instruction)
