@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,22 +12,20 @@ from tilelang_mfma.sim.isa.integers import shift_left, shift_right, wide
 from tilelang_mfma.sim.isa.operands import (
     DTYPES,
     HALVES,
+    BitField,
     Decoder,
     Execute,
-    Field,
     Reader,
     sign_extend,
 )
 from tilelang_mfma.sim.isa.vector import of_three, swapped
+from tilelang_mfma.sim.machine import Cohort
 from tilelang_mfma.sim.program import register
-
-if TYPE_CHECKING:
-    from tilelang_mfma.sim.machine import Cohort
 
 Array = np.ndarray
 
 
-def _element(operand: str, kind: str, n: int) -> tuple[str, str, Field | None]:
+def _element(operand: str, kind: str, n: int) -> tuple[str, str, BitField | None]:
     """Element `n` of a packed operand, as arguments of `Decoder.source` and `Decoder.dest`."""
     if DTYPES[kind].itemsize == 2:
         return operand, kind, HALVES[n]
@@ -68,7 +65,7 @@ def _move(d: Decoder) -> Execute:
     return _both(d, "b32", low, high)
 
 
-def _mixed(kind: str, field: Field | None, d: Decoder) -> Execute:
+def _mixed(kind: str, field: BitField | None, d: Decoder) -> Execute:
     """`op_sel_hi` says which sources are f16, and `op_sel` which half holds them."""
     reads = [
         d.source(operand, "f16", HALVES[d.flag("op_sel", n)])

@@ -2,60 +2,27 @@
 
 An access lasts from its issue to the wait that retires it. Barriers cut time into epochs, and two
 accesses by different waves are unordered if they share an epoch. Each epoch's accesses are logged
-and examined at its end.
+and examined at its end, so races are found whatever order the waves happened to run in.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
-
 import numpy as np
 
 from tilelang_mfma.arch import BANK_BYTES
-from tilelang_mfma.sim.counters import ALL, Rows
+from tilelang_mfma.sim.batch import Batch
 from tilelang_mfma.sim.errors import Fault, Finding
-from tilelang_mfma.sim.program import Instruction
-from tilelang_mfma.sim.sanitizer.overlaps import Cells, Kind, find_race
-
-if TYPE_CHECKING:
-    from tilelang_mfma.sim.lds import Pattern
-    from tilelang_mfma.sim.machine import Machine
+from tilelang_mfma.sim.lds import Lds, LdsAccess
+from tilelang_mfma.sim.memory import AccessKind
+from tilelang_mfma.sim.sanitizer.overlaps import Cells, find_race
 
 _LOGGED_LANES = 1 << 21
-"""An epoch that logs more than this is examined in parts, to bound memory."""
+"""An epoch that logs more than this is examined in parts. At up to 16 bytes of stored data for
+each lane, that bounds the log to 32 MiB."""
 _WIDEST_ACCESS = 16
 
 
-@dataclass(slots=True, eq=False)
-class Access:
-    pattern: Pattern
-    offset: int
-    width: int
-    kind: Kind
-    instruction: Instruction
-    start: int
-    end: int
-    """The range of addresses that holds every lane's bytes."""
-    values: np.ndarray | None = None
-    open: bool | np.ndarray = True
-    """Whether it has yet to retire: for all of its waves, or for each."""
-    live: np.ndarray | None = None
-    """Its waves that take part in this epoch, if not all do."""
-
-    @property
-    def writes(self) -> bool:
-        return self.kind is not Kind.READ
-
-    @property
-    def place(self) -> tuple[Pattern, int, int]:
-        return self.pattern, self.offset, self.width
-
-    def retire(self, rows: Rows) -> None:
-        self.open = False if rows is ALL else self.open & ~np.asarray(rows)
-
-
-def _places(access: Access, unit: int, rows: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+def _places(access: LdsAccess, unit: int, rows: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
     """Each cell of `unit` bytes that the waves in `rows` touch (None: all), and the wave."""
     pattern, count = access.pattern, access.width // unit
     first, wave = (pattern.flat.ravel() + access.offset) // unit, pattern.lane_waves
@@ -67,7 +34,7 @@ def _places(access: Access, unit: int, rows: np.ndarray | None) -> tuple[np.ndar
     return (first[:, None] + np.arange(count)).ravel(), wave.repeat(count)
 
 
-def _cells(access: Access, order: int, unit: int) -> Cells:
+def _cells(access: LdsAccess, order: int, unit: int) -> Cells:
     pattern, (cell, wave) = access.pattern, _places(access, unit, access.live)
     value = np.zeros(cell.size, f"u{unit}")
     if access.values is not None:
@@ -78,7 +45,7 @@ def _cells(access: Access, order: int, unit: int) -> Cells:
     return Cells(cell, wave, np.full(cell.size, order, np.int32), value)
 
 
-def _unit(accesses: list[Access]) -> int:
+def _unit(accesses: list[LdsAccess]) -> int:
     """The largest cell that none of these accesses splits."""
     bits = _WIDEST_ACCESS
     for access in accesses:
@@ -86,29 +53,30 @@ def _unit(accesses: list[Access]) -> int:
     return bits & -bits
 
 
-class RaceCheck:
-    def __init__(self, machine: Machine) -> None:
-        self._machine = machine
-        self._race_free = machine.launch.patterns.race_free
-        self._log: list[Access] = []
+class LdsRaceCheck:
+    def __init__(self, batch: Batch, lds: Lds) -> None:
+        self._lds = lds
+        self._batch = batch
+        self._race_free = lds.patterns.race_free
+        self._log: list[LdsAccess] = []
         self._lanes = 0
-        self._direct: list[Access] = []
+        self._direct: list[LdsAccess] = []
 
-    def record(self, access: Access) -> None:
+    def record(self, access: LdsAccess) -> None:
         if self._direct:
             self._direct = [load for load in self._direct if load.open is not False]
-            if access.kind is not Kind.DIRECT:
+            if access.kind is not AccessKind.DIRECT:
                 self._check_own_loads(access)
-        if access.kind is Kind.DIRECT:
+        if access.kind is AccessKind.DIRECT:
             self._direct.append(access)
-        if self._machine.launch.waves_per_group > 1:
+        if self._batch.launch.waves_per_group > 1:
             if self._lanes > _LOGGED_LANES:
                 self.end_epoch(None)
             self._log.append(access)
             self._lanes += access.pattern.addresses.size
 
-    def _check_own_loads(self, access: Access) -> None:
-        """A direct load is not ordered with its own wave's other LDS accesses either."""
+    def _check_own_loads(self, access: LdsAccess) -> None:
+        """Checks an access against its own wave's direct-to-LDS loads that are in flight."""
         for load in self._direct:
             rows = None if isinstance(load.open, bool) else load.open
             if rows is not None and not rows.any():
@@ -119,21 +87,21 @@ class RaceCheck:
             key = access.place, load.place, None if rows is None else rows.tobytes()
             if key in self._race_free:
                 continue
-            unit, waves = _unit([access, load]), self._machine.size
+            unit, waves = _unit([access, load]), self._batch.size
             (cell, wave), loaded = _places(access, unit, None), _places(load, unit, rows)
             clash = np.isin(cell * waves + wave, loaded[0] * waves + loaded[1])
             if clash.any():
                 at = int(clash.argmax())
                 why = f"its own load {load.instruction} has not been waited for"
                 finding = self._finding(access, wave[at], cell[at] * unit, why)
-                raise self._machine.error(finding)
+                raise self._batch.error(finding)
             self._race_free.add(key)
 
     def end_epoch(self, released: np.ndarray | None) -> None:
         """Examines the log, then drops what has retired in the `released` waves (None: all)."""
         if finding := self.examine():
             self._log = []
-            raise self._machine.error(finding)
+            raise self._batch.error(finding)
         kept = []
         for access in self._log:
             stays = access.open
@@ -170,16 +138,16 @@ class RaceCheck:
             return None
         at, other = race
         rival = log[cells.order[other]]
-        wave = cells.wave[other] % self._machine.launch.waves_per_group
+        wave = cells.wave[other] % self._batch.launch.waves_per_group
         why = (
             f"wave {wave} {rival.kind.value} it at {rival.instruction}, "
             "with no wait and barrier between the two"
         )
         return self._finding(log[cells.order[at]], cells.wave[at], cells.cell[at] * unit, why)
 
-    def _contested(self, log: list[Access], unit: int) -> np.ndarray:
+    def _contested(self, log: list[LdsAccess], unit: int) -> np.ndarray:
         """Flags each cell of the batch's LDS that one wave writes and another touches."""
-        size = self._machine.lds.stride * len(self._machine.workgroups) // unit
+        size = self._lds.stride * len(self._batch.workgroups) // unit
         places = [_places(access, unit, access.live) for access in log]
         owner = np.full(size, -1, np.int16)
         for access, (cell, wave) in zip(log, places, strict=True):
@@ -191,7 +159,7 @@ class RaceCheck:
             contested[cell[(writer >= 0) & (writer != wave)]] = True
         return contested
 
-    def _finding(self, access: Access, wave: int, flat: int, why: str) -> Finding:
-        buffer, place = self._machine.lds.describe(int(flat) % self._machine.lds.stride)
+    def _finding(self, access: LdsAccess, wave: int, flat: int, why: str) -> Finding:
+        buffer, place = self._lds.describe(int(flat) % self._lds.stride)
         detail = f"it {access.kind.value} {place}, and {why}"
-        return self._machine.finding(Fault.RACE, buffer, wave, access.instruction, detail)
+        return self._batch.finding(Fault.RACE, buffer, wave, access.instruction, detail)
