@@ -1,8 +1,8 @@
 """Flash attention, backward: the gradients of Q, K and V, all [batch, heads, length, dim].
 
-A workgroup owns one block of keys and walks over the queries, with five GEMMs a step. It computes
-the scores transposed, keys by queries, so that they feed dV and dK from registers. dQ is summed
-across workgroups, so it is float32 and must start at zero.
+A workgroup takes one block of keys and loops over the queries, with five GEMMs an iteration. It
+recomputes the scores transposed, keys by queries, so that they feed dV and dK from registers. dQ is
+accumulated across workgroups with atomics, so it is float32 and must start at zero.
 """
 
 import math
@@ -25,7 +25,7 @@ def attention_backward(heads, dim, causal=True, dtype="float16", block_M=32, blo
         K: T.Tensor(shape, dtype),
         V: T.Tensor(shape, dtype),
         dOut: T.Tensor(shape, dtype),
-        Lse: T.Tensor(shape[:3], "float32"),  # Each query's log of the sum of exp(score).
+        Lse: T.Tensor(shape[:3], "float32"),  # Each query's log-sum-exp of its scores.
         Delta: T.Tensor(shape[:3], "float32"),  # Each query's Out · dOut.
         dQ: T.Tensor(shape, "float32"),
         dK: T.Tensor(shape, dtype),
@@ -53,8 +53,8 @@ def attention_backward(heads, dim, causal=True, dtype="float16", block_M=32, blo
             T.clear(dk)
             T.clear(dv)
             first = key // block_M if causal else 0
-            for step in T.Pipelined(first, T.ceildiv(length, block_M), num_stages=2):
-                row = step * block_M
+            for block in T.Pipelined(first, T.ceildiv(length, block_M), num_stages=2):
+                row = block * block_M
                 T.copy(Q[b, h, row, 0], q)
                 T.copy(dOut[b, h, row, 0], dout)
                 T.copy(Lse[b, h, row], lse)
@@ -62,15 +62,15 @@ def attention_backward(heads, dim, causal=True, dtype="float16", block_M=32, blo
                 T.gemm_v2(k, q, s, transpose_B=True, clear_accum=True, policy=by_keys)
                 T.gemm_v2(v, dout, dp, transpose_B=True, clear_accum=True, policy=by_keys)
                 for j, i in T.Parallel(block_N, block_M):
-                    seen = key + j <= row + i if causal else key + j < length
-                    power = s[j, i] * scale - lse[i]
-                    # Only rounding makes it positive, but with huge scores that would overflow.
-                    s[j, i] = T.if_then_else(seen, T.exp(T.if_then_else(power > 0, 0, power)), 0)
+                    visible = key + j <= row + i if causal else key + j < length
+                    log_p = s[j, i] * scale - lse[i]
+                    # Clamp at 0: with huge scores, rounding alone could overflow exp.
+                    s[j, i] = T.if_then_else(visible, T.exp(T.if_then_else(log_p > 0, 0, log_p)), 0)
                     p[j, i] = s[j, i]
                     ds[j, i] = s[j, i] * (dp[j, i] - delta[i]) * scale
                 T.gemm_v2(p, dout, dv, policy=by_keys)
                 T.gemm_v2(ds, q, dk, policy=by_keys)
-                T.copy(ds, ds_shared)  # dQ sums over the keys, which the waves have shared out.
+                T.copy(ds, ds_shared)  # dQ reduces over the keys, which are split among the waves.
                 T.gemm_v2(ds_shared, k, dq, transpose_A=True, clear_accum=True)
                 T.atomic_add(dQ[b, h, row, 0], dq)
             T.copy(dk, dK[b, h, key, 0])
@@ -80,7 +80,7 @@ def attention_backward(heads, dim, causal=True, dtype="float16", block_M=32, blo
 
 
 def forward(q, k, v, causal):
-    """The output and `Lse`, which a forward kernel would save."""
+    """Returns the output and `Lse`, which a forward kernel would save."""
     scores = q @ k.mT / math.sqrt(q.shape[-1])
     if causal:
         scores = scores + torch.full_like(scores, -math.inf).triu(1)

@@ -7,7 +7,7 @@ lane, and are estimates, since LLVM allocates them.
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
 from math import prod
@@ -26,6 +26,8 @@ FOR_VALUES = 16
 """For what a loop's elementwise statements load an iteration ahead."""
 _ITERATIONS_PER_TILE = 4
 """A loop needs so many for each tile that it keeps in flight in registers."""
+_SHORT_ITERATION = 1 << 19
+"""Multiply-adds that a compute unit gets through in about half the latency of global memory."""
 
 
 class Concession(Enum):
@@ -62,9 +64,11 @@ class Budget:
         budget = Budget(kernel.arch, kernel.threads * kernel.row_count)
         if occupancy is None:
             return budget
-        budget, most = replace(budget, occupancy=int(occupancy)), budget.workgroups(0, 0)
-        if int(occupancy) > most:
-            raise budget._refusal(f"a compute unit has wave slots for {most}", "use fewer threads")
+        budget = replace(budget, occupancy=int(occupancy))
+        fit = kernel.arch.workgroups_per_cu(budget.threads, budget.lds_bytes, 0)
+        if fit != int(occupancy):
+            cause = "has wave slots for" if fit < int(occupancy) else "deals out LDS so as to hold"
+            raise budget._refusal(f"a compute unit {cause} {fit}", f"ask for {fit}")
         if kernel.dynamic_tiles:
             raise budget._refusal("a tile's size is not known", "give each tile a constant shape")
         if budget.threads < WAVE:
@@ -106,8 +110,19 @@ class Budget:
         most = min(self.registers, MAX_VGPRS) if fits_vgprs(held) else self.registers
         return most - held - FOR_ADDRESSES
 
-    def prefetch_distance(self, stages: int, accumulators: int, tile: int, iterations: int) -> int:
-        """Counts the tiles that a loop can keep in flight, if each takes `tile` registers."""
+    def buffers(self, stages: int, lds_bytes: Callable[[int], int]) -> int:
+        """Counts the buffers of each direct load, given the workgroup's LDS with so many."""
+        return next((n for n in range(stages, 1, -1) if lds_bytes(n) <= self.lds_bytes), 1)
+
+    def prefetch_distance(
+        self, stages: int, accumulators: int, tile: int, iterations: int, multiply_adds: int
+    ) -> int:
+        """Counts the tiles that a loop keeps in flight, if each takes `tile` registers.
+
+        An iteration of many `multiply_adds` hides a load by itself, and gets just one.
+        """
+        if multiply_adds > _SHORT_ITERATION:
+            return 1
         room = min(self.registers - self.needed(accumulators), MAX_VGPRS // 2) // max(tile, 1)
         return max(1, min(stages - 1, room - 1, iterations // _ITERATIONS_PER_TILE))
 
@@ -117,19 +132,19 @@ class Budget:
         needs = f"the kernel needs {used} bytes of LDS ({used / 1024:g} KiB)"
         cure, most = "use smaller tiles, or keep an operand in a fragment", self.lds_bytes
         if self.occupancy:
-            raise self._refusal(f"{needs}, and each may have {most}", cure)
+            raise self._refusal(f"{needs}, and each may have {most}", f"ask for fewer, {cure}")
         raise ValueError(f"{needs}, but {self.arch.name} has {most} ({most // 1024} KiB): {cure}")
 
     def check_registers(self, needed: int) -> None:
         """Refuses an occupancy that leaves too few. Without one, the kernel may spill instead."""
         if self.occupancy and needed > self.registers:
             reason = f"a lane needs about {needed} registers, and may have {self.registers}"
-            raise self._refusal(reason, "use smaller tiles")
+            raise self._refusal(reason, "ask for fewer, or use smaller tiles")
 
     def _refusal(self, reason: str, cure: str) -> ValueError:
         return ValueError(
             f"an occupancy of {self.occupancy} workgroups of {self.threads} threads cannot be had "
-            f"on {self.arch.name}, because {reason}: ask for fewer workgroups, or {cure}"
+            f"on {self.arch.name}, because {reason}: {cure}"
         )
 
 

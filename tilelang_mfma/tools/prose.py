@@ -1,4 +1,4 @@
-"""A report's facts in words: sections that the text and the page both show."""
+"""Puts a report's facts in words, as sections that the text and the page both show."""
 
 from __future__ import annotations
 
@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from math import prod
 
 from tilelang_mfma.arch import ARCHS, WAVE, Arch
+from tilelang_mfma.schedule.orders import KINDS
 from tilelang_mfma.tools.compiled import Record
 from tilelang_mfma.tools.views import counted, times
 
-Row = tuple[str, str]
-"""A label and a line. A row with no label continues the one above."""
+LabelledLine = tuple[str, str]
+"""A label and its text. One with no label continues the one above."""
 
 _WIDTH, _LABEL = 100, 16
 _SHOWN_LINES = 3
@@ -21,7 +22,7 @@ _SHOWN_LINES = 3
 @dataclass(frozen=True)
 class Section:
     title: str
-    rows: list[Row]
+    rows: list[LabelledLine]
 
 
 def heading(facts: Record) -> str:
@@ -29,7 +30,7 @@ def heading(facts: Record) -> str:
 
 
 def preamble(facts: Record) -> str:
-    """What was run to get the figures."""
+    """Says what was run to get the figures."""
     text = "A few workgroups of each kernel ran on the simulator, "
     text += "on the given inputs." if facts["inputs"] == "given" else "on tensors of zeros."
     for verb, key in (("given", "sizes"), ("assumed", "assumed_sizes")):
@@ -43,21 +44,29 @@ def gemm_sections(kernel: Record) -> list[Section]:
         Section(
             f"GEMM {number}: {times(gemm[size] for size in 'mnk')}, "
             f"{gemm['a_type']} × {gemm['b_type']}",
-            list(_gemm(kernel, gemm)),
+            list(_gemm(gemm)),
         )
         for number, gemm in enumerate(kernel["gemms"])
     ]
 
 
 def kernel_sections(facts: Record, kernel: Record) -> list[Section]:
-    sections = [Section("Resources", list(_resources(kernel, ARCHS[facts["arch"]])))]
+    """Lists what follows a kernel's GEMMs: its pipelined loops, its resources and its figures."""
+    sections = [
+        Section(
+            f"Loop {number}: over {loop['variable']}, with {counted(loop['stages'], 'stage')}",
+            list(_loop(loop)),
+        )
+        for number, loop in enumerate(kernel["loops"])
+    ]
     if kernel["gemms"]:
         rows = _listed("Conversions", [_conversion(c) for c in kernel["conversions"]] or ["none"])
     elif kernel["resources"]["mfma"]:
         rows = [("GEMMs", "none was planned: its MFMAs come from an emitter, or stock TileLang")]
     else:
         rows = [("GEMMs", "none")]
-    sections[0].rows.extend(rows)
+    rows += _listed("To fit LDS", kernel["concessions"])
+    sections.append(Section("Resources", [*_resources(kernel, ARCHS[facts["arch"]]), *rows]))
     sample = kernel["sample"] or {}
     if sample.get("faults"):
         sections.append(Section("Faults", _listed("Found", sample["faults"])))
@@ -72,7 +81,7 @@ def kernel_sections(facts: Record, kernel: Record) -> list[Section]:
 
 
 def summary(facts: Record) -> Section:
-    """What the report leads with."""
+    """Gives what the report leads with: the time and the advice."""
     best, *others = map(_advice, facts["advice"])
     rows = [("Time", "unknown, as nothing ran to its end")]
     if facts["time"]:
@@ -89,20 +98,20 @@ def as_text(facts: Record) -> str:
 
 
 def figure(number: float) -> str:
-    """Three significant digits, or a whole number."""
+    """Writes three significant digits, or a whole number."""
     return (
         f"{number:,.0f}" if number >= 100 else f"{float(f'{number:.3g}'):f}".rstrip("0").rstrip(".")
     )
 
 
-def _advice(piece: Record) -> str:
-    if not piece["saves"]:
-        return piece["text"]
-    rounded = float(f"{piece['saves']:.2g}")
-    return f"{piece['text']} It may save about {figure(rounded)} µs."
+def _advice(advice: Record) -> str:
+    if not advice["saves"]:
+        return advice["text"]
+    rounded = float(f"{advice['saves']:.2g}")
+    return f"{advice['text']} It may save about {figure(rounded)} µs."
 
 
-def _time(time: Record, kernels: list[Record]) -> Iterator[Row]:
+def _time(time: Record, kernels: list[Record]) -> Iterator[LabelledLine]:
     launches = sum(kernel["launches"] for kernel in kernels if kernel["time"])
     scope = f", in {launches} launches" * (launches > 1)
     if missing := [k["symbol"] for k in kernels if k["launches"] and not k["time"]]:
@@ -142,17 +151,17 @@ def _block(section: Section) -> str:
     return "\n".join([section.title, *lines])
 
 
-def _listed(label: str, lines: list[str]) -> list[Row]:
+def _listed(label: str, lines: list[str]) -> list[LabelledLine]:
     return [("" if index else label, line) for index, line in enumerate(lines)]
 
 
-def _gemm(kernel: Record, gemm: Record) -> Iterator[Row]:
+def _gemm(gemm: Record) -> Iterator[LabelledLine]:
     names = " and ".join(gemm["instructions"])
     yield "Instruction", f"{names}; {gemm['mfma_cycles']} matrix-core cycles in each wave"
     if [gemm["a_type"], gemm["b_type"]] != gemm["multiplied_as"]:
         yield "Widened to", " × ".join(gemm["multiplied_as"])
     parts, repeats = gemm["waves_along_k"], gemm["replicas"] // gemm["waves_along_k"]
-    shared = f" and {parts} along K, whose sums are added through LDS" * (parts > 1)
+    shared = f" and {parts} along K, whose accumulators are added through LDS" * (parts > 1)
     repeated = f", repeated by {repeats} sets of waves" * (repeats > 1)
     yield "Wave grid", f"{times(gemm['waves'])} along M×N{shared}{repeated}"
     yield from _listed("Why", gemm["why"])
@@ -161,18 +170,23 @@ def _gemm(kernel: Record, gemm: Record) -> Iterator[Row]:
     waste = f"{gemm['waste']:.1%} of the multiply-adds go to padding"
     yield "Padding", waste + " and replicas" * (repeats > 1) if gemm["waste"] else "none"
     if gemm["loop"] is None:
-        yield "Prefetch", "none: it is not in a T.Pipelined loop with num_stages of 1 or more"
-        return
-    loop = kernel["loops"][gemm["loop"]]
-    order = {None: "", "compiler": ", in the compiler's order"}.get(
-        loop["schedule"], f", on the {loop['schedule']} schedule"
-    )
-    fills = [
-        f"{fill['buffer']}: {'' if fill['route'] else 'not loaded ahead, because '}{fill['reason']}"
-        for fill in loop["fills"]
-    ]
-    head = f"the loop over {loop['variable']} has {counted(loop['stages'], 'stage')}{order}"
-    yield from _listed("Prefetch", [head, *(fills or ["it loads no tile from global memory"])])
+        yield "Pipelined", "no: it is not in a T.Pipelined loop with num_stages of 1 or more"
+    else:
+        yield "Pipelined", f"in loop {gemm['loop']}"
+
+
+def _loop(loop: Record) -> Iterator[LabelledLine]:
+    """Gives the schedule and its reason, which a library from an older release lacks."""
+    schedule, why = loop["schedule"], loop["why"]
+    yield "Schedule", (schedule or "none") + f": {why}" * bool(why)
+    if schedule in KINDS:
+        yield "", 'to time another, give T.Pipelined annotations={"schedule": NAME}'
+    if schedule or not why:  # The reason for having no schedule already names each tile.
+        fills = [
+            f"{fill['buffer']}: {'not prefetched, because ' * (not fill['route'])}{fill['reason']}"
+            for fill in loop["fills"]
+        ]
+        yield from _listed("Prefetch", fills or ["it loads no tile from global memory"])
 
 
 def _operand(operand: Record) -> str:
@@ -200,7 +214,7 @@ def _size(count: int) -> str:
     return f"{count / 1024:.4g} KiB" if count >= 1024 else counted(count, "byte")
 
 
-def _resources(kernel: Record, arch: Arch) -> Iterator[Row]:
+def _resources(kernel: Record, arch: Arch) -> Iterator[LabelledLine]:
     used, occupancy = kernel["resources"], kernel["occupancy"]
     if kernel["grid"]:
         waves = counted(-(-kernel["threads"] // WAVE), "wave")
@@ -235,10 +249,12 @@ def _resources(kernel: Record, arch: Arch) -> Iterator[Row]:
             f"{counted(occupancy['waves_per_simd'], 'wave')} a SIMD; limited by "
             f"{' and '.join(occupancy['limited_by'])}",
         )
+        if asked := kernel["asked_occupancy"]:
+            yield "", f"T.annotate_occupancy asked for {counted(asked, 'workgroup')}"
 
 
 def _blamed(lines: list[Record]) -> list[str]:
-    """Each of the user's lines, with the instruction of it that loses most."""
+    """Names each of the user's lines, with the instruction of it that loses most."""
     return [
         f"{line['cycles']:,.0f} at {line['source'] or 'no known line'}, most in "
         f"{line['text'].split()[0]} at assembly line {line['line']}"
@@ -247,20 +263,20 @@ def _blamed(lines: list[Record]) -> list[str]:
     ]
 
 
-def _counts(sample: Record) -> Iterator[Row]:
+def _counts(sample: Record) -> Iterator[LabelledLine]:
     counts, conflicts = sample["counted"], sample["bank_conflicts"]
     first, last = counts["lines"]
     looped = counts["trips"] > 1
-    extent = f"{counts['trips']} trips, at lines {first} to {last} of the assembly"
-    yield "Main loop", extent if looped else "none, so the whole kernel counts as one trip"
+    extent = f"{counts['trips']} iterations, at lines {first} to {last} of the assembly"
+    yield "Main loop", extent if looped else "none, so the whole kernel counts as one iteration"
     kinds = {"lds": "LDS", "valu": "VALU", "salu": "scalar", "global_loads": "load"}
     kinds |= {"barriers": "barrier", "scratch": "scratch"}
     amounts = ", ".join(
         f"{round(counts[key], 1):g} {kind}" for key, kind in kinds.items() if counts[key]
     )
     yield (
-        "A wave's trip",
-        f"{counts['mfma_cycles']:g} MFMA cycles; {amounts or 'no other'} instructions",
+        "Per iteration",
+        f"{counts['mfma_cycles']:g} MFMA cycles; {amounts or 'no other'} instructions a wave",
     )
     if counts["least_in_flight"] is not None and counts["macs"] and looped:
         least = counts["least_in_flight"]
@@ -274,10 +290,10 @@ def _counts(sample: Record) -> Iterator[Row]:
     yield from _listed("Bank conflicts", [lost, *_blamed(conflicts["sources"])])
 
 
-def _estimate(sample: Record) -> Iterator[Row]:
+def _estimate(sample: Record) -> Iterator[LabelledLine]:
     estimate, counts = sample["estimated"], sample["counted"]
     busy = f", matrix cores {estimate['mfma_busy']:.1%} busy" * bool(counts["macs"])
-    yield "A trip", f"{estimate['loop_cycles']:,.0f} cycles{busy}"
+    yield "An iteration", f"{estimate['loop_cycles']:,.0f} cycles{busy}"
     yield (
         "The launch",
         f"{estimate['kernel_cycles']:,.0f} cycles: {estimate['workgroup_cycles']:,.0f} a "
