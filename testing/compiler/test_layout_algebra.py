@@ -5,7 +5,7 @@ import pytest
 
 from tilelang_mfma.arch import ARCHS, GFX942
 from tilelang_mfma.intrinsics.catalogue import BY_NAME
-from tilelang_mfma.layout.banks import LdsAccess
+from tilelang_mfma.layout.banks import BankAccess
 from tilelang_mfma.layout.distribution import Axis, Distribution, registers, threads
 from tilelang_mfma.layout.moves import Pattern, find_moves
 from tilelang_mfma.layout.swizzle import TileLayout
@@ -86,9 +86,9 @@ def test_moves_narrow_only_where_the_layout_forces_them_to():
 
 def test_bank_conflicts_are_counted_by_lane_group():
     lanes = np.arange(64)[None]
-    assert LdsAccess(lanes * 4, 4).conflicts(GFX942) == 0
-    assert LdsAccess(lanes * 0, 4).conflicts(GFX942) == 0
-    assert LdsAccess(lanes * 128, 4).conflicts(GFX942) == 2 * 31
+    assert BankAccess(lanes * 4, 4).conflicts(GFX942) == 0
+    assert BankAccess(lanes * 0, 4).conflicts(GFX942) == 0
+    assert BankAccess(lanes * 128, 4).conflicts(GFX942) == 2 * 31
 
 
 @pytest.mark.parametrize("arch", ARCHS.values(), ids=ARCHS)

@@ -10,17 +10,17 @@ from tilelang_mfma.arch import BANK_BYTES, Arch, LdsPhases
 
 
 @dataclass(frozen=True, eq=False)
-class LdsAccess:
+class BankAccess:
     """Holds the byte `addresses`, by [instruction, lane], of LDS instructions of one kind."""
 
     addresses: np.ndarray
     width: int
     write: bool = False
 
-    def cut(self, width: int) -> LdsAccess:
+    def cut(self, width: int) -> BankAccess:
         """Splits each instruction into ones of at most `width` bytes."""
         parts = [self.addresses + start for start in range(0, self.width, width)]
-        return LdsAccess(np.vstack(parts), min(self.width, width), self.write)
+        return BankAccess(np.vstack(parts), min(self.width, width), self.write)
 
     def phases(self, arch: Arch) -> LdsPhases:
         return (arch.lds_writes if self.write else arch.lds_reads)[max(self.width, BANK_BYTES)]

@@ -22,7 +22,7 @@ from operator import mul
 import numpy as np
 
 from tilelang_mfma.arch import BANK_BYTES, Arch, LdsPhases
-from tilelang_mfma.layout.banks import LdsAccess
+from tilelang_mfma.layout.banks import BankAccess
 from tilelang_mfma.layout.distribution import Index
 from tilelang_mfma.layout.moves import WIDEST
 
@@ -90,7 +90,7 @@ def stacked(shape: Sequence[int], tile: TileLayout | None = None) -> Callable[..
 
 
 def solve_swizzle(
-    plain: TileLayout, accesses: Iterable[LdsAccess], arch: Arch, for_writes: bool = False
+    plain: TileLayout, accesses: Iterable[BankAccess], arch: Arch, for_writes: bool = False
 ) -> TileLayout:
     """Swizzles `plain` for these accesses to it, with as few conflicts as can be found.
 
@@ -122,7 +122,7 @@ def _line_bytes(plain: TileLayout, bank_bytes: int) -> int:
 
 
 def _collisions(
-    access: LdsAccess, arch: Arch, size: int, chunks: int, span: int
+    access: BankAccess, arch: Arch, size: int, chunks: int, span: int
 ) -> Counter[tuple[int, int, int]]:
     """Counts the lane pairs that may conflict, by (line₁ ^ line₂, chunk₁ ^ chunk₂, bank bits)."""
     phases = access.phases(arch)

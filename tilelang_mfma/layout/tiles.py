@@ -9,7 +9,7 @@ from functools import lru_cache
 import numpy as np
 
 from tilelang_mfma.arch import BANK_BYTES, WAVE, Arch
-from tilelang_mfma.layout.banks import LdsAccess
+from tilelang_mfma.layout.banks import BankAccess
 from tilelang_mfma.layout.moves import Pattern, find_moves
 from tilelang_mfma.layout.swizzle import CHUNK_BYTES, TileLayout, solve_swizzle
 
@@ -21,7 +21,7 @@ class TileUse:
     write: bool = False
 
 
-def accesses(layout: TileLayout, uses: Sequence[TileUse], arch: Arch) -> Iterator[LdsAccess]:
+def accesses(layout: TileLayout, uses: Sequence[TileUse], arch: Arch) -> Iterator[BankAccess]:
     """Yields the LDS instructions behind these uses, in every whole wave."""
     for use in uses:
         rows, columns = use.pattern.table()
@@ -34,7 +34,7 @@ def accesses(layout: TileLayout, uses: Sequence[TileUse], arch: Arch) -> Iterato
         for count in {move.count for move in moves if lanes}:
             found = np.array([m.addresses(offsets)[0, :lanes] for m in moves if m.count == count])
             addresses = np.unique(found.reshape(-1, WAVE), axis=0) * layout.size
-            yield LdsAccess(addresses, count * layout.size, use.write)
+            yield BankAccess(addresses, count * layout.size, use.write)
 
 
 @lru_cache(maxsize=256)

@@ -11,7 +11,7 @@ import numpy as np
 
 from tilelang_mfma.arch import BANK_BYTES, WAVE, Arch
 from tilelang_mfma.layout import tiles
-from tilelang_mfma.layout.banks import LdsAccess
+from tilelang_mfma.layout.banks import BankAccess
 from tilelang_mfma.layout.distribution import Distribution, Index
 from tilelang_mfma.layout.swizzle import TileLayout
 
@@ -112,7 +112,7 @@ class LdsMap:
         return Phase(lanes, wanted, int(sharing.max()), access.width, access.write)
 
     @cached_property
-    def _phases(self) -> list[tuple[LdsAccess, np.ndarray, np.ndarray]]:
+    def _phases(self) -> list[tuple[BankAccess, np.ndarray, np.ndarray]]:
         """Lists each access, its dwords of [lane group, lane], and how many share their bank."""
         found = []
         for access in tiles.accesses(cast(TileLayout, self), self.uses, self.arch):

@@ -14,7 +14,16 @@ from tilelang_mfma.plan.prefetch import Pipeline, Remainder
 from tilelang_mfma.program.effects import Effects
 from tilelang_mfma.program.launch import AXES, ROOT, axes_of
 from tilelang_mfma.program.model import Program
-from tilelang_mfma.program.nodes import Block, Gemm, Map, Node, Opaque, scratch_of, walk
+from tilelang_mfma.program.nodes import (
+    Block,
+    Gemm,
+    Map,
+    Node,
+    Opaque,
+    is_tile_level,
+    scratch_of,
+    walk,
+)
 from tilelang_mfma.program.thread_group import ThreadGroup
 from tilelang_mfma.schedule.orders import PING_PONG
 from tilelang_mfma.tools.stages.playing import BrokenStage, play, require
@@ -37,8 +46,9 @@ def _check_nodes(nodes: Sequence[Node], group: ThreadGroup, known: set[tirx.Var]
     """Checks that threads and variables come from the enclosing scope, and no operator is left."""
     for node in nodes:
         members, code = node.place.group.members, _code_of(node)
-        _require(node, members and members <= group.members, "its threads are not its block's")
-        _require(node, not any(map(_is_tile_level, ir.nodes(code))), "it holds a tile operator")
+        is_within = members <= group.members or not is_tile_level(node)  # Else it is only a bound.
+        _require(node, members and is_within, "its threads are not its block's")
+        _require(node, not any(map(_is_operator, ir.nodes(code))), "it holds a tile operator")
         own = {*ir.defined(code), *(node.variables if isinstance(node, Map) else ())}
         for variable in node.effects.variables - known - own:
             _require(node, str(variable.dtype) == "handle", f"{variable.name} is not defined")
@@ -94,7 +104,7 @@ def check_schedules(plan: Plan) -> None:
 
 def check_thread(launch: tirx.Stmt) -> None:
     found, thread = ir.nodes(launch), axes_of(launch)[AXES[0]].node.var
-    require(not any(map(_is_tile_level, found)), "a tile operator is left")
+    require(not any(map(_is_operator, found)), "a tile operator is left")
     accesses = (n for n in found if isinstance(n, tirx.BufferLoad | tirx.BufferStore))
     require(not any(ir.is_fragment(access.buffer) for access in accesses), "a fragment is left")
     for branch in (n for n in found if isinstance(n, tirx.IfThenElse)):
@@ -108,7 +118,7 @@ def is_barrier(stmt: tirx.Stmt) -> bool:
     return helpers.BARRIER.is_called_by(stmt) or helpers.BARRIER_AFTER_LDS.is_called_by(stmt)
 
 
-def _is_tile_level(code: Any) -> bool:
+def _is_operator(code: Any) -> bool:
     if isinstance(code, tirx.For):
         return bool(code.kind == tirx.ForKind.PARALLEL)
     return isinstance(code, tirx.Evaluate) and ir.op_name(code).startswith("tl.tileop.")
