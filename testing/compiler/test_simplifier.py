@@ -21,11 +21,19 @@ STEPS = (
 
 
 def test_simplifying_keeps_the_value_of_signed_quotients_and_remainders():
-    rng, facts, values = random.Random(0), Facts(), {X: np.arange(256)}
-    facts.declare(X, 0, 256)
+    rng, facts, values = random.Random(0), Facts().with_loops([X], [256]), {X: np.arange(256)}
     for _ in range(2000):
         expression = X
         for step in rng.choices(STEPS, k=4):
             expression = step(expression, rng.choice([1, 2, 3, 4, 8, 16]))
         simple = as_expr(facts.simplify(expression))
         assert np.all(evaluate(simple, values) == evaluate(expression, values)), expression
+
+
+def test_extending_facts_leaves_the_original_as_it_was():
+    y = tirx.Var("y", "int32")
+    outer = Facts([X % 2 == 0]).with_loops([X], [8])
+    inner = outer.with_code(tirx.For(y, X, 4, tirx.ForKind.SERIAL, tirx.Evaluate(0)))
+    assert inner.bounds(y) == (0, 10)
+    assert not inner.unproved(X < 8, X % 2 == 0)
+    assert outer.unproved(y <= 10)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from math import prod
 
 from tvm import tirx
@@ -26,7 +27,8 @@ class Direct:
         self._copy, self._buffers, self._thread = copy, pipeline.buffers, kernel.thread
         self._pattern = copy_pattern(copy, storage.tile_layout(stack), storage.plan.program)
         self._wave, self._turn = ir.array("wave", 1, "int32"), tirx.Var("turn", header.extent.dtype)
-        kernel.facts.declare(self._turn, 0, header.extent + copy.iterations - 1)
+        turns = header.extent + copy.iterations - 1
+        kernel = replace(kernel, facts=kernel.facts.with_loops([self._turn], [turns]))
         read = narrow.share(copy, header, self._turn) if copy.iterations > 1 else copy.reads[0]
         self._loads = BufferLoads(kernel, copy, read, self._pattern, kernel.thread)
         self.pitch = int(storage.offset(stack)(1, 0, 0)) * ir.element_size(stack)

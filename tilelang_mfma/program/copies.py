@@ -219,11 +219,9 @@ def _masked_load(
 def _tile_read(
     program: Program, load: tirx.BufferLoad, variables: list[tirx.Var], extents: list[int]
 ) -> TileRead | None:
-    facts = program.kernel.facts
+    facts = program.kernel.facts.with_loops(variables, extents)
     if not program.kernel.is_plain_tensor(load.buffer) or load.dtype.lanes > 1:
         return None
-    for variable, extent in zip(variables, extents, strict=True):
-        facts.declare(variable, 0, extent)
     grid = dict(zip(variables, np.indices(extents, sparse=True), strict=True))
     corner = dict.fromkeys(variables, 0)
     origin = [facts.simplify(ir.substitute(index, corner)) for index in load.indices]

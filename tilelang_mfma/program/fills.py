@@ -49,8 +49,6 @@ class Fill:
         spans = dict(zip(ir.variables(len(shape)), shape, strict=True))
         at = [v if n > 1 or ir.is_fragment(self.tile) else 0 for v, n in spans.items()]
         spans = {v: spans[v] for v in at if isinstance(v, tirx.Var)}
-        for variable, extent in spans.items():
-            facts.declare(variable, 0, extent)
         return Map(place, tuple(spans), tuple(spans.values()), ir.store(self.tile, at, self.at(at)))
 
 

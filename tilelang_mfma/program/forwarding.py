@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from tvm import tirx
@@ -77,12 +78,13 @@ class _Trip:
         def value(load: tirx.BufferLoad) -> tirx.PrimExpr | None:
             if load.buffer not in known or load.dtype.lanes > 1:
                 return None
-            outside = self.facts.unproved(*within(load.indices, load.buffer.shape))
+            outside = facts.unproved(*within(load.indices, load.buffer.shape))
             return None if outside else known[load.buffer].at(load.indices)
 
         effects = node.effects
         if type(node) is not Map or effects.calls or known.keys().isdisjoint(effects.buffers):
             return node
+        facts = self.facts.with_nodes([node])
         return node.rewritten(lambda code: ir.rewrite(code, value, "BufferLoad"))
 
     def _merged(self, branch: Branch) -> Fills:
@@ -91,11 +93,11 @@ class _Trip:
         if self.uniformity.varies(branch.effects) or yes.keys() != no.keys():
             return {}
 
-        def either(tile: tirx.Buffer) -> Fill:
-            test = branch.header.condition
-            return Fill(tile, lambda at: self._choice(test, yes[tile].at(at), no[tile].at(at)))
+        def either(tile: tirx.Buffer, at: Sequence[Index]) -> tirx.PrimExpr:
+            inside = replace(self, facts=self.facts.with_loops(at, tile.shape))
+            return inside._choice(branch.header.condition, yes[tile].at(at), no[tile].at(at))
 
-        return {tile: either(tile) for tile in yes}
+        return {tile: Fill(tile, partial(either, tile)) for tile in yes}
 
     def _side(self, nodes: Sequence[Node]) -> Fills:
         fills: dict[tirx.Buffer, Fill] = {}

@@ -148,13 +148,10 @@ def read_kernel(
         b for b in allocated if ir.is_static(b) or ir.is_global(b) or b.data in effects.touches
     ]
 
-    facts = Facts(_assumptions(blocks[-1].body))
-    for buffer in function.buffer_map.values():
-        for size in (*buffer.shape, *buffer.strides):
-            if isinstance(size, tirx.Var):
-                facts.limit(size, 0, (1 << size.dtype.bits - 1) - 1)
-    for axis in axes.values():
-        facts.declare(axis.node.var, 0, axis.value)
+    sizes = (n for buffer in function.buffer_map.values() for n in (*buffer.shape, *buffer.strides))
+    ranges = {n: (0, (1 << n.dtype.bits - 1) - 1) for n in sizes if isinstance(n, tirx.Var)}
+    ranges |= {axis.node.var: (0, axis.value - 1) for axis in axes.values()}
+    facts = Facts(_assumptions(blocks[-1].body), ranges)
 
     every_block = ir.nodes(function.body, tirx.SBlock)
     everywhere = [block.annotations for block in every_block]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from tvm import tirx
@@ -41,7 +41,7 @@ class Program:
 
 def read_program(kernel: Kernel) -> Program:
     _check_tile_layouts(kernel)
-    kernel, nodes = as_bytes(kernel, parse(kernel, canonical(kernel)))
+    kernel, nodes = as_bytes(*parse(kernel, canonical(kernel)))
     kernel, nodes = with_flat_tiles(kernel, without_reducers(kernel, nodes))
     if kernel.asked_threads < kernel.threads:
         nodes = tuple(fragments.only_asked_threads(kernel, nodes, Uniformity.of(kernel, nodes)))
@@ -55,6 +55,7 @@ def read_program(kernel: Kernel) -> Program:
     nodes = expand(nodes, views.tidied)
     kernel, nodes = reshaping.as_they_are_read(kernel, with_plain_fills(kernel, nodes))
     kernel, nodes = reshaping.lines_as_rows(kernel, nodes)
+    kernel = replace(kernel, facts=kernel.facts.with_nodes(nodes))
     given = fragments.given_layouts(kernel, nodes)
     return Program(kernel, nodes, Uniformity.of(kernel, nodes), given, _fixed_tiles(kernel, nodes))
 

@@ -61,7 +61,7 @@ def as_bytes(kernel: Kernel, nodes: tuple[Node, ...]) -> tuple[Kernel, tuple[Nod
     new = packer.bytes | packer.views
     root = ir.with_block(kernel.root, alloc_buffers=[new.get(b, b) for b in allocated])
     nodes = redirected(expand(nodes, packer.node), {v: ir.onto(b) for v, b in packer.views.items()})
-    return replace(kernel, root=root), nodes
+    return replace(packer.kernel, root=root), nodes
 
 
 def with_byte_pointers(lowered: tirx.PrimFunc) -> tirx.PrimFunc:
@@ -179,7 +179,7 @@ class _Packer:
         assert dim is not None
         variable, value = node.variables[dim], store.value
         pair, count = tirx.Var(variable.name, "int32"), ir.plain(node.extents[dim] // 2)
-        self.kernel.facts.declare(pair, 0, count)
+        self.kernel = replace(self.kernel, facts=self.kernel.facts.with_loops([pair], [count]))
         first, second = (ir.substitute(store, {variable: 2 * pair + i}) for i in (0, 1))
         is_packed = isinstance(value, tirx.BufferLoad) and value.buffer in self.packed
         if is_packed and _walks_pairs(list(value.indices), variable):

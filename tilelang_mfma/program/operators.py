@@ -134,14 +134,13 @@ def _moving(
     target: tuple[Region, list[Index]],
     write: Any = ir.store,
 ) -> Node:
-    for variable, extent in zip(variables, extents, strict=True):
-        kernel.facts.declare(variable, 0, extent)
+    facts = kernel.facts.with_loops(variables, extents)
 
     def inside(region: Region, at: list[Index]) -> list[tirx.PrimExpr]:
         """Tensors have their bounds checked wherever they are touched."""
         dims = () if ir.is_global(region.buffer) else region.spanned
         shape = [region.buffer.shape[dim] for dim in dims]
-        return kernel.facts.unproved(*within([at[dim] for dim in dims], shape))
+        return facts.unproved(*within([at[dim] for dim in dims], shape))
 
     origin, into = source[0].buffer, target[0].buffer
     padding = converted(kernel.safe_values.get(origin.data, 0), origin.dtype).astype(into.dtype)

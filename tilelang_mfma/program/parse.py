@@ -38,10 +38,12 @@ _LOOP_LAYOUT = "parallel_loop_layout"
 _NOTHING = tirx.Evaluate(0)
 
 
-def parse(kernel: Kernel, body: tirx.Stmt) -> tuple[Node, ...]:
-    return _Parser(kernel).block(
-        body, Place(ThreadGroup.of(0, kernel.threads), 0, source_of(kernel.launch))
-    )
+def parse(kernel: Kernel, body: tirx.Stmt) -> tuple[Kernel, tuple[Node, ...]]:
+    """Turns a canonical body into nodes, and adds their variables to the kernel's facts."""
+    kernel = replace(kernel, facts=kernel.facts.with_code(body))
+    place = Place(ThreadGroup.of(0, kernel.threads), 0, source_of(kernel.launch))
+    nodes = _Parser(kernel).block(body, place)
+    return replace(kernel, facts=kernel.facts.with_nodes(nodes)), nodes
 
 
 @dataclass(frozen=True)
@@ -101,13 +103,9 @@ class _Parser:
             return self._gemm(GemmCall.of(stmt.value), place, once)
         if name.startswith("tl.tileop.") and name not in REDUCER_OPS:
             return tile_operator(kernel, stmt.value, place)
-        node = Opaque(place, stmt)
-        if isinstance(stmt, tirx.Bind) and str(stmt.var.dtype) in ("int32", "int64"):
-            kernel.facts.limit(stmt.var, *kernel.facts.bounds(stmt.value))
-        return None if isinstance(stmt, tirx.Evaluate) and not name else node
+        return None if isinstance(stmt, tirx.Evaluate) and not name else Opaque(place, stmt)
 
     def _for(self, loop: tirx.For, place: Place) -> Loop:
-        self.kernel.facts.declare(loop.loop_var, loop.min, loop.extent)
         notes = dict(loop.annotations)
         by_hand = (int(stage) + 1 for stage in notes.get("tl_pipeline_stage", ()))
         stages = max([int(notes.get("num_stages", 0)), *by_hand])
@@ -170,10 +168,6 @@ class _Parser:
         if any(isinstance(extent, int) and extent <= 0 for extent in node.extents):
             return None
         node = replace(node, body=inline_bindings(node.body, ("int", "uint", "bool")))
-        for variable, extent in zip(node.variables, node.extents, strict=True):
-            self.kernel.facts.declare(variable, 0, extent)
-        for inner in reversed(ir.nodes(node.body, tirx.For)):
-            self.kernel.facts.declare(inner.loop_var, inner.min, inner.extent)
         notes = (stmt if isinstance(stmt, tirx.For) else stmt.value).annotations or {}
         if _LOOP_LAYOUT not in notes:
             return node

@@ -37,7 +37,7 @@ def as_they_are_read(kernel: Kernel, nodes: tuple[Node, ...]) -> tuple[Kernel, t
 
         def value(at: Sequence[Index]) -> tirx.PrimExpr:
             old = ir.unravel(ir.ravel(at, ir.shape_of(view)), ir.shape_of(fill.tile))
-            found = fill.at([kernel.facts.simplify(index) for index in old])
+            found = fill.at(list(map(kernel.facts.with_loops(at, view.shape).simplify, old)))
             return found if found.dtype == view.dtype else tirx.reinterpret(view.dtype, found)
 
         return [Fill(view, value).node(kernel.facts, node.place)]

@@ -10,13 +10,7 @@ from tilelang_mfma.device import ir
 from tilelang_mfma.layout.distribution import Index
 from tilelang_mfma.program.effects import Effects
 from tilelang_mfma.program.kernel import Kernel
-from tilelang_mfma.program.nodes import (
-    Gemm,
-    Map,
-    Node,
-    effects_of,
-    walk,
-)
+from tilelang_mfma.program.nodes import Gemm, Map, Node, effects_of, walk
 
 
 def bases(kernel: Kernel, nodes: Iterable[Node]) -> dict[tirx.Var, tirx.Buffer]:
