@@ -1,1 +1,1 @@
-"""One model of a kernel: its nodes, what each touches, and which threads run it."""
+"""Reads a kernel into one model: its nodes, what each touches, and which threads run it."""

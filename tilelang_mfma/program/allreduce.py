@@ -1,4 +1,4 @@
-"""`T.tvm_thread_allreduce`, as shuffles within a wave and a pass through LDS between waves."""
+"""Writes out `T.tvm_thread_allreduce`: shuffles within a wave, then LDS between waves."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from tvm import tirx
 from tilelang_mfma.arch import WAVE
 from tilelang_mfma.device import helpers, ir
 from tilelang_mfma.layout.distribution import Index
-from tilelang_mfma.program.launch import thread_axes
+from tilelang_mfma.program.launch import LaunchAxis, thread_axes
 
 _ALLREDUCE, _SCOPE = "tirx.tvm_thread_allreduce", "reduce_scope"
 
@@ -28,15 +28,15 @@ def without_allreduces(launch: tirx.AttrStmt) -> tirx.AttrStmt:
     return ir.rewrite(launch, lowered, "AttrStmt")
 
 
-def _allreduce(call: tirx.Call, reducer: Any, axes: Sequence[tirx.AttrStmt]) -> tirx.Stmt:
-    """Its arguments are a count, that many values, a condition, as many results, and the axes."""
+def _allreduce(call: tirx.Call, reducer: Any, axes: Sequence[LaunchAxis]) -> tirx.Stmt:
+    """Expands a call. It takes a count, that many values, a condition, the results and the axes."""
     size, *rest = call.args
     count = int(size)
     values, takes_part = rest[:count], rest[count].astype("bool")
     results, over = rest[count + 1 : 2 * count + 1], rest[2 * count + 1 :]
-    sizes = [int(axis.value) for axis in axes]
-    thread = sum(axis.node.var * prod(sizes[:dim]) for dim, axis in enumerate(axes))
-    masks, digits = _split(sizes, [any(a.node.var.same_as(v) for v in over) for a in axes])
+    sizes = [int(axis.extent) for axis in axes]
+    thread = sum(axis.variable * prod(sizes[:dim]) for dim, axis in enumerate(axes))
+    masks, digits = _split(sizes, [dim for dim, a in enumerate(axes) if a.variable in {*over}])
     own, other = ([ir.array(name, 1, v.dtype) for v in values] for name in ("total", "other"))
 
     def assigned(arrays: Sequence[tirx.Buffer], new: Sequence[tirx.PrimExpr]) -> list[tirx.Stmt]:
@@ -49,34 +49,32 @@ def _allreduce(call: tirx.Call, reducer: Any, axes: Sequence[tirx.AttrStmt]) -> 
         totals = [ir.substitute(result, operands) for result in reducer.result]
         return [*assigned(other, theirs), *assigned(own, totals)]
 
-    nothing = list(reducer.identity_element)
-    code = assigned(own, [ir.provided([takes_part], *p) for p in zip(values, nothing, strict=True)])
+    neutral = list(reducer.identity_element)
+    code = assigned(own, [ir.provided([takes_part], *p) for p in zip(values, neutral, strict=True)])
     for mask in masks:
         code += combined([helpers.FROM_LANE.value(a.dtype, a[0], mask) for a in own])
-    boards = [tirx.decl_buffer([prod(sizes)], a.dtype, "board", scope="shared.dyn") for a in own]
+    scratch = [tirx.decl_buffer([prod(sizes)], a.dtype, "parts", scope="shared.dyn") for a in own]
     if digits:
         first = thread - sum(thread // stride % n * stride for stride, n in digits)
 
         def member(number: Index) -> tirx.Stmt:
             steps = ir.unravel(number, [n for _, n in digits])
             at = first + sum(step * stride for step, (stride, _) in zip(steps, digits, strict=True))
-            return ir.sequence(combined([board[at] for board in boards]))
+            return ir.sequence(combined([tile[at] for tile in scratch]))
 
-        code += [ir.store(board, [thread], a[0]) for board, a in zip(boards, own, strict=True)]
-        code += assigned(own, nothing)
+        code += [ir.store(tile, [thread], a[0]) for tile, a in zip(scratch, own, strict=True)]
+        code += assigned(own, neutral)
         code.append(ir.loop(prod(n for _, n in digits), member, tirx.ForKind.SERIAL))
     code += [ir.store(r.buffer, r.indices, a[0]) for r, a in zip(results, own, strict=True)]
-    allocated = [*own, *other, *(boards if digits else ())]
+    allocated = [*own, *other, *(scratch if digits else ())]
     block = tirx.SBlock([], [], [], "allreduce", ir.sequence(code), None, allocated)
     return tirx.SBlockRealize([], True, block)
 
 
-def _split(
-    sizes: Sequence[int], reduced: Sequence[bool]
-) -> tuple[list[int], list[tuple[int, int]]]:
-    """The bits of a lane's number to reduce over, and the stride and size of each other part."""
+def _split(sizes: Sequence[int], dims: Sequence[int]) -> tuple[list[int], list[tuple[int, int]]]:
+    """Splits the reduced axes into shuffle masks, and the (stride, size) parts that need LDS."""
     masks, digits = [], []
-    for dim in (dim for dim, is_reduced in enumerate(reduced) if is_reduced):
+    for dim in dims:
         stride, size = prod(sizes[:dim]), sizes[dim]
         while stride.bit_count() == 1 and stride < WAVE and size % 2 == 0:
             masks.append(stride)

@@ -1,4 +1,4 @@
-"""A GEMM call as the user wrote it, checked."""
+"""Describes a GEMM call as the user wrote it, and checks it."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from tvm.ir import Op
 
 from tilelang_mfma.arch import Arch
 from tilelang_mfma.device.formats import OPERAND_FORMATS, SCALE_BLOCK, XF32, format_of
-from tilelang_mfma.device.ir import element_size, is_fragment, load, plain
+from tilelang_mfma.device.ir import element_size, is_fragment, load, plain, store
 from tilelang_mfma.intrinsics.preshuffle import BLOCK_ROWS, BLOCK_SCALES
 from tilelang_mfma.intrinsics.tiling import Problem, roles
 from tilelang_mfma.layout.distribution import Index, ceil_div
@@ -35,7 +35,7 @@ class Region:
 
     @staticmethod
     def of(source: Any) -> Region:
-        """From a buffer, a `BufferRegion`, or the `tl.region` call that tile operators take."""
+        """Reads a buffer, a `BufferRegion`, or the `tl.region` call that tile operators take."""
         if isinstance(source, tirx.Buffer):
             buffer, origin, extents = source, [0] * len(source.shape), source.shape
         elif isinstance(source, tirx.BufferRegion):
@@ -51,7 +51,7 @@ class Region:
         return tirx.call_intrin("handle", Op.get("tl.region"), start, mask, *self.extents)
 
     def rewritten(self, change: Callable[[Any], Any]) -> Region:
-        """It has extent 1 on any leading axes that it gains."""
+        """Applies `change` to the first element's load. New leading axes get extent 1."""
         start = change(load(self.buffer, self.origin))
         ones = (1,) * (len(start.indices) - len(self.extents))
         return Region(start.buffer, tuple(map(plain, start.indices)), ones + self.extents)
@@ -60,15 +60,26 @@ class Region:
     def spanned(self) -> list[int]:
         return [dim for dim, n in enumerate(self.extents) if not (isinstance(n, int) and n == 1)]
 
+    @property
+    def shape(self) -> tuple[Index, ...]:
+        """The extents of the `spanned` axes."""
+        return tuple(self.extents[dim] for dim in self.spanned)
+
     def at(self, steps: Sequence[Index]) -> list[Index]:
-        """The indices of an element, from its place along the `spanned` axes."""
+        """Gives an element's indices in the buffer, from its place along the `spanned` axes."""
         by_dim = dict(zip(self.spanned, steps, strict=True))
         return self.offset([by_dim.get(dim, 0) for dim in range(len(self.origin))])
 
     def offset(self, steps: Sequence[Index]) -> list[Index]:
-        """The indices of an element, from its place along the last axes."""
+        """Gives an element's indices in the buffer, from its place along the last axes."""
         padded = [0] * (len(self.origin) - len(steps)) + list(steps)
         return [start + step for start, step in zip(self.origin, padded, strict=True)]
+
+    def load(self, steps: Sequence[Index]) -> tirx.BufferLoad:
+        return load(self.buffer, self.offset(steps))
+
+    def store(self, steps: Sequence[Index], value: Index) -> tirx.BufferStore:
+        return store(self.buffer, self.offset(steps), value)
 
     @property
     def in_registers(self) -> bool:
@@ -81,7 +92,7 @@ class Region:
         return numbers and not any(self.origin) and self.extents == shape
 
     def last(self, count: int, name: str) -> tuple[int, ...]:
-        """The extents of the last `count` axes, which must be constants; the others must be 1."""
+        """Gives the last `count` extents, and checks that they are constants and the others 1."""
         extents = self.extents
         constant = all(isinstance(extent, int) and extent > 0 for extent in extents)
         if len(extents) < count or not constant or any(n != 1 for n in extents[:-count]):
@@ -108,30 +119,26 @@ class GemmCall:
     """The sides that have scales."""
     scales_preshuffled: tuple[bool, bool] = (False, False)
     granularities: tuple[int, int] = (SCALE_BLOCK, SCALE_BLOCK)
-    """Numbers along K that share a scale; the first is number `k_start` of the scales' K."""
+    """Elements along K that share a scale, for A and for B."""
     k_start: Index = 0
+    """Where this call's K starts, within the K that the scales cover."""
     annotations: Mapping[str, Any] = field(default_factory=dict)
 
     @staticmethod
     def of(call: tirx.Call) -> GemmCall:
         a, b, c, transpose_a, transpose_b, _, _, _, policy, clear, *rest = call.args
         regions = tuple(Region.of(region) for region in (a, b, *rest[3:5]))
-        found = GemmCall(
-            regions, Region.of(c), (bool(transpose_a), bool(transpose_b)), int(policy), plain(clear)
-        )
+        transposed = bool(transpose_a), bool(transpose_b)
+        found = GemmCall(regions, Region.of(c), transposed, int(policy), plain(clear))
         if len(regions) > 2:
-            first, second = (int(call.annotations[key]) for key in _GRANULARITIES)
-            found = replace(
-                found, scaled=(0, 1), granularities=(first, second), k_start=plain(rest[5])
-            )
+            sizes: Any = tuple(int(call.annotations[key]) for key in _GRANULARITIES)
+            found = replace(found, scaled=(0, 1), granularities=sizes, k_start=plain(rest[5]))
         found = found.with_annotations(call.annotations or {})
         return replace(found, operands=regions[: 2 + len(found.scaled)])
 
     def with_annotations(self, annotations: Mapping[str, Any]) -> GemmCall:
-        options = json.loads(str(getattr(text := annotations.get(OPTIONS, "{}"), "value", text)))
-        fields: dict[str, Any] = {
-            key: tuple(v) if isinstance(v, list) else v for key, v in options.items()
-        }
+        options = json.loads(text_of(annotations.get(OPTIONS, "{}")))
+        fields: Any = {key: tuple(v) if isinstance(v, list) else v for key, v in options.items()}
         return replace(self, k_pack=int(annotations.get("k_pack", 1)), **fields)
 
     def to_tir(self) -> tirx.Call:
@@ -151,12 +158,12 @@ class GemmCall:
         a, b, *scales = (region.argument(READ) for region in self.operands)
         clear = self.clear if isinstance(self.clear, tirx.PrimExpr) else bool(self.clear)
         c = self.c.argument(WRITE if clear is True else READ | WRITE)
-        slots = [a, b, c, *self.transposed, m, n, k, self.policy, clear, 0, *self.c.origin[-2:]]
+        args = [a, b, c, *self.transposed, m, n, k, self.policy, clear, 0, *self.c.origin[-2:]]
         if scales:
-            slots += [scales[0], scales[-1], self.k_start]  # It has to be given two.
+            args += [scales[0], scales[-1], self.k_start]  # TileLang's operator always takes two.
             annotations |= dict(zip(_GRANULARITIES, map(as_expr, self.granularities), strict=True))
         op = Op.get(SCALED_GEMM if scales else GEMM)
-        return tirx.call_intrin("handle", op, *slots, annotations=annotations)
+        return tirx.call_intrin("handle", op, *args, annotations=annotations)
 
     @property
     def roles(self) -> tuple[str, ...]:
@@ -166,7 +173,7 @@ class GemmCall:
         return replace(self, operands=self.operands[:2], scaled=())
 
     def scales(self, side: int) -> tuple[Region, str]:
-        """Those of a side that has them, and their role."""
+        """Gives the scales of a side that has them, and their role."""
         operand = 2 + self.scaled.index(side)
         return self.operands[operand], self.roles[operand]
 
@@ -174,7 +181,7 @@ class GemmCall:
         return self.preshuffled[side] or self.transposed[side] == bool(side)
 
     def stored_shape(self, side: int) -> tuple[int, int]:
-        """The side's extent along M or N, and along K in elements of its buffer."""
+        """Gives the side's extent along M or N, and along K in elements of its buffer."""
         region, name = self.operands[side], self.roles[side]
         if not self.preshuffled[side]:
             rows, columns = region.last(2, name)
@@ -189,7 +196,7 @@ class GemmCall:
         return down * block[0], across * block[1]
 
     def shape(self) -> tuple[int, int, int]:
-        """M, N and K."""
+        """Gives M, N and K, and checks that the operands agree on them."""
         bits = {f.name: f.bits for f in OPERAND_FORMATS if f.bits < 8}
         (m, stored_a), (n, stored_b) = self.stored_shape(0), self.stored_shape(1)
         k_a, k_b = (
@@ -206,7 +213,7 @@ class GemmCall:
         return m, n, int(k_a)
 
     def check(self) -> None:
-        """What every target asks of the arguments."""
+        """Checks what every target asks of the arguments."""
         if isinstance(self.k_pack, bool) or self.k_pack not in (1, 2):
             raise ValueError(f"k_pack is {self.k_pack!r}: use 1 or 2")
         for side in (side for side in (0, 1) if side not in self.scaled):
@@ -262,7 +269,7 @@ class GemmCall:
         for name, region in zip(self.roles, self.operands, strict=True):
             if region.buffer.data.same_as(c.data) and not _apart(region, self.c):
                 raise ValueError(
-                    f"{name} and C are both {c.name}, so the product would overwrite its own "
+                    f"{name} and C are both {c.name}, so the GEMM would overwrite its own "
                     f"input: copy {c.name} to another fragment and pass that as {name}"
                 )
             if str(region.buffer.dtype) in XF32.dtypes:
@@ -277,15 +284,15 @@ class GemmCall:
                 )
 
     def problem(self, arch: Arch) -> Problem:
-        a, b = (
-            format_of(name, str(region.buffer.dtype), arch, given)
-            for name, region, given in zip(self.roles, self.operands, self.formats, strict=False)
-        )
-        k_last = (self.k_last(0), self.k_last(1))
-        return Problem(arch, *self.shape(), (a, b), k_last, self.scaled)
+        sides = zip(self.roles, self.operands, self.formats, strict=False)
+        a, b = (format_of(name, str(x.buffer.dtype), arch, given) for name, x, given in sides)
+        return Problem(arch, *self.shape(), (a, b), (self.k_last(0), self.k_last(1)), self.scaled)
 
     def replacing(self, operands: Sequence[Region], c: Region) -> GemmCall:
         return replace(self, operands=tuple(operands), c=c)
+
+    def with_regions(self, change: Callable[[Region], Region]) -> GemmCall:
+        return self.replacing([*map(change, self.operands)], change(self.c))
 
 
 def _apart(first: Region, second: Region) -> bool:
@@ -296,3 +303,8 @@ def _apart(first: Region, second: Region) -> bool:
         analyzer.can_prove(tirx.any(as_expr(a + m) <= b, as_expr(b + n) <= a))
         for a, m, b, n in spans
     )
+
+
+def text_of(annotation: Any) -> str:
+    """Reads an annotation that is a string or a `StringImm`."""
+    return str(getattr(annotation, "value", annotation))

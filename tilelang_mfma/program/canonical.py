@@ -1,4 +1,4 @@
-"""Rewrites of a kernel's TIR that leave the rest of the compiler fewer cases to meet."""
+"""Canonicalises a kernel's TIR, so that the rest of the compiler has fewer cases to meet."""
 
 from __future__ import annotations
 
@@ -14,14 +14,14 @@ from tilelang_mfma.layout.tir import as_expr, offset_function
 from tilelang_mfma.program.effects import BREAKS, CONTINUE, Effects
 from tilelang_mfma.program.facts import within
 from tilelang_mfma.program.kernel import Kernel
-from tilelang_mfma.program.nodes import with_bodies
+from tilelang_mfma.program.nodes import bodies_of, with_bodies
 from tilelang_mfma.program.pointers import with_visible_lds
 
 _INDEX_ARITHMETIC = (tirx.Add, tirx.Sub, tirx.Mul, tirx.FloorDiv, tirx.FloorMod, tirx.Min, tirx.Max)
 
 
 def canonical(kernel: Kernel) -> tirx.Stmt:
-    """The kernel's body with no blocks and no `continue`, and with signed indices and bounds."""
+    """Gives the body with no blocks and no `continue`, and with signed indices and bounds."""
     body = ir.rewrite(kernel.root.body, _unblocked, "SBlockRealize")
     body = ir.rewrite(body, lambda c: c.args[0] if ir.op_name(c) == "tl.__ldg" else None, "Call")
     body = ir.rewrite(with_visible_lds(body, kernel.buffers), _plain_loop, "For", "While")
@@ -38,14 +38,14 @@ def _unblocked(realize: tirx.SBlockRealize) -> tirx.Stmt:
 
 
 def signed(value: tirx.PrimExpr) -> tirx.PrimExpr:
-    """The same number as an int32 or an int64."""
+    """Casts an integer to the int32 or int64 that holds it."""
     if value.dtype.lanes > 1 or str(value.dtype) in ("int32", "int64"):
         return value
     return value.astype("int64" if value.dtype.bits >= 32 else "int32")
 
 
 def with_signed_limits(function: tirx.PrimFunc) -> tirx.PrimFunc:
-    """Compare unsigned variables as signed numbers. TVM aborts on a branch where one is below 0."""
+    """Compares unsigned variables as signed numbers. TVM aborts on a branch where one is < 0."""
 
     def compare(test: Any) -> tirx.PrimExpr | None:
         named = isinstance(test.a, tirx.Var) or isinstance(test.b, tirx.Var)
@@ -81,7 +81,7 @@ def _signed(kernel: Kernel, access: Any) -> Any:
 
 
 def flat_tensors(kernel: Kernel, buffers: Sequence[tirx.Buffer]) -> dict[tirx.Buffer, ir.Redirect]:
-    """Sends the accesses to tensors that the user has given a layout to where that puts them."""
+    """Redirects each tensor that has a user's layout to its flat storage, through that layout."""
 
     def flat(buffer: tirx.Buffer) -> ir.Redirect:
         if not ir.is_static(buffer):
@@ -98,11 +98,11 @@ def flat_tensors(kernel: Kernel, buffers: Sequence[tirx.Buffer]) -> dict[tirx.Bu
 
 
 def _plain_loop(loop: Any) -> tirx.Stmt | None:
-    """A `for` works out its bounds once, and a `while` tests a register."""
-    # TileLang drops a loop of one trip, which would leave its `break` to the loop around it.
+    """Removes `continue`, makes a `for` signed with step 1, and has a `while` test a register."""
+    # TileLang drops a loop of one iteration, which would leave its `break` to the outer loop.
     once = isinstance(loop, tirx.For) and ir.same(ir.plain(loop.extent), 1)
     jumps = (CONTINUE, *BREAKS) if once else (CONTINUE,)
-    body = _structured(ir.statements(loop.body), jumps) if _has(loop.body, jumps) else loop.body
+    body = _structured(ir.statements(loop.body), jumps) if has_jump(loop.body, jumps) else loop.body
     if isinstance(loop, tirx.While):
         if not any(access.in_memory for access in Effects.of(loop.condition).accesses):
             return tirx.While(loop.condition, body)
@@ -126,7 +126,7 @@ def _plain_loop(loop: Any) -> tirx.Stmt | None:
 
 
 def _each_jump(body: tirx.Stmt, jumps: Sequence[str], change: Callable[[Any], Any]) -> tirx.Stmt:
-    """Those out of this body, and not out of a loop within it."""
+    """Replaces the jumps out of this body, but not those out of a loop within it."""
 
     def visit(stmt: tirx.Stmt) -> tirx.Stmt:
         return change(stmt) if ir.op_name(stmt) in jumps else stmt
@@ -134,24 +134,19 @@ def _each_jump(body: tirx.Stmt, jumps: Sequence[str], change: Callable[[Any], An
     return ir.rewrite(body, visit, "For", "While", "Evaluate", outermost=True)
 
 
-def _has(body: tirx.Stmt, jumps: Sequence[str]) -> bool:
+def has_jump(body: tirx.Stmt, jumps: Sequence[str]) -> bool:
     return not _each_jump(body, jumps, lambda _: tirx.Evaluate(0)).same_as(body)
 
 
-def leaves_early(body: tirx.Stmt) -> bool:
-    return _has(body, BREAKS)
-
-
 def _structured(stmts: list[tirx.Stmt], jumps: Sequence[str]) -> tirx.Stmt:
-    """The same trip of a loop, with what follows each jump under a condition instead."""
-    at = next((i for i, stmt in enumerate(stmts) if _has(stmt, jumps)), None)
+    """Removes jumps from a loop's body: `if c: continue; a` becomes `if c: pass; else: a`."""
+    at = next((i for i, stmt in enumerate(stmts) if has_jump(stmt, jumps)), None)
     if at is None or ir.op_name(stmts[at]) in jumps:
         return ir.sequence(stmts[:at])
     head, stmt, rest = stmts[:at], stmts[at], stmts[at + 1 :]
-    parts = (stmt.then_case, stmt.else_case) if isinstance(stmt, tirx.IfThenElse) else (stmt.body,)
-    sides = [ir.statements(part) for part in parts]
+    sides = [ir.statements(part) for part in bodies_of(stmt)]
     goes_on = [not any(ir.op_name(s) in jumps for s in side) for side in sides]
-    if rest and sum(goes_on) > 1:  # The rest would stand twice.
+    if rest and sum(goes_on) > 1:  # A flag saves writing the rest out twice.
         stays = ir.array("stays", 1, "bool")
         noted = _each_jump(stmt, jumps, lambda jump: ir.sequence([ir.store(stays, [0], 0), jump]))
         tail = [_structured([noted], jumps), ir.when([stays[0]], _structured(rest, jumps))]

@@ -1,10 +1,11 @@
-"""Recognise the statements that fill a tile from global memory, however they are written."""
+"""Recognises the statements that fill a tile from global memory, however they are written."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import prod
+from typing import Any
 
 import numpy as np
 from tvm import tirx
@@ -25,7 +26,10 @@ from tilelang_mfma.program.model import Program
 from tilelang_mfma.program.nodes import Change, Map, Node
 
 LARGEST_OFFSET = (1 << 31) - (1 << 16)
-"""A buffer load reaches this many bytes past its descriptor's base, the tile's corner."""
+"""The bytes that a buffer load may reach past its descriptor's base, the tile's corner.
+
+Offsets are int32. The last 64 KiB are kept for masked lanes, whose offsets must be out of range.
+"""
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,9 +40,9 @@ class TileRead:
     origin: tuple[Index, ...]
     relative: tuple[Index, ...]
     extents: tuple[int, ...]
-    """Of the box that `relative` stays in."""
+    """The size of the box that `relative` stays in."""
     within_rows: bool = False
-    """It only runs where the box ends before the tensor's rows do."""
+    """Whether it runs only where the box ends before the tensor's rows do."""
 
     @property
     def buffer(self) -> tirx.Buffer:
@@ -61,23 +65,16 @@ class TileRead:
         return self.buffer.shape[-1] - self.origin[-1]
 
     def reachable(self, facts: Facts) -> list[tirx.PrimExpr]:
-        """What must hold for offsets to fit, and for no vector to straddle the start of a row."""
-        spans = (
-            as_expr(s).astype("int64") * n
-            for s, n in zip(self.strides, self.extents, strict=True)
-            if n > 1
-        )
-        span = sum(spans) * element_size(self.buffer)
+        """Lists what must hold for offsets to fit, and no vector to straddle a row's start."""
+        axes = ((as_expr(s), n) for s, n in zip(self.strides, self.extents, strict=True) if n > 1)
+        span = sum(stride.astype("int64") * n for stride, n in axes) * element_size(self.buffer)
         start = as_expr(self.origin[-1])
         return facts.unproved(span < LARGEST_OFFSET, tirx.any(start >= 0, start % self.width == 0))
 
     def edge_is_clean(self, facts: Facts) -> list[tirx.PrimExpr]:
-        """What must hold for no vector to straddle the end of a row."""
-        either = (
-            facts.unproved(self.room % self.width == 0),
-            facts.unproved(self.room >= self.extents[-1]),
-        )
-        return [tirx.any(either[0][0], either[1][0])] if all(either) else []
+        """Lists what must hold for no vector to straddle a row's end."""
+        either = facts.unproved(self.room % self.width == 0, self.room >= self.extents[-1])
+        return [tirx.any(*either)] if len(either) == 2 else []
 
     def dword_aligned(self, facts: Facts) -> list[tirx.PrimExpr]:
         unit = max(BANK_BYTES // element_size(self.buffer), 1)
@@ -93,22 +90,21 @@ class Copy(Map):
     reads: tuple[TileRead, ...]
     """The loads in `value` that vary over the tile, or none if any is gathered."""
     conditions: tuple[tirx.PrimExpr, ...]
-    """If `value` is its one read where these hold and zero elsewhere, it is given as that read."""
+    """The mask of a masked load: `value` is then the bare load, and zero is stored elsewhere."""
     rows: tuple[tirx.BufferLoad, ...] = ()
     """In place of `reads`, the loads of a gather that take one address for each row."""
     ahead: int = 0
-    """Trips by which its loads into registers go ahead of their use."""
+    """The prefetch distance of its loads into registers, in iterations."""
     direct: bool = False
-    """It goes straight into a slot of a ring in LDS."""
+    """Whether it loads straight into one buffer of a multi-buffered tile in LDS."""
     iterations: int = 1
-    """Whose columns each of its direct loads brings."""
+    """How many iterations' columns each direct load brings."""
 
     def rewritten(self, change: Change) -> Self:
         body = change(self.body)
-        target = (
-            Region.of(body.buffer) if self.target.in_registers else self.target.rewritten(change)
-        )
-        return replace(self, body=body, target=target)
+        if self.target.in_registers:
+            return replace(self, body=body, target=Region.of(body.buffer))
+        return replace(self, body=body, target=self.target.rewritten(change))
 
     @property
     def prefetched(self) -> bool:
@@ -128,25 +124,24 @@ class Copy(Map):
         return prod(self.extents) * element_size(self.target.buffer)
 
     def table_entries(self) -> list[tirx.BufferLoad]:
-        """The loads that pick a row, or an element of a single row, and depend on no other load."""
+        """Lists a gather's index loads: those that pick a row, and need no other such load.
+
+        In a tile of one row, they pick an element.
+        """
         row, column = self.variables
         loads = [x for x in ir.nodes(self.body.value, tirx.BufferLoad) if ir.is_global(x.buffer)]
         if self.extents[0] == 1:
             row, column = column, row
-            loads = [y for x in loads for y in ir.nodes(x, tirx.BufferLoad)[:-1]]
+            loads = [y for x in loads for y in _in_subscripts(x)]
         by_row = (x for x in loads if ir.mentions(x, [row]) and not ir.mentions(x, [column]))
-        return [
-            x
-            for x in by_row
-            if not any(ir.mentions(y, [row]) for y in ir.nodes(x, tirx.BufferLoad)[:-1])
-        ]
+        return [x for x in by_row if not any(ir.mentions(y, [row]) for y in _in_subscripts(x))]
 
     def gathering(self) -> Copy:
-        """The same copy, to be done without buffer loads."""
+        """Gives the same copy as a gather, which uses no buffer loads."""
         return replace(self, value=_bits(self.body), reads=(), conditions=())
 
     def by_rows(self, kernel: Kernel) -> Copy:
-        """The same gather with its `rows`, if each load is known to stay in one row of a tensor."""
+        """Sets a gather's `rows`, if each load is known to stay in one row of its tensor."""
         if self.reads or self.target.in_registers or self.extents[0] == 1:
             return self
         value, conditions = _masked_load(self.value, list(self.variables))
@@ -160,7 +155,7 @@ class Copy(Map):
 
 
 def as_copy(program: Program, node: Node, bindings: Mapping[tirx.Var, Index] = {}) -> Copy | None:
-    """`bindings` are the values of names that what it reads may not rely on."""
+    """Recognises a node as a `Copy`, with the names in `bindings` replaced by their values."""
     if type(node) is not Map or node.given or not node.place.group.everyone:
         return None
     body = one_store(inline_bindings(node.body))
@@ -206,7 +201,7 @@ def as_copy(program: Program, node: Node, bindings: Mapping[tirx.Var, Index] = {
 def _masked_load(
     value: tirx.PrimExpr, variables: list[tirx.Var]
 ) -> tuple[tirx.PrimExpr, tuple[tirx.PrimExpr, ...]]:
-    """`load if condition else 0` is a load with lanes masked, if a vector is masked as a whole."""
+    """Splits `load if condition else 0` into load and mask, if it masks whole vectors."""
     if ir.op_name(value) == ir.CHOICE:
         condition, load, other = value.args
         if ir.is_zero(other) and isinstance(load, tirx.BufferLoad) and load.indices:
@@ -241,23 +236,25 @@ def _tile_read(
 
 
 def _bits(store: tirx.BufferStore) -> tirx.PrimExpr:
-    """What it stores. LDS takes the bits in any type."""
+    """Gives the stored value, less any `reinterpret` into LDS, which takes bits of any type."""
     value = store.value
     retyped = ir.is_shared(store.buffer) and ir.op_name(value) == "tirx.reinterpret"
     return value.args[0] if retyped and value.args[0].dtype.lanes == 1 else value
 
 
-def _outermost_loads(
-    value: tirx.PrimExpr, variables: Sequence[tirx.Var]
-) -> tuple[tirx.BufferLoad, ...]:
-    """Those that vary over the tile, and are not just part of another's subscript."""
+def _in_subscripts(load: tirx.BufferLoad) -> list[tirx.BufferLoad]:
+    return ir.nodes(load, tirx.BufferLoad)[:-1]
+
+
+def _outermost_loads(value: tirx.PrimExpr, variables: Sequence[tirx.Var]) -> tuple[Any, ...]:
+    """Finds the loads that vary over the tile, and are not just part of another's subscript."""
     found: dict[int, tirx.BufferLoad] = {}
     ir.rewrite(value, lambda x: found.setdefault(ir.id_of(x), x), "BufferLoad", outermost=True)
     return tuple(load for load in found.values() if ir.mentions(load, variables))
 
 
 def _is_in_one_row(kernel: Kernel, load: tirx.BufferLoad, column: tirx.Var, width: int) -> bool:
-    """Whether a row of the tile takes one element, or neighbours that all exist if any does."""
+    """Whether a row of the tile loads one element, or a run that is all in bounds if any is."""
     tensor, facts = load.buffer, kernel.facts
     if not kernel.is_plain_tensor(tensor) or load.dtype.lanes > 1:
         return False

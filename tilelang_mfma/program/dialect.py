@@ -1,4 +1,4 @@
-"""The parts of TileLang's language that were made for NVIDIA's chips, in terms that ours have."""
+"""Translates the parts of TileLang's language that were made for NVIDIA's chips."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ from tvm.ir import Op
 
 from tilelang_mfma.device import ir
 from tilelang_mfma.device.assertions import assertion
-from tilelang_mfma.program.effects import POINTERS
+from tilelang_mfma.program.effects import address_loads
 from tilelang_mfma.program.launch import ROOT
 
 _HINTS = (
     *("pdl_sync", "pdl_trigger", "set_max_nreg", "fence_proxy_async"),
     *("prefetch_l1", "prefetch_l2", "prefetchu_l1"),
 )
-"""A kernel means the same without them: here it starts after the last has ended, and has no TMA."""
+"""Calls that can be dropped: here a kernel starts after the last has ended, and has no TMA."""
 _MEANINGS: Mapping[str, Callable[..., Any]] = {
     **{f"tl.{hint}": lambda *_: ir.zero("int32") for hint in _HINTS},
     # TileLang's own C++ for these takes a pair of float16 for one of bfloat16.
@@ -45,7 +45,7 @@ def in_our_dialect(function: tirx.PrimFunc) -> tirx.PrimFunc:
 
 
 def _check_distinct(function: tirx.PrimFunc) -> None:
-    """Parameters that share one annotation object all become the same tensor."""
+    """Refuses parameters that share one annotation object, as they become the same tensor."""
     buffers = list(function.buffer_map.values())
     if twins := [b.name for b in buffers if sum(b.same_as(other) for other in buffers) > 1]:
         raise ValueError(
@@ -56,8 +56,7 @@ def _check_distinct(function: tirx.PrimFunc) -> None:
 
 def check_packed_types(lowered: tirx.PrimFunc) -> None:
     """Refuses accesses to the remaining types of under a byte. TileLang would move a whole word."""
-    calls = ir.nodes(lowered.body, tirx.Call)
-    addresses = {ir.id_of(call.args[0]) for call in calls if ir.op_name(call) in POINTERS}
+    addresses = address_loads(lowered.body)
     for access in ir.nodes(lowered.body, tirx.BufferLoad | tirx.BufferStore):
         buffer = access.buffer
         if buffer.dtype.bits * buffer.dtype.lanes % 8 and ir.id_of(access) not in addresses:

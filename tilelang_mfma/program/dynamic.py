@@ -1,4 +1,4 @@
-"""Tiles whose shape only the launch tells. Each becomes a line that the planner leaves alone."""
+"""Flattens LDS tiles of a run-time shape, into arrays that the planner leaves alone."""
 
 from __future__ import annotations
 
@@ -9,23 +9,23 @@ from tvm import tirx
 
 from tilelang_mfma.device import ir
 from tilelang_mfma.program.call import Region
-from tilelang_mfma.program.gemms import assignment, temporary
+from tilelang_mfma.program.gemms import staged
 from tilelang_mfma.program.kernel import Kernel
 from tilelang_mfma.program.nodes import Gemm, Node, effects_of, expand, redirected
 
 _LONGEST = 1 << 20
-"""The length that a line is declared with. No loop sets that many elements of LDS."""
+"""The length that such an array is declared with: more than the bytes of any chip's LDS."""
 
 
 def with_flat_tiles(kernel: Kernel, nodes: tuple[Node, ...]) -> tuple[Kernel, tuple[Node, ...]]:
     allocated = kernel.root.alloc_buffers
     tiles = [*filter(ir.is_shared, dict.fromkeys([*allocated, *effects_of(nodes).buffers]))]
     dynamic = {tile.data for tile in tiles if not ir.is_static(tile)}
-    lines = {tile: ir.alias(tile, [_LONGEST]) for tile in tiles if tile.data in dynamic}
-    if not lines:
+    arrays = {tile: ir.alias(tile, [_LONGEST]) for tile in tiles if tile.data in dynamic}
+    if not arrays:
         return kernel, nodes
     sizes = {}
-    for tile in (tile for tile in allocated if tile in lines):
+    for tile in (tile for tile in allocated if tile in arrays):
         sizes[tile.data] = ir.as_expr(prod(tile.shape) * ir.element_size(tile)).astype("int32")
         known = not ir.mentions(sizes[tile.data], [*kernel.positions, *ir.defined(kernel.launch)])
         if not known or ir.nodes(sizes[tile.data], tirx.BufferLoad):
@@ -34,24 +34,18 @@ def with_flat_tiles(kernel: Kernel, nodes: tuple[Node, ...]) -> tuple[Kernel, tu
                 "from the arguments' sizes and scalars: give it the largest that it needs"
             )
 
-    def staged(node: Node) -> list[Node]:
-        """A GEMM reads such a tile through a fragment."""
+    def through_fragments(node: Node) -> list[Node]:
+        """Copies a GEMM's operands out of such tiles, as it needs a constant layout."""
         if not isinstance(node, Gemm):
             return [node]
-        call = node.call
-        own: dict[Region, Region] = {
-            region: temporary(region.buffer, region.extents[-2:], region.buffer.dtype)
-            for region in (*call.operands, call.c)
-            if region.buffer in lines
-        }
-        *operands, c = (own.get(region, region) for region in (*call.operands, call.c))
-        before = [assignment(copy, region, node.place) for region, copy in own.items()]
-        after = [assignment(call.c, c, node.place)] if call.c in own else []
-        return [*before, replace(node, call=call.replacing(operands, c)), *after]
+        inside = (region for region in node.call.operands if region.buffer in arrays)
+        copies = {region: staged(region, region.extents[-2:], node.place) for region in inside}
+        own = {region: Region.of(copy.body.buffer) for region, copy in copies.items()}
+        call = node.call.with_regions(lambda region: own.get(region, region))
+        return [*copies.values(), replace(node, call=call)]
 
     def flat(tile: tirx.Buffer) -> ir.Redirect:
-        return lambda at: (lines[tile], [ir.offset_of(tile, at)])
+        return lambda at: (arrays[tile], [ir.offset_of(tile, at)])
 
-    nodes = redirected(expand(nodes, staged), {tile: flat(tile) for tile in lines})
-    root = ir.with_block(kernel.root, alloc_buffers=[lines.get(b, b) for b in allocated])
-    return replace(kernel, root=root, dynamic_tiles=sizes), nodes
+    nodes = redirected(expand(nodes, through_fragments), {tile: flat(tile) for tile in arrays})
+    return replace(kernel.reallocating(arrays), dynamic_tiles=sizes), nodes

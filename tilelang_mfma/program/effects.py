@@ -1,4 +1,4 @@
-"""What a piece of code touches and does. Storage is known by its variable, which views share."""
+"""Finds what code touches and does. Storage is known by its variable, which views share."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from tvm import tirx
+from tvm.ir import Op
 
 from tilelang_mfma.device import helpers, ir
 
@@ -19,10 +20,20 @@ ATOMICS = {
     *(f"tl.atomic_{op}{ret}_elem_op" for op in ("add", "max", "min") for ret in ("", "_ret")),
     *(f"tl.atomic_{op}_elem_op" for op in ("load", "store", "or")),
 }
-"""Those that touch just the element that their first argument points to."""
+"""The atomics that touch just the element that their first argument points to."""
 POINTERS = ("tl.access_ptr", "tirx.address_of")
 READ, WRITE = 1, 2
 """The bits of a pointer's or a region's mask."""
+
+
+def pointer_to(element: tirx.BufferLoad) -> tirx.Call:
+    """Makes a pointer for reading and writing one element."""
+    return tirx.call_intrin("handle", Op.get(POINTERS[0]), element, 1, READ | WRITE)
+
+
+def address_loads(root: Any) -> set[int]:
+    """Finds, by `ir.id_of`, the loads that only name an address."""
+    return {ir.id_of(c.args[0]) for c in ir.nodes(root, tirx.Call) if ir.op_name(c) in POINTERS}
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,6 +114,10 @@ class Effects:
     def fragments(self) -> list[tirx.Buffer]:
         return list(filter(ir.is_fragment, self.buffers))
 
+    def on(self, storage: tirx.Var) -> list[Access]:
+        """Lists the accesses to one storage."""
+        return [access for access in self.accesses if access.storage.same_as(storage)]
+
     @property
     def is_pure(self) -> bool:
         """Whether it only reads."""
@@ -110,7 +125,7 @@ class Effects:
 
     @property
     def is_seen(self) -> bool:
-        """Whether it does more than change registers, so that doing it twice could show."""
+        """Whether it has a side effect beyond registers, so that doing it twice could show."""
         return bool(self.calls - {*BREAKS}) or any(a.writes and a.in_memory for a in self.accesses)
 
 
@@ -148,8 +163,14 @@ def gives_a_value(call: tirx.Call) -> bool:
     return str(call.dtype) not in ("handle", "void", "")
 
 
+def is_arithmetic(value: Any) -> bool:
+    """Whether the value follows from variables and constants alone."""
+    effects = Effects.of(value)
+    return not effects.accesses and not effects.calls
+
+
 def carried(body: tirx.Stmt) -> set[tirx.Var]:
-    """The private storage whose earlier contents the body may read."""
+    """Finds the private storage that is live into the body: read before it is surely written."""
     found: set[tirx.Var] = set()
     settled: set[tirx.Var] = set()
     for stmt in ir.statements(body):
@@ -165,9 +186,9 @@ def carried(body: tirx.Stmt) -> set[tirx.Var]:
 
 
 def inline_bindings(body: tirx.Stmt, kinds: tuple[str, ...] = ("",)) -> tirx.Stmt:
-    """Put `name = value` into its uses, where the value is pure and the body cannot change it.
+    """Inlines each `name = value` whose value is pure, and which the body cannot change.
 
-    `kinds` are the beginnings of the dtypes to do it for.
+    `kinds` are the prefixes of the dtypes to do it for.
     """
     values: dict[tirx.Var, tirx.PrimExpr] = {}
     binds = [b for b in ir.nodes(body, tirx.Bind) if str(b.var.dtype).startswith(kinds)]

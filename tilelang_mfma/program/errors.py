@@ -1,4 +1,4 @@
-"""How a kernel is refused."""
+"""Refuses a kernel, with the place in the user's source."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ from tvm_ffi import register_error
 
 @register_error  # So that it is still itself after passing through one of TVM's visitors.
 class Refusal(ValueError):
-    """Says where in the user's source the cause is."""
+    """An error that already says where in the user's source its cause is."""
 
 
 @contextmanager
 def blaming(where: str, buffers: Iterable[tirx.Buffer] = ()) -> Iterator[None]:
-    """Make a `ValueError` name these buffers and this `file:line`."""
+    """Turns a `ValueError` into a `Refusal` that names these buffers and this `file:line`."""
     try:
         yield
     except Refusal:

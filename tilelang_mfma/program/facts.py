@@ -1,4 +1,4 @@
-"""What is known about a kernel's integers."""
+"""Proves things about a kernel's integers, from its assumptions and its variables' ranges."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ class Facts:
     def bounds(self, value: Index) -> tuple[int, int]:
         if isinstance(value, int):
             return value, value
-        found = self._analyzer.const_int_bound(value)
+        found = self._analyzer.const_int_bound(as_expr(value))
         return int(found.min_value), int(found.max_value)
 
     def simplify(self, value: Index) -> Index:

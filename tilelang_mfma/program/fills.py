@@ -1,4 +1,4 @@
-"""A statement that sets all of a tile, as the value of each element."""
+"""Describes a statement that sets a whole tile, by the value that it gives each element."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class Fill:
 
     @staticmethod
     def of(node: Node, earlier: Mapping[tirx.Buffer, Fill] = {}) -> Fill | None:
-        """The elements that it skips keep the values of an `earlier` fill."""
+        """Recognises a node as a fill. Elements that it skips keep an `earlier` fill's values."""
         if type(node) is not Map or node.given or not node.place.group.everyone:
             return None
         body = inline_bindings(node.body)
@@ -53,6 +53,7 @@ class Fill:
 
 
 def one_store(body: tirx.Stmt | None) -> tirx.BufferStore | None:
+    """Gives the body as one store, merging branches that store to the same element."""
     if isinstance(body, tirx.IfThenElse):
         yes, no = one_store(body.then_case), one_store(body.else_case)
         if yes is None or no is None or not yes.buffer.same_as(no.buffer):
@@ -65,7 +66,7 @@ def one_store(body: tirx.Stmt | None) -> tirx.BufferStore | None:
 
 
 def divides_under_a_choice(root: object) -> bool:
-    """Whether it may divide an integer by zero if both sides of its choices are worked out."""
+    """Whether it may divide an integer by zero if both sides of its choices are evaluated."""
     choices = (call for call in ir.nodes(root, tirx.Call) if ir.op_name(call) == ir.CHOICE)
     kinds = tirx.Div | tirx.Mod | tirx.FloorDiv | tirx.FloorMod
     divisions = (division for choice in choices for division in ir.nodes(choice, kinds))

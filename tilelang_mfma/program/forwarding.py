@@ -1,7 +1,7 @@
-"""Make a pipelined loop's fills depend on global memory alone, so that they can be loaded ahead.
+"""Makes a pipelined loop's fills depend on global memory alone, so that they can be prefetched.
 
-A gather takes its row numbers from where the same trip copied them, and a branch whose sides fill
-the same tiles becomes one fill of each.
+A gather takes its row numbers from where the same iteration copied them, and a branch whose sides
+fill the same tiles becomes one fill of each.
 """
 
 from __future__ import annotations
@@ -31,8 +31,8 @@ def with_plain_fills(kernel: Kernel, nodes: tuple[Node, ...]) -> tuple[Node, ...
     def plain(node: Node) -> list[Node]:
         if not (isinstance(node, Loop) and node.stages):
             return [node]
-        trip = _Trip(kernel.facts, uniformity, kernel.changed_by(node.inner_effects))
-        return [replace(node, bodies=(tuple(trip.rewritten(node.bodies[0])),))]
+        body = _LoopBody(kernel.facts, uniformity, kernel.changed_by(node.inner_effects))
+        return [replace(node, bodies=(tuple(body.rewritten(node.bodies[0])),))]
 
     nodes = expand(nodes, plain)
     while unread := read - (still := effects_of(nodes).reads):
@@ -45,11 +45,11 @@ def _without_fills(nodes: Sequence[Node], tiles: frozenset[tirx.Var]) -> tuple[N
 
 
 @dataclass(frozen=True)
-class _Trip:
+class _LoopBody:
     facts: Facts
     uniformity: Uniformity
     changed: frozenset[tirx.Var]
-    """By the loop."""
+    """The storage that the loop may write."""
 
     def rewritten(self, nodes: Sequence[Node]) -> Iterator[Node]:
         known: dict[tirx.Buffer, Fill] = {}
@@ -59,15 +59,15 @@ class _Trip:
             merged = self._merged(node) if isinstance(node, Branch) else {}
             maps: list[Node] = [fill.node(self.facts, node.place) for fill in merged.values()]
             parts = [self._forwarded(part, known) for part in maps or [node]]
-            if not all(map(self._is_steady, parts)):
+            if not all(map(self._is_hoistable, parts)):
                 yield node
                 continue
             pays = _gathers(effects, known) or (merged and _loads(effects))
             yield from parts if pays and not (merged and _is_risky(parts)) else [node]
             known |= {fill.tile: fill for fill in map(Fill.of, parts) if fill}
 
-    def _is_steady(self, node: Node) -> bool:
-        """Whether it would compute the same anywhere in the trip, and in any thread."""
+    def _is_hoistable(self, node: Node) -> bool:
+        """Whether it would compute the same anywhere in the iteration, and in any thread."""
         effects = node.effects
         scopes = {access.scope for access in effects.accesses if access.reads}
         if type(node) is not Map or not scopes <= {"global", "local.var"}:
@@ -88,7 +88,7 @@ class _Trip:
         return node.rewritten(lambda code: ir.rewrite(code, value, "BufferLoad"))
 
     def _merged(self, branch: Branch) -> Fills:
-        """Nothing, unless all that both sides do is to fill the same tiles."""
+        """Merges a uniform branch whose sides only fill the same tiles. Else it gives nothing."""
         yes, no = map(self._side, branch.bodies)
         if self.uniformity.varies(branch.effects) or yes.keys() != no.keys():
             return {}
@@ -118,7 +118,7 @@ class _Trip:
         return fills
 
     def _choice(self, test: tirx.PrimExpr, yes: tirx.PrimExpr, no: tirx.PrimExpr) -> tirx.PrimExpr:
-        """Where one side only masks what the other reads, that is read once."""
+        """Selects between two values, with one load where one side only masks the other's."""
         for holds, whole, other in ((test, yes, no), (tirx.Not(test), no, yes)):
             if self._same(whole, other):
                 return whole

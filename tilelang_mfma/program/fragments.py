@@ -1,8 +1,8 @@
-"""Where each fragment lives, and in which threads.
+"""Decides where each fragment lives, and in which threads.
 
-A fragment that only plain statements touch is an array in each thread. One that the registers of
-a single team cannot serve is a tile in LDS, which is right for any use. All others stay fragments,
-and every node that touches one is run by the team that holds it.
+A fragment that only per-thread statements touch becomes an array in each thread. One that no
+single thread group's registers can serve becomes a tile in LDS, which is right for any use. All
+others stay fragments, and every node that touches one is run by the thread group that owns it.
 """
 
 from __future__ import annotations
@@ -16,10 +16,11 @@ from typing import Any
 import numpy as np
 from tvm import tirx
 
+from tilelang_mfma.arch import MAX_VGPRS
 from tilelang_mfma.device import ir
 from tilelang_mfma.layout.distribution import Axis, Distribution
 from tilelang_mfma.layout.tir import DIGITS, fragment_tables, from_fragment
-from tilelang_mfma.program.effects import BARRIER, BREAKS, RETURN, Effects, carried
+from tilelang_mfma.program.effects import BARRIER, BREAKS, RETURN, Access, Effects, carried
 from tilelang_mfma.program.kernel import Kernel
 from tilelang_mfma.program.nodes import (
     Block,
@@ -38,14 +39,14 @@ from tilelang_mfma.program.operators import loops
 from tilelang_mfma.program.thread_group import ThreadGroup
 from tilelang_mfma.program.uniformity import Uniformity
 
-_MOST_REPLICATED = 256
-"""Elements in a fragment that plain statements index, up to which every thread holds them all."""
+_MOST_REPLICATED = MAX_VGPRS
+"""The most elements of a fragment that every thread can hold, at a VGPR for each."""
 
 Users = Mapping[tirx.Var, Sequence[Node]]
 
 
 def only_asked_threads(kernel: Kernel, nodes: Iterable[Node], known: Uniformity) -> Iterator[Node]:
-    """Threads that were added to fill a wave follow the others, but do no thread's own work."""
+    """Masks the threads that pad a wave out of per-thread work. They still join tile operators."""
     asked = kernel.thread < kernel.asked_threads
     for node in nodes:
         group, effects = node.place.group.keeping(range(kernel.asked_threads)), node.effects
@@ -55,64 +56,65 @@ def only_asked_threads(kernel: Kernel, nodes: Iterable[Node], known: Uniformity)
         elif isinstance(node, Opaque) and isinstance(node.stmt, tirx.Bind):
             value = ir.provided([asked] * known.varies(effects), node.stmt.value)
             yield replace(node, stmt=tirx.Bind(node.stmt.var, value))
-        elif isinstance(node, Block) and (not known.varies(effects) or _has_joint_work(node)):
+        elif isinstance(node, Block) and (not known.varies(effects) or _is_collective(node)):
             bodies = (only_asked_threads(kernel, body, known) for body in node.bodies)
             yield replace(node, bodies=tuple(map(tuple, bodies)))
-        elif (effects.is_seen or known.varies(effects)) and not _has_joint_work(node):
-            header = tirx.IfThenElse(asked, tirx.Evaluate(0), tirx.Evaluate(0))
-            yield Branch(node.place, header, ((node.placed(group=group),), ()))
+        elif (effects.is_seen or known.varies(effects)) and not _is_collective(node):
+            yield Branch.when(asked, node.placed(group=group), node.place)
         else:
             yield node
 
 
-def _has_joint_work(node: Node) -> bool:
-    jointly = {BARRIER, RETURN, *BREAKS} if isinstance(node, Opaque) else {BARRIER}
-    return any(is_tile_level(n) or n.effects.calls & jointly for n in walk([node]))
+def _is_collective(node: Node) -> bool:
+    together = {BARRIER, RETURN, *BREAKS} if isinstance(node, Opaque) else {BARRIER}
+    return any(is_tile_level(n) or n.effects.calls & together for n in walk([node]))
 
 
-def housed(kernel: Kernel, nodes: tuple[Node, ...]) -> tuple[Node, ...]:
-    """Move the fragments that are none out of their scope, and give each node its team."""
+def assign_storage(kernel: Kernel, nodes: tuple[Node, ...]) -> tuple[Node, ...]:
+    """Moves fragments to arrays or LDS where they need it, and gives each node its thread group."""
     nodes = expand(nodes, lambda node: [_one_threads_read(kernel, node)])
     users, known = _users(nodes), Uniformity.of(kernel, nodes)
     free = [data for data in users if data not in kernel.layouts]
     scopes = {data: "local" for data in free if _is_an_array(data, users[data])}
-    uneven = list(_uneven_stores(nodes, known, False))
-    torn = effects_of(uneven).writes
+    divergent = list(_divergent_stores(nodes, known, False))
+    diverged = effects_of(divergent).writes
     for data in (data for data in users if data not in scopes):
-        if _needs_lds(data, users[data], data not in free, data in torn):
+        if _needs_lds(data, users[data], data not in free, data in diverged):
             scopes[data] = "shared.dyn"
     while True:
-        homes, clashes = _homes({data: users[data] for data in users if data not in scopes})
+        owners, clashes = _owners({data: users[data] for data in users if data not in scopes})
         if not clashes:
             break
         scopes |= dict.fromkeys(clashes, "shared.dyn")
 
-    moved = _rescoped(effects_of(nodes).fragments, scopes)
-    handles = {old.data: new.data for old, new in moved.items()}
-    targets = {old: ir.onto(new) for old, new in moved.items()}
+    handles, targets = dict[tirx.Var, tirx.Var](), dict[tirx.Buffer, ir.Redirect]()
+    for old in (buffer for buffer in effects_of(nodes).fragments if buffer.data in scopes):
+        data, scope = handles.get(old.data), scopes[old.data]
+        new = tirx.decl_buffer(old.shape, old.dtype, old.name, data, scope=scope)
+        handles[old.data], targets[old] = new.data, ir.onto(new)
 
     def rescope(code: Any) -> Any:
         return ir.substitute(ir.redirect(code, targets), handles)
 
-    def settle(node: Node) -> list[Node]:
+    def placed(node: Node) -> list[Node]:
         touched = {scopes[data] for data in node.effects.touches if data in scopes}
-        home = homes.get(node)
+        owner = owners.get(node)
         to_lds = any(scopes.get(data) == "shared.dyn" for data in node.effects.writes)
-        if to_lds and isinstance(node, Opaque) and node not in uneven and not node.effects.calls:
+        if to_lds and isinstance(node, Opaque) and node not in divergent and not node.effects.calls:
             node = Map(node.place, (), (), node.stmt)  # One copy is left, so one thread sets it.
         node = node.rewritten(rescope) if touched else node
         if isinstance(node, Map) and "local" in touched:
             return [Opaque(node.place, loops(node.variables, node.extents, node.body))]
-        if home is None and isinstance(node, Map):
+        if owner is None and isinstance(node, Map):
             group, shuffles = node.place.group, isinstance(node, Reduce)
-            home = group.workers if shuffles or len(group.runs) > 1 else group
-        return [node if home is None else node.placed(group=home)]
+            owner = group.workers if shuffles or len(group.runs) > 1 else group
+        return [node if owner is None else node.placed(group=owner)]
 
-    return expand(nodes, settle)
+    return expand(nodes, placed)
 
 
 def _one_threads_read(kernel: Kernel, node: Node) -> Node:
-    """`if tx == 0: Out[0] = total[0]` is no reason for that thread alone to hold `total`."""
+    """Makes `if tx == 0: Out[0] = total[0]` per-thread, so thread 0 need not own `total`."""
     group = node.place.group
     if type(node) is not Map or group.everyone or not all(ir.same(n, 1) for n in node.extents):
         return node
@@ -141,21 +143,23 @@ def _is_an_array(data: tirx.Var, users: Sequence[Node]) -> bool:
     return len(tile_level) < len(users) and all(map(is_fill, tile_level))
 
 
-def _uneven_stores(nodes: Iterable[Node], known: Uniformity, apart: bool) -> Iterator[Node]:
-    """The plain statements that may set an element of a fragment in only some threads."""
+def _divergent_stores(nodes: Iterable[Node], known: Uniformity, masked: bool) -> Iterator[Node]:
+    """Finds the per-thread statements that may set a fragment's element in only some threads."""
     for node in nodes:
         if isinstance(node, Block):
             for body in node.bodies:
-                yield from _uneven_stores(body, known, apart or known.diverges(node))
+                yield from _divergent_stores(body, known, masked or known.diverges(node))
         elif isinstance(node, Opaque):
             stores = (a for a in node.effects.accesses if a.writes and a.in_fragment)
-            if any(apart or known.varies(Effects.of(*a.indices or ())) for a in stores):
+            if any(masked or known.varies(Effects.of(*a.indices or ())) for a in stores):
                 yield node
 
 
-def _needs_lds(data: tirx.Var, users: Sequence[Node], laid_out: bool, uneven: bool) -> bool:
-    def accesses(nodes: Iterable[Node]) -> list[Any]:
-        return [a for node in nodes for a in node.effects.accesses if a.storage.same_as(data)]
+def _needs_lds(data: tirx.Var, users: Sequence[Node], laid_out: bool, divergent: bool) -> bool:
+    """Whether registers cannot serve the fragment, even within one thread group."""
+
+    def accesses(nodes: Iterable[Node]) -> list[Access]:
+        return [access for node in nodes for access in node.effects.on(data)]
 
     buffers = [a.buffer for a in accesses(users) if a.buffer is not None]
     if len({str(buffer.dtype) for buffer in buffers}) > 1 or not all(map(ir.is_movable, buffers)):
@@ -166,51 +170,38 @@ def _needs_lds(data: tirx.Var, users: Sequence[Node], laid_out: bool, uneven: bo
     if laid_out or not plain:
         return False
     large = prod(ir.shape_of(buffers[0])) > _MOST_REPLICATED
-    return uneven or large or any(access.indices is None for access in plain)
+    return divergent or large or any(access.indices is None for access in plain)
 
 
-def _homes(users: Users) -> tuple[dict[Node, ThreadGroup], set[tirx.Var]]:
-    """The team for each tile-level node, and the fragments for which there is no one team."""
-    homes: dict[Node, ThreadGroup] = {}
+def _owners(users: Users) -> tuple[dict[Node, ThreadGroup], set[tirx.Var]]:
+    """Picks the thread group of each tile-level node, and finds the fragments that none can own."""
+    owners: dict[Node, ThreadGroup] = {}
     clashes: set[tirx.Var] = set()
     left = dict.fromkeys(users)
     while left:
         joined, members = [left.popitem()[0]], list[Node]()
         for data in joined:
-            members += filter(is_tile_level, users[data])
-            reached = [b.data for b in effects_of(filter(is_tile_level, users[data])).fragments]
+            members += (tile_level := list(filter(is_tile_level, users[data])))
+            reached = [buffer.data for buffer in effects_of(tile_level).fragments]
             joined += [other for other in reached if left.pop(other, True) is None]
         if not members:
             continue
-        home = min((node.place.group.workers for node in members), key=lambda group: group.size)
-        fits = all(
-            home == n.place.group if isinstance(n, Gemm) else home.members <= n.place.group.members
-            for n in members
-        )
+        owner = min((node.place.group.workers for node in members), key=lambda group: group.size)
+        fits = all(owner.members <= node.place.group.members for node in members)
+        fits &= all(owner == node.place.group for node in members if isinstance(node, Gemm))
         for data in joined:
             groups = {n.place.group.workers for n in users[data] if is_tile_level(n)}
             plain = (n.place.group for n in users[data] if not is_tile_level(n))
-            if (len(groups) > 1 and not fits) or any(t.members - home.members for t in plain):
+            if (len(groups) > 1 and not fits) or any(g.members - owner.members for g in plain):
                 clashes.add(data)
-        homes |= dict.fromkeys(members, home)
-    return homes, clashes
-
-
-def _rescoped(
-    buffers: Iterable[tirx.Buffer], scopes: Mapping[tirx.Var, str]
-) -> dict[tirx.Buffer, tirx.Buffer]:
-    moved, storage = {}, dict[tirx.Var, tirx.Var]()
-    for old in (buffer for buffer in buffers if buffer.data in scopes):
-        data, scope = storage.get(old.data), scopes[old.data]
-        moved[old] = tirx.decl_buffer(old.shape, old.dtype, old.name, data, scope=scope)
-        storage[old.data] = moved[old].data
-    return moved
+        owners |= dict.fromkeys(members, owner)
+    return owners, clashes
 
 
 def given_layouts(kernel: Kernel, nodes: Sequence[Node]) -> dict[tirx.Buffer, Distribution]:
-    """The user's layouts, and all in every thread for fragments that plain statements index.
+    """Finds the fixed layouts: the user's, and full replication where threads index a fragment.
 
-    A layout that digits cannot describe is dropped, if nothing could tell.
+    A user's layout that digits cannot describe is dropped, if the kernel could not tell.
     """
     given = {}
     buffers = {b.data: b for b in (*kernel.root.alloc_buffers, *effects_of(nodes).fragments)}

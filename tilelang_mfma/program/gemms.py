@@ -1,4 +1,4 @@
-"""Bring every GEMM to the form that `GemmMFMA` lowers, by copying through new fragments.
+"""Brings every GEMM to the form that `GemmMFMA` lowers, by copying through new fragments.
 
 Afterwards an operand is a matrix in LDS or a whole fragment, and C is a whole fragment of the
 instruction's accumulator type. Where layouts agree, a copy between fragments costs nothing.
@@ -6,8 +6,9 @@ instruction's accumulator type. Where layouts agree, a copy between fragments co
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from tvm import tirx
 
@@ -22,68 +23,59 @@ from tilelang_mfma.program.nodes import Branch, Gemm, Loop, Map, Node, Place, re
 from tilelang_mfma.program.operators import fill
 
 _FRAGMENT = "local.fragment"
-_NARROW = ("float16", "bfloat16")
 
 
 def cleared(region: Region, condition: Index, place: Place) -> list[Node]:
-    """Zero the region if the condition holds."""
+    """Zeroes the region if the condition holds."""
     zeros = fill(region, 0, place)
     if isinstance(condition, int):
         return [zeros] if condition else []
-    header = tirx.IfThenElse(condition.astype("bool"), tirx.Evaluate(0), tirx.Evaluate(0))
-    return [Branch(place, header, ((zeros,), ()))]
+    return [Branch.when(condition.astype("bool"), zeros, place)]
 
 
 @dataclass(frozen=True)
-class Staging:
+class GemmLegalizer:
+    """Rewrites GEMMs. `bases` has the view of each fragment that its layout is for."""
+
     kernel: Kernel
     bases: Mapping[tirx.Var, tirx.Buffer]
 
     def around_loop(self, node: Node) -> list[Node]:
-        """Keep C in a fragment of its own throughout a loop in which only GEMMs touch it."""
+        """Keeps C in an accumulator of its own throughout a loop in which only GEMMs touch it."""
         inside = list(walk([node])) if isinstance(node, Loop) else []
         for gemm in (n for n in inside if isinstance(n, Gemm)):
             c, accumulator = gemm.call.c.buffer, self._accumulator(gemm)
             users = [n for n in inside if c.data in n.effects.touches]
-            if str(c.dtype) in accumulator.dtypes:
-                pays = ir.is_shared(c) or c.data in self.kernel.layouts
-            else:
-                pays = str(c.dtype) in _NARROW and accumulator is F32
+            is_copied = ir.is_shared(c) or str(c.dtype) not in accumulator.dtypes
+            pays = _holds(accumulator, c) and (is_copied or c.data in self.kernel.layouts)
             if pays and all(_only_accumulates(user, gemm) for user in users):
                 whole, place = Region.of(c), replace(node.place, group=gemm.place.group)
                 own = temporary(c, whole.extents, accumulator.dtypes[0])
                 (loop,) = redirected([node], {c: ir.onto(own.buffer)})
-                return [
-                    assignment(own, whole, place),
-                    *self.around_loop(loop),
-                    assignment(whole, own, place),
-                ]
+                before, after = _assignment(own, whole, place), _assignment(whole, own, place)
+                return [before, *self.around_loop(loop), after]
         return [node]
 
     def around_gemm(self, node: Node) -> list[Node]:
+        """Copies the operands and C of one GEMM through new tiles, where they need it."""
         if not isinstance(node, Gemm):
             return [node]
         call, place, accumulator = node.call, node.place, self._accumulator(node)
-        operands = list(call.operands)
-        before: list[Node] = []
-        after: list[Node] = []
+        operands, before, after = list(call.operands), list[Node](), list[Node]()
         for index in range(len(operands)):
-            if staged := (self._scales if index >= 2 else self._operand)(call, index, place):
-                operands[index] = Region.of(staged.body.buffer)
-                before.append(staged)
+            if copy := (self._scales if index >= 2 else self._operand)(call, index, place):
+                operands[index] = Region.of(copy.body.buffer)
+                before.append(copy)
 
-        c, clear, dtype = call.c, call.clear, str(call.c.buffer.dtype)
-        if dtype not in accumulator.dtypes or not (c.in_registers and self._usable(c)):
+        c, clear = call.c, call.clear
+        if not (str(c.buffer.dtype) in accumulator.dtypes and c.in_registers and self._usable(c)):
             c = temporary(c.buffer, c.extents[-2:], accumulator.dtypes[0])
-            if dtype in accumulator.dtypes or (dtype in _NARROW and accumulator is F32):
-                before += [assignment(c, call.c, place)] * (
-                    call.c.buffer.data in node.effects.reads
-                )
-                after.append(assignment(call.c, c, place))
-            else:  # The accumulator cannot hold C's values, so the product is added to them.
-                before += cleared(call.c, clear, place)
-                after.append(assignment(call.c, c, place, add=True))
-                clear = True
+            adds = not _holds(accumulator, call.c.buffer)  # So the result is added to C afterwards.
+            if adds:
+                before, clear = before + cleared(call.c, clear, place), True
+            elif call.c.buffer.data in node.effects.reads:
+                before.append(_assignment(c, call.c, place))
+            after.append(_assignment(call.c, c, place, add=adds))
         if not before and not after:
             return [node]
         call = replace(
@@ -109,31 +101,27 @@ class Staging:
         return found
 
     def _usable(self, region: Region) -> bool:
+        """Whether it is in LDS, or is a whole fragment in the view that has the layout."""
         buffer = region.buffer
-        matrix = region.in_registers and region.whole and len(region.extents) == 2
-        return ir.is_shared(buffer) or (
-            matrix and buffer.same_as(self.bases.get(buffer.data, buffer))
-        )
+        is_base = buffer.same_as(self.bases.get(buffer.data, buffer))
+        is_matrix = region.in_registers and region.whole and len(region.extents) == 2
+        return ir.is_shared(buffer) or (is_matrix and is_base)
 
     def _operand(self, call: GemmCall, side: int, place: Place) -> Map | None:
         region = call.operands[side]
         if call.preshuffled[side]:
-            return _unshuffled(region, call.stored_shape(side), place)
-        if self._usable(region):
-            return None
-        return assignment(
-            temporary(region.buffer, region.extents[-2:], region.buffer.dtype), region, place
-        )
+            return staged(region, call.stored_shape(side), place, _unshuffling(region))
+        return None if self._usable(region) else staged(region, region.extents[-2:], place)
 
     def _scales(self, call: GemmCall, index: int, place: Place) -> Map | None:
-        """One byte for each block of K, whatever the granularity and packing of the user's."""
+        """Copies scales into one byte for each block of K, unless the user's are so already."""
         region, side = call.operands[index], call.scaled[index - 2]
         granularity = call.granularities[side]
         shape = (call.shape()[side], ceil_div(call.shape()[2], SCALE_BLOCK))
         if call.scales_preshuffled[side]:
             # Each scale serves several waves, which share it through LDS.
             scope = "shared.dyn" if ir.is_global(region.buffer) else _FRAGMENT
-            return _unshuffled(region, shape, place, scope)
+            return staged(region, shape, place, _unshuffling(region), scope)
         size = ir.element_size(region.buffer)
         as_given = (size, granularity, region.extents[-2:]) == (1, SCALE_BLOCK, shape)
         if as_given and ir.is_zero(call.k_start) and self._usable(region):
@@ -141,10 +129,16 @@ class Staging:
         tile = temporary(region.buffer, shape, "uint8" if size > 1 else region.buffer.dtype)
         row, block = ir.variables(2)
         number = self.kernel.facts.simplify((call.k_start + block * SCALE_BLOCK) // granularity)
-        value = ir.load(region.buffer, region.offset([row, number // size]))
+        value = region.load([row, number // size])
         if size > 1:
             value = value >> (number % size * 8).astype(value.dtype)
-        return Map(place, (row, block), shape, ir.store(tile.buffer, [row, block], value))
+        return Map(place, (row, block), shape, tile.store([row, block], value))
+
+
+def _holds(accumulator: Format, c: tirx.Buffer) -> bool:
+    """Whether the accumulator's type can hold every value of C's."""
+    dtype = str(c.dtype)
+    return dtype in accumulator.dtypes or (dtype in ("float16", "bfloat16") and accumulator is F32)
 
 
 def _only_accumulates(node: Node, like: Gemm) -> bool:
@@ -157,25 +151,24 @@ def _only_accumulates(node: Node, like: Gemm) -> bool:
     )
 
 
-def temporary(
-    like: tirx.Buffer, shape: Sequence[int], dtype: object, scope: str = _FRAGMENT
-) -> Region:
-    return Region.of(tirx.decl_buffer(shape, dtype, f"{like.name}_tile", scope=scope))
+def temporary(of: tirx.Buffer, shape: Sequence[int], dtype: Any, scope: str = _FRAGMENT) -> Region:
+    return Region.of(tirx.decl_buffer(shape, dtype, f"{of.name}_tile", scope=scope))
 
 
-def _unshuffled(
-    region: Region, shape: tuple[int, int], place: Place, scope: str = _FRAGMENT
+def staged(
+    region: Region, shape: tuple[int, ...], place: Place, order: Any = list, scope: str = _FRAGMENT
 ) -> Map:
-    at = ir.variables(2)
-    value = ir.load(region.buffer, region.offset(blocked(at, region.extents[-2:])))
-    tile = temporary(region.buffer, shape, value.dtype, scope)
-    return Map(place, tuple(at), shape, ir.store(tile.buffer, at, value))
+    """Copies a matrix into a new tile. `order` maps the tile's indices to the region's."""
+    at, tile = ir.variables(2), temporary(region.buffer, shape, region.buffer.dtype, scope)
+    return Map(place, tuple(at), shape, tile.store(at, region.load(order(at))))
 
 
-def assignment(target: Region, source: Region, place: Place, *, add: bool = False) -> Map:
+def _unshuffling(region: Region) -> Callable[[Sequence[Index]], Sequence[Index]]:
+    return lambda at: blocked(at, region.extents[-2:])
+
+
+def _assignment(target: Region, source: Region, place: Place, *, add: bool = False) -> Map:
     shape = min(target.extents, source.extents, key=len)
     at = ir.variables(len(shape))
-    value = ir.load(source.buffer, source.offset(at)).astype(target.buffer.dtype)
-    if add:
-        value = value + ir.load(target.buffer, target.offset(at))
-    return Map(place, tuple(at), shape, ir.store(target.buffer, target.offset(at), value))
+    value = source.load(at).astype(target.buffer.dtype)
+    return Map(place, tuple(at), shape, target.store(at, value + target.load(at) if add else value))

@@ -1,9 +1,9 @@
-"""One `T.Kernel`: its threads, its buffers and its annotations."""
+"""Reads one `T.Kernel`: its threads, its buffers and its annotations."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ from tilelang_mfma.device.helpers import IMPORT
 from tilelang_mfma.layout.distribution import Index
 from tilelang_mfma.layout.tir import as_view
 from tilelang_mfma.program.allreduce import without_allreduces
-from tilelang_mfma.program.effects import Effects
+from tilelang_mfma.program.effects import Effects, is_arithmetic
 from tilelang_mfma.program.facts import Facts
 from tilelang_mfma.program.launch import AXES, axes_of, imported_by, one_row
 
@@ -45,13 +45,13 @@ class Kernel:
     target: Target
     launch: tirx.AttrStmt
     root: tirx.SBlock
-    """With the buffers and the annotations of the blocks within it."""
+    """The root block, with the buffers and the annotations of the blocks within it."""
     thread: tirx.Var
     threads: int
     asked_threads: int
-    """Fewer than `threads` where a GEMM has the user's made up to a wave."""
+    """The user's count. `threads` is more where it is padded, as to a wave for a GEMM."""
     rows: tuple[tirx.Var, ...]
-    """`threadIdx.y` and `.z`, where they pick tiles. Each row of threads is then a team."""
+    """`threadIdx.y` and `.z`, where they pick tiles. Each row is then a thread group."""
     positions: tuple[tirx.Var, ...]
     """The workgroup's and the thread's indices."""
     most_workgroups: int
@@ -76,11 +76,16 @@ class Kernel:
     """The bytes of each tile whose size only the launch tells. They follow all others in LDS."""
 
     def changed_by(self, effects: Effects) -> frozenset[tirx.Var]:
-        """The storage that may hold something else afterwards."""
+        """Finds the storage that these effects may write, through overlapping tensors too."""
         return _changed(effects, self.overlapping)
 
+    def reallocating(self, new: Mapping[tirx.Buffer, tirx.Buffer]) -> Kernel:
+        """Allocates the `new` buffers in place of the old."""
+        buffers = [new.get(buffer, buffer) for buffer in self.root.alloc_buffers]
+        return replace(self, root=ir.with_block(self.root, alloc_buffers=buffers))
+
     def layout_of(self, buffer: tirx.Buffer) -> Layout | None:
-        """The user's, which may have been given for another view of the same storage."""
+        """Gives the user's layout, reshaped if it was given for another view of the storage."""
         layout = self.layouts.get(buffer.data)
         if layout is None or list(map(int, layout.get_input_shape())) == [*ir.shape_of(buffer)]:
             return layout
@@ -94,7 +99,7 @@ class Kernel:
         return found
 
     def copies_of(self, tile: tirx.Var) -> int:
-        """LDS that we add stands in for registers, so each row of threads has its own."""
+        """Counts a tile's copies. LDS that we add stands in for registers, so each row has one."""
         is_users = any(buffer.data.same_as(tile) for buffer in self.root.alloc_buffers)
         return 1 if is_users else self.row_count
 
@@ -122,7 +127,7 @@ def _changed(effects: Effects, overlapping: frozenset[tirx.Var]) -> frozenset[ti
 
 
 def source_of(stmt: tirx.Stmt) -> str:
-    """`file:line`, if the statement is known to come from the user's own source."""
+    """Gives `file:line`, if the statement is known to come from the user's own source."""
     span = get_stmt_span(stmt)
     ours = span is not None and not Path(span.source_name.name).is_relative_to(_LIBRARY)
     return f"{span.source_name.name}:{span.line}" if ours else ""
@@ -134,7 +139,7 @@ def read_kernel(
     launch, asked = one_row(without_allreduces(launch))
     axes = axes_of(launch)
     blocks = ir.nodes(launch, tirx.SBlock)
-    allocated = [buffer for block in blocks for buffer in block.alloc_buffers]
+    allocated = [b for block in blocks for b in block.alloc_buffers if b.scope() in _SCOPES]
     annotations: dict[str, Any] = {}
     for key, value in (item for block in blocks for item in block.annotations.items()):
         merges = isinstance(value, Mapping)
@@ -143,14 +148,13 @@ def read_kernel(
     effects = Effects.of(launch)
     for buffer in effects.buffers:
         _check_buffer(buffer)
-    allocated = [b for b in allocated if b.scope() in _SCOPES]
     allocated = [
         b for b in allocated if ir.is_static(b) or ir.is_global(b) or b.data in effects.touches
     ]
 
     sizes = (n for buffer in function.buffer_map.values() for n in (*buffer.shape, *buffer.strides))
     ranges = {n: (0, (1 << n.dtype.bits - 1) - 1) for n in sizes if isinstance(n, tirx.Var)}
-    ranges |= {axis.node.var: (0, axis.value - 1) for axis in axes.values()}
+    ranges |= {axis.variable: (0, axis.extent - 1) for axis in axes.values()}
     facts = Facts(_assumptions(blocks[-1].body), ranges)
 
     every_block = ir.nodes(function.body, tirx.SBlock)
@@ -168,12 +172,12 @@ def read_kernel(
         target=target,
         launch=launch,
         root=ir.with_block(blocks[-1], alloc_buffers=allocated, annotations=annotations),
-        thread=axes[AXES[0]].node.var,
-        threads=int(axes[AXES[0]].value),
+        thread=axes[AXES[0]].variable,
+        threads=int(axes[AXES[0]].extent),
         asked_threads=asked,
-        rows=tuple(axes[t].node.var for t in AXES[1:] if t in axes and int(axes[t].value) > 1),
-        positions=tuple(axis.node.var for axis in axes.values()),
-        most_workgroups=prod(facts.bounds(a.value)[1] for t, a in axes.items() if t not in AXES),
+        rows=tuple(axes[t].variable for t in AXES[1:] if t in axes and int(axes[t].extent) > 1),
+        positions=tuple(axis.variable for axis in axes.values()),
+        most_workgroups=prod(facts.bounds(a.extent)[1] for t, a in axes.items() if t not in AXES),
         buffers=[*function.buffer_map.values(), *allocated],
         tensors=tuple(data for data in tensors if data in parameters),
         overlapping=overlapping,
@@ -188,7 +192,7 @@ def read_kernel(
 
 
 def safe_values(launch: tirx.Stmt) -> dict[tirx.Var, Any]:
-    """What a read beyond a buffer gives in this launch, where that is not zero."""
+    """Finds what an out-of-bounds read of each buffer gives, where that is not zero."""
     blocks = ir.nodes(launch, tirx.SBlock)
     return {k: v for block in blocks for k, v in block.annotations.get(SAFE_VALUES, {}).items()}
 
@@ -207,7 +211,7 @@ def _check_buffer(buffer: tirx.Buffer) -> None:
 
 
 def _assumptions(body: tirx.Stmt) -> Iterator[tirx.PrimExpr]:
-    """What holds for all of the kernel's work: a `T.assume` ahead of it, or an `if` around it."""
+    """Finds what holds for the whole body: a `T.assume` ahead of it, or an `if` around it."""
     stmt, *rest = [s for s in ir.statements(body) if not isinstance(s, tirx.Bind)] or [body]
     if rest:
         return
@@ -216,7 +220,6 @@ def _assumptions(body: tirx.Stmt) -> Iterator[tirx.PrimExpr]:
             yield stmt.node
         yield from _assumptions(stmt.body)
     elif isinstance(stmt, tirx.IfThenElse) and stmt.else_case is None:
-        effects = Effects.of(stmt.condition)
-        if not effects.accesses and not effects.calls:
+        if is_arithmetic(stmt.condition):
             yield stmt.condition
         yield from _assumptions(stmt.then_case)

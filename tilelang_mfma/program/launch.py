@@ -1,4 +1,4 @@
-"""A launch in one form: a single root block, and threads that are one row where they can be."""
+"""Brings a launch to one form: a single root block, and one row of threads where possible."""
 
 from __future__ import annotations
 
@@ -13,16 +13,34 @@ from tvm.ir import Range
 from tilelang_mfma.arch import MAX_THREADS, WAVE
 from tilelang_mfma.device import ir
 from tilelang_mfma.device.helpers import IMPORT
-from tilelang_mfma.layout.distribution import Index, ceil_div
+from tilelang_mfma.layout.distribution import ceil_div
 from tilelang_mfma.layout.tir import as_expr
-from tilelang_mfma.program.call import GEMMS
+from tilelang_mfma.program.call import GEMMS, text_of
 
 ROOT = "tilelang_root"
 AXES = ("threadIdx.x", "threadIdx.y", "threadIdx.z")
 
 
+class LaunchAxis(NamedTuple):
+    tag: str
+    variable: tirx.Var
+    extent: Any
+
+    def around(self, body: tirx.Stmt) -> tirx.AttrStmt:
+        tag, variable, extent = self
+        axis = tirx.IterVar(Range(0, extent), variable, tirx.IterVar.ThreadIndex, tag)
+        return tirx.AttrStmt(axis, "thread_extent", as_expr(extent), body)
+
+
+def _axis(stmt: Any) -> LaunchAxis | None:
+    if ir.is_launch(stmt):
+        return LaunchAxis(stmt.node.thread_tag, stmt.node.var, stmt.value)
+    binds = isinstance(stmt, tirx.For) and stmt.kind == tirx.ForKind.THREAD_BINDING
+    return LaunchAxis(stmt.thread_binding.thread_tag, stmt.loop_var, stmt.extent) if binds else None
+
+
 def launches_of(function: tirx.PrimFunc) -> list[tirx.AttrStmt]:
-    """The outermost axis of each."""
+    """Lists each launch by its outermost axis."""
     found: list[tirx.AttrStmt] = []
 
     def note(stmt: tirx.AttrStmt) -> tirx.Stmt | None:
@@ -35,16 +53,16 @@ def launches_of(function: tirx.PrimFunc) -> list[tirx.AttrStmt]:
     return found
 
 
-def axes_of(launch: tirx.Stmt) -> dict[str, tirx.AttrStmt]:
-    return {s.node.thread_tag: s for s in ir.nodes(launch, tirx.AttrStmt) if ir.is_launch(s)}
+def axes_of(launch: tirx.Stmt) -> dict[str, LaunchAxis]:
+    return {axis.tag: axis for s in ir.nodes(launch, tirx.AttrStmt) if (axis := _axis(s))}
 
 
 def imported_by(code: tirx.Stmt) -> str:
-    """The C++ that it imports."""
+    """Gathers the C++ that the code imports."""
     found = ir.nodes(code, tirx.SBlock | tirx.AttrStmt)
     in_blocks = (s.annotations.get(IMPORT, "") for s in found if isinstance(s, tirx.SBlock))
     in_notes = (s.value for s in found if isinstance(s, tirx.AttrStmt) and s.attr_key == IMPORT)
-    return "".join(str(getattr(text, "value", text)) for text in (*in_blocks, *in_notes))
+    return "".join(map(text_of, (*in_blocks, *in_notes)))
 
 
 def with_roots(function: tirx.PrimFunc) -> tirx.PrimFunc:
@@ -57,7 +75,7 @@ def with_roots(function: tirx.PrimFunc) -> tirx.PrimFunc:
         if _axis(launch) is None:
             return None
         every = [axis for s in reversed(ir.nodes(launch, tirx.Stmt)) if (axis := _axis(s))]
-        axes, tiles = dict[str, _Axis](), list[tirx.Buffer]()
+        axes, tiles = dict[str, LaunchAxis](), list[tirx.Buffer]()
         for axis in every:
             if not ir.same((first := axes.setdefault(axis.tag, axis)).extent, axis.extent):
                 raise ValueError(
@@ -78,55 +96,38 @@ def with_roots(function: tirx.PrimFunc) -> tirx.PrimFunc:
         root = body.block if is_root else tirx.SBlock([], [], [], ROOT, body)
         root = ir.with_block(root, alloc_buffers=[*root.alloc_buffers, *tiles])
         body = tirx.SBlockRealize([], True, root)
-        axes.setdefault(AXES[0], _Axis(AXES[0], tirx.Var("tx", "int32"), as_expr(1)))
+        axes.setdefault(AXES[0], LaunchAxis(AXES[0], tirx.Var("tx", "int32"), 1))
         for axis in reversed(axes.values()):
-            body = _along(*axis, body)
+            body = axis.around(body)
         return ir.written_like(launch, body)
 
     return function.with_body(ir.rewrite(function.body, rooted, "AttrStmt", "For", outermost=True))
 
 
-class _Axis(NamedTuple):
-    tag: str
-    variable: tirx.Var
-    extent: tirx.PrimExpr
-
-
-def _axis(stmt: Any) -> _Axis | None:
-    if isinstance(stmt, tirx.For) and stmt.kind == tirx.ForKind.THREAD_BINDING:
-        return _Axis(stmt.thread_binding.thread_tag, stmt.loop_var, stmt.extent)
-    return _Axis(stmt.node.thread_tag, stmt.node.var, stmt.value) if ir.is_launch(stmt) else None
-
-
-def _along(tag: str, variable: tirx.Var, extent: Index, body: tirx.Stmt) -> tirx.AttrStmt:
-    axis = tirx.IterVar(Range(0, extent), variable, tirx.IterVar.ThreadIndex, tag)
-    return tirx.AttrStmt(axis, "thread_extent", as_expr(extent), body)
-
-
-def thread_axes(launch: tirx.Stmt) -> list[tirx.AttrStmt]:
-    """Those of x, y and z that it has, each of a constant extent."""
+def thread_axes(launch: tirx.Stmt) -> list[LaunchAxis]:
+    """Lists the launch's x, y and z axes, and checks that their extents are constant."""
     axes = [axis for tag in AXES if (axis := axes_of(launch).get(tag)) is not None]
-    if not all(isinstance(axis.value, tirx.IntImm) for axis in axes):
+    if not all(isinstance(axis.extent, tirx.IntImm) for axis in axes):
         raise ValueError(
-            f"the kernel has {[axis.value for axis in axes]} threads, which is not a constant: "
+            f"the kernel has {[axis.extent for axis in axes]} threads, which is not a constant: "
             "compile it once for each number"
         )
     return axes
 
 
 def one_row(launch: tirx.AttrStmt) -> tuple[tirx.AttrStmt, int]:
-    """Makes the threads one row, so that all share a tile, and at least a wave if they multiply.
+    """Flattens the threads into one row that shares tiles, padded to a wave if there is a GEMM.
 
-    Rows that pick tiles of their own stay, each made up so that it straddles no waves. Also returns
+    Rows that pick tiles of their own stay, each padded so that it straddles no waves. Also returns
     how many of a row's threads the user asked for.
     """
     axes = thread_axes(launch)
-    sizes = [int(axis.value) for axis in axes]
+    sizes = [int(axis.extent) for axis in axes]
     total, row = prod(sizes), sizes[0]
     calls = ir.nodes(launch, tirx.Call)
     tile_level = [region for call in calls for region in _shared_regions(call)]
     tile_level += [f for f in ir.nodes(launch, tirx.For) if f.kind == tirx.ForKind.PARALLEL]
-    if total > row and any(ir.mentions(n, [a.node.var for a in axes[1:]]) for n in tile_level):
+    if total > row and any(ir.mentions(n, [a.variable for a in axes[1:]]) for n in tile_level):
         aligned = ceil_div(row, WAVE) * WAVE if row > WAVE else 1 << (row - 1).bit_length()
         joined, count = 1, aligned
     elif tile_level:
@@ -145,27 +146,25 @@ def one_row(launch: tirx.AttrStmt) -> tuple[tirx.AttrStmt, int]:
 
 
 def _shared_regions(call: tirx.Call) -> list[tirx.Call]:
-    """The regions of a tile operator. One that touches a thread's own array is that thread's."""
+    """Lists a tile operator's regions, or none if it touches an array of one thread's."""
     regions = [argument for argument in call.args if ir.op_name(argument) == "tl.region"]
     return [] if any(ir.is_private(region.args[0].buffer) for region in regions) else regions
 
 
-def _joined(
-    launch: tirx.AttrStmt, axes: Sequence[tirx.AttrStmt], joined: int, count: int
-) -> tirx.AttrStmt:
-    """With `count` threads along x, in place of the first `joined` axes."""
+def _joined(launch: tirx.Stmt, axes: Sequence[LaunchAxis], joined: int, count: int) -> tirx.Stmt:
+    """Relaunches with `count` threads along x, in place of the first `joined` axes."""
     flat, place, values = tirx.Var("tx", "int32"), 1, {}
     in_cpp = [f"__builtin_amdgcn_workitem_id_{name}()" for name in "xyz"]
     own_x = in_cpp[0]
     for dim, axis in enumerate(axes[:joined]):
-        values[axis.node.var] = flat // place % axis.value
-        in_cpp[dim] = f"{own_x} / {place} % {axis.value}"
-        place *= int(axis.value)
-    as_asked = {"threadIdx": in_cpp, "blockDim": [str(axis.value) for axis in axes]}
+        values[axis.variable] = flat // place % axis.extent
+        in_cpp[dim] = f"{own_x} / {place} % {axis.extent}"
+        place *= int(axis.extent)
+    as_asked = {"threadIdx": in_cpp, "blockDim": [str(axis.extent) for axis in axes]}
 
     def seeing_asked(source: Any) -> str:
-        """Imported C++ goes on seeing the threads that the user asked for."""
-        text = str(getattr(source, "value", source))
+        """Wraps imported C++ in macros, so that it sees the threads that the user asked for."""
+        text = text_of(source)
         for name in (name for name in as_asked if re.search(name, text, re.IGNORECASE)):
             text = (
                 f'#pragma push_macro("{name}")\n#undef {name}\n'
@@ -180,10 +179,10 @@ def _joined(
             return ir.with_block(stmt, annotations=notes) if IMPORT in notes else None
         if stmt.attr_key == IMPORT:
             return tirx.AttrStmt(0, IMPORT, tirx.StringImm(seeing_asked(stmt.value)), stmt.body)
-        if not ir.is_launch(stmt) or stmt.node.var not in values:
+        if (axis := _axis(stmt)) is None or axis.variable not in values:
             return None
-        if stmt.node.thread_tag == AXES[0]:
-            return _along(AXES[0], flat, count, ir.substitute(stmt.body, values))
-        return _along(stmt.node.thread_tag, stmt.node.var, 1, stmt.body)
+        if axis.tag == AXES[0]:
+            return LaunchAxis(AXES[0], flat, count).around(ir.substitute(stmt.body, values))
+        return axis._replace(extent=1).around(stmt.body)
 
     return ir.rewrite(launch, relaunch, "AttrStmt", "SBlock")

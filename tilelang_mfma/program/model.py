@@ -1,4 +1,4 @@
-"""`Program`, and the way to it from a launch in TIR."""
+"""Builds a `Program` from a launch in TIR, by running this package's passes in order."""
 
 from __future__ import annotations
 
@@ -16,10 +16,10 @@ from tilelang_mfma.program import fragments, reshaping, views
 from tilelang_mfma.program.canonical import canonical, flat_tensors
 from tilelang_mfma.program.dynamic import with_flat_tiles
 from tilelang_mfma.program.forwarding import with_plain_fills
-from tilelang_mfma.program.gemms import Staging
+from tilelang_mfma.program.gemms import GemmLegalizer
 from tilelang_mfma.program.kernel import Kernel
 from tilelang_mfma.program.nibbles import as_bytes
-from tilelang_mfma.program.nodes import Gemm, Node, effects_of, expand, redirected, walk
+from tilelang_mfma.program.nodes import Node, address_taken, effects_of, expand, redirected
 from tilelang_mfma.program.parse import parse
 from tilelang_mfma.program.pointers import tensors_in_lds
 from tilelang_mfma.program.reducers import without_reducers
@@ -35,8 +35,8 @@ class Program:
     given: Mapping[tirx.Buffer, Distribution]
     """The layouts of fragments that are not the planner's to choose."""
     fixed_tiles: frozenset[tirx.Var]
-    """Tiles that must lie as the user thinks: those with a layout, a pointer or several views,
-    and those of a run-time size or of elements that we cannot move whole."""
+    """Tiles that we may not swizzle: those with a layout, a pointer, several views, a run-time
+    size, or elements that no instruction moves whole."""
 
 
 def read_program(kernel: Kernel) -> Program:
@@ -45,14 +45,14 @@ def read_program(kernel: Kernel) -> Program:
     kernel, nodes = with_flat_tiles(kernel, without_reducers(kernel, nodes))
     if kernel.asked_threads < kernel.threads:
         nodes = tuple(fragments.only_asked_threads(kernel, nodes, Uniformity.of(kernel, nodes)))
-    nodes = fragments.housed(kernel, nodes)
-    staging = Staging(kernel, views.bases(kernel, nodes))
-    nodes = expand(expand(nodes, staging.around_loop), staging.around_gemm)
-    nodes = expand(nodes, partial(with_usable_scales, staging))
+    nodes = fragments.assign_storage(kernel, nodes)
+    legalizer = GemmLegalizer(kernel, views.bases(kernel, nodes))
+    nodes = expand(expand(nodes, legalizer.around_loop), legalizer.around_gemm)
+    nodes = expand(nodes, partial(with_usable_scales, legalizer))
     buffers = effects_of(nodes).buffers
-    nodes = redirected(nodes, views.onto_bases(staging.bases, kernel, buffers))
+    nodes = redirected(nodes, views.onto_bases(legalizer.bases, kernel, buffers))
     nodes = redirected(nodes, flat_tensors(kernel, buffers) | tensors_in_lds(kernel, nodes))
-    nodes = expand(nodes, views.tidied)
+    nodes = expand(nodes, views.fit_loop_to_fragments)
     kernel, nodes = reshaping.as_they_are_read(kernel, with_plain_fills(kernel, nodes))
     kernel, nodes = reshaping.lines_as_rows(kernel, nodes)
     kernel = replace(kernel, facts=kernel.facts.with_nodes(nodes))
@@ -72,8 +72,6 @@ def _check_tile_layouts(kernel: Kernel) -> None:
 
 def _fixed_tiles(kernel: Kernel, nodes: tuple[Node, ...]) -> frozenset[tirx.Var]:
     tiles = {*filter(ir.is_shared, (*kernel.root.alloc_buffers, *effects_of(nodes).buffers))}
-    accesses = (a for n in walk(nodes) if not isinstance(n, Gemm) for a in n.effects.accesses)
     viewed = (data for data, count in Counter(t.data for t in tiles).items() if count > 1)
-    pointed = (access.storage for access in accesses if access.indices is None)
     odd = (tile.data for tile in tiles if not ir.is_movable(tile))
-    return frozenset([*kernel.layouts, *kernel.dynamic_tiles, *viewed, *pointed, *odd])
+    return frozenset([*kernel.layouts, *kernel.dynamic_tiles, *viewed, *address_taken(nodes), *odd])

@@ -1,7 +1,7 @@
-"""TileLang's 4-bit types, turned into bytes that the rest of the compiler can move.
+"""Turns TileLang's 4-bit types into bytes that the rest of the compiler can move.
 
 A buffer keeps two numbers to a byte along its last axis, the first in the low bits, if every store
-to it sets whole pairs, or if its bytes can be seen: it is a tensor, or has a view or a pointer. Any
+to it sets whole pairs, or if its bytes are exposed: it is a tensor, or has a view or a pointer. Any
 other gets a byte for each number. Arithmetic is done in 32 bits, and narrowed at each step.
 """
 
@@ -12,21 +12,22 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tvm import tirx
-from tvm.ir import Op, PointerType, PrimType
+from tvm.ir import PointerType, PrimType
 
 from tilelang_mfma.device import helpers, ir
 from tilelang_mfma.device.formats import E2M1, FLOAT4
 from tilelang_mfma.layout.distribution import Index
 from tilelang_mfma.program.call import Region
-from tilelang_mfma.program.effects import POINTERS
+from tilelang_mfma.program.effects import POINTERS, pointer_to
 from tilelang_mfma.program.errors import blaming
-from tilelang_mfma.program.gemms import temporary
+from tilelang_mfma.program.gemms import staged
 from tilelang_mfma.program.kernel import Kernel, source_of
 from tilelang_mfma.program.nodes import (
     Gemm,
     Map,
     Node,
     Reduce,
+    address_taken,
     effects_of,
     expand,
     redirected,
@@ -40,45 +41,37 @@ _SET_NIBBLE = helpers.define("num::set_nibble", "microscaling", reads=(0,), writ
 
 
 def as_bytes(kernel: Kernel, nodes: tuple[Node, ...]) -> tuple[Kernel, tuple[Node, ...]]:
-    allocated = kernel.root.alloc_buffers
-    every = dict.fromkeys([*allocated, *effects_of(nodes).buffers])
+    """Replaces each 4-bit buffer with bytes, and each 4-bit value with its code."""
+    every = dict.fromkeys([*kernel.root.alloc_buffers, *effects_of(nodes).buffers])
     narrow = list(filter(_is_nibble, every))
     if not narrow and not any(map(_is_nibble, ir.nodes(kernel.root, tirx.Cast))):
         return kernel, nodes
-    packer = _Packer(kernel)
-    accesses = (a for n in walk(nodes) if not isinstance(n, Gemm) for a in n.effects.accesses)
-    pointed = {access.storage for access in accesses if access.indices is None}
+    packer, pointed = _Packer(kernel), address_taken(nodes)
     for buffer in narrow:
-        views = [other for other in every if other.data.same_as(buffer.data)]
+        has_views = sum(other.data.same_as(buffer.data) for other in every) > 1
         writers = [n for n in walk(nodes) if buffer.data in n.effects.writes]
         with blaming(source_of(kernel.launch), [buffer]):
-            packer.adopt(buffer, writers, is_seen=len(views) > 1 or buffer.data in pointed)
-    for view in (b for b in every if b.data in packer.storage and not _is_nibble(b)):
-        data = packer.storage[view.data]
-        packer.views[view] = tirx.decl_buffer(
-            view.shape, view.dtype, view.name, data, view.strides, scope=view.scope()
-        )
-    new = packer.bytes | packer.views
-    root = ir.with_block(kernel.root, alloc_buffers=[new.get(b, b) for b in allocated])
-    nodes = redirected(expand(nodes, packer.node), {v: ir.onto(b) for v, b in packer.views.items()})
-    return replace(packer.kernel, root=root), nodes
+            packer.allocate(buffer, writers, is_exposed=has_views or buffer.data in pointed)
+    views = {  # Those of other types follow their storage.
+        v: tirx.decl_buffer(v.shape, v.dtype, v.name, data, v.strides, scope=v.scope())
+        for v in every
+        if (data := packer.storage.get(v.data)) is not None and not _is_nibble(v)
+    }
+    nodes = redirected(expand(nodes, packer.node), {v: ir.onto(b) for v, b in views.items()})
+    return packer.kernel.reallocating(packer.bytes | views), nodes
 
 
 def with_byte_pointers(lowered: tirx.PrimFunc) -> tirx.PrimFunc:
-    """For a device function, whose arguments would otherwise need TileLang's type in HIP."""
-    pointers = [p for p in lowered.params if _points_at_nibbles(p)]
-    if not pointers or any(map(_is_nibble, ir.nodes(lowered.body, tirx.PrimExpr))):
+    """Retypes a device function's 4-bit pointers as bytes, so that HIP needs no 4-bit type."""
+    pointers = (p for p in lowered.params if isinstance(p.type_annotation, PointerType))
+    narrow = [p for p in pointers if _is_nibble(p.type_annotation.element_type)]
+    if not narrow or any(map(_is_nibble, ir.nodes(lowered.body, tirx.PrimExpr))):
         return lowered
     if any(_is_nibble(store.buffer) for store in ir.nodes(lowered.body, tirx.BufferStore)):
         return lowered
-    new = {p: tirx.Var(p.name, PointerType(PrimType("uint8"), "global")) for p in pointers}
+    new = {p: tirx.Var(p.name, PointerType(PrimType("uint8"), "global")) for p in narrow}
     parameters, body = [new.get(p, p) for p in lowered.params], ir.substitute(lowered.body, new)
     return tirx.PrimFunc(parameters, body, lowered.ret_type, lowered.buffer_map, lowered.attrs)
-
-
-def _points_at_nibbles(pointer: tirx.Var) -> bool:
-    kind = pointer.type_annotation
-    return isinstance(kind, PointerType) and _is_nibble(kind.element_type)
 
 
 def _is_nibble(value: Any) -> bool:
@@ -86,7 +79,7 @@ def _is_nibble(value: Any) -> bool:
 
 
 def _narrowed(wide: tirx.PrimExpr, dtype: Any) -> tirx.PrimExpr:
-    """The four bits of a wider number, in a byte."""
+    """Narrows a number to four bits, in a byte."""
     if str(dtype) == FLOAT4:
         return helpers.TO_E2M1.value("uint8", wide.astype("float32"))
     return (wide.astype("int32") & 15).astype("uint8")
@@ -111,7 +104,7 @@ def _walks_pairs(indices: Sequence[Index], variable: tirx.Var) -> bool:
 
 
 def _pairing(node: Node) -> int | None:
-    """Which variable of a loop of one store can be taken two values at a time."""
+    """Finds the variable of a one-store loop that can be stepped two values at a time."""
     if type(node) is Map and not node.given and isinstance(node.body, tirx.BufferStore):
         for dim, (variable, extent) in enumerate(zip(node.variables, node.extents, strict=True)):
             if _is_even(extent) and _walks_pairs(list(node.body.indices), variable):
@@ -127,11 +120,9 @@ class _Packer:
     names: dict[tirx.Var, tirx.Var] = field(default_factory=dict)
     storage: dict[tirx.Var, tirx.Var] = field(default_factory=dict)
     """The bytes that replace each allocation."""
-    views: dict[tirx.Buffer, tirx.Buffer] = field(default_factory=dict)
-    """Those of other types, moved onto the new `storage`."""
 
-    def adopt(self, buffer: tirx.Buffer, writers: Sequence[Node], is_seen: bool = False) -> None:
-        """Gives it bytes. `is_seen` says that the kernel could tell how they are filled."""
+    def allocate(self, buffer: tirx.Buffer, writers: Sequence[Node], is_exposed: bool) -> None:
+        """Gives the buffer its bytes. `is_exposed` says that the kernel can see their packing."""
         if buffer.scope() == "local.reducer" or any(isinstance(n, Reduce) for n in writers):
             raise ValueError(
                 f"a reduction goes into {buffer.name}, but {buffer.dtype} is too narrow to "
@@ -142,42 +133,38 @@ class _Packer:
         # A tensor's sizes that only the run tells are even, as it is made of whole bytes.
         constants = [n for n in map(ir.plain, (last, *pitches)) if isinstance(n, int)]
         has_pairs = ir.same(step, 1) and all(n % 2 == 0 for n in constants)
-        is_seen |= ir.is_global(buffer)
+        is_exposed |= ir.is_global(buffer)
         is_plain = has_pairs and ir.is_zero(buffer.elem_offset)
         if buffer.data in self.kernel.safe_values or (
-            is_seen and (buffer.data in self.kernel.layouts or not is_plain)
+            is_exposed and (buffer.data in self.kernel.layouts or not is_plain)
         ):
             raise ValueError(
                 f"{buffer.name} is of {buffer.dtype}, and has rows of an odd length, a layout or a "
                 "safe value: declare it as uint8, two elements to a byte"
             )
-        if is_seen or (has_pairs and all(_pairing(node) is not None for node in writers)):
+        if is_exposed or (has_pairs and all(_pairing(node) is not None for node in writers)):
             self.packed.add(buffer)
+        shape = [*outer, last // 2 if buffer in self.packed else last]
         if ir.is_global(buffer):
             strides = [*(ir.plain(pitch // 2) for pitch in pitches), 1]
-            self.bytes[buffer] = tirx.decl_buffer(
-                [*outer, last // 2], "uint8", buffer.name, buffer.data, strides
-            )
+            self.bytes[buffer] = tirx.decl_buffer(shape, "uint8", buffer.name, buffer.data, strides)
         else:
-            shape = [*outer, last // 2 if buffer in self.packed else last]
-            data = self.storage.get(buffer.data)
-            self.bytes[buffer] = tirx.decl_buffer(
-                shape, "uint8", buffer.name, data, scope=buffer.scope()
-            )
+            data, scope = self.storage.get(buffer.data), buffer.scope()
+            self.bytes[buffer] = tirx.decl_buffer(shape, "uint8", buffer.name, data, scope=scope)
             self.storage[buffer.data] = self.bytes[buffer].data
 
     def node(self, node: Node) -> list[Node]:
         if isinstance(node, Gemm):
             return self._gemm(node)
-        if isinstance(node, Map) and _pairing(node) is not None and node.body.buffer in self.packed:
-            node = self._in_pairs(node)
+        dim = _pairing(node)
+        if dim is not None and isinstance(node, Map) and node.body.buffer in self.packed:
+            node = self._in_pairs(node, dim)
         with blaming(node.place.source, node.effects.buffers):
             return [node.rewritten(self._converted)]
 
-    def _in_pairs(self, node: Map) -> Map:
-        dim, store = _pairing(node), node.body
-        assert dim is not None
-        variable, value = node.variables[dim], store.value
+    def _in_pairs(self, node: Map, dim: int) -> Map:
+        """Makes each iteration store a whole byte."""
+        variable, store, value = node.variables[dim], node.body, node.body.value
         pair, count = tirx.Var(variable.name, "int32"), ir.plain(node.extents[dim] // 2)
         self.kernel = replace(self.kernel, facts=self.kernel.facts.with_loops([pair], [count]))
         first, second = (ir.substitute(store, {variable: 2 * pair + i}) for i in (0, 1))
@@ -198,7 +185,7 @@ class _Packer:
         return self.bytes[access.buffer], [*outer, last]
 
     def _code(self, value: tirx.PrimExpr) -> tirx.PrimExpr:
-        """The number's four bits, in a byte."""
+        """Computes the number's four bits, in a byte."""
         if isinstance(value, tirx.BufferLoad):
             byte = ir.load(*self._byte_of(value))
             if value.buffer not in self.packed:
@@ -227,13 +214,12 @@ class _Packer:
         return (bits ^ 8) - 8 if str(value.dtype) == "int4" else bits
 
     def _stored(self, store: tirx.BufferStore) -> tirx.Stmt:
-        """One number, whose neighbour in the byte may be another thread's to set."""
+        """Stores one number, atomically if another thread may set its neighbour in the byte."""
         byte, bits = self._byte_of(store), self._code(store.value)
         if store.buffer not in self.packed:
             return ir.store(*byte, bits)
-        address = tirx.call_intrin("handle", Op.get(POINTERS[0]), ir.load(*byte), 1, 3)
         setter = _SET_NIBBLE[not ir.is_private(store.buffer)]
-        return setter(address, (store.indices[-1] % 2 * 4).astype("int32"), bits)
+        return setter(pointer_to(ir.load(*byte)), (store.indices[-1] % 2 * 4).astype("int32"), bits)
 
     def _converted(self, code: Any) -> Any:
         def change(node: Any) -> Any:
@@ -277,11 +263,9 @@ class _Packer:
                     )
             k_last = call.k_last(side)
             if not (k_last and region.buffer in self.packed and _is_even(region.origin[-1])):
-                at, tile = ir.variables(2), temporary(region.buffer, shape, FLOAT4)
-                value = ir.load(region.buffer, region.offset(at if k_last else at[::-1]))
-                copy = Map(node.place, tuple(at), shape, ir.store(tile.buffer, at, value))
-                self.adopt(tile.buffer, [copy])
-                before, region = before + self.node(copy), tile
+                copy = staged(region, shape, node.place, list if k_last else lambda at: at[::-1])
+                self.allocate(copy.body.buffer, [copy], is_exposed=False)
+                before, region = before + self.node(copy), Region.of(copy.body.buffer)
             buffer, origin = self._byte_of(ir.load(region.buffer, region.origin))
             extents = (*region.extents[:-1], shape[1] // 2)
             operands[side] = Region(buffer, tuple(map(ir.plain, origin)), extents)

@@ -1,4 +1,4 @@
-"""A kernel as a tree of frozen nodes.
+"""Defines a kernel as a tree of frozen nodes.
 
 A workgroup runs them in order, and finishes each before it starts the next. The iterations of a
 `Map` are independent, and each happens once. Fields that default to None are the plan's to fill in.
@@ -26,6 +26,7 @@ from tilelang_mfma.program.thread_group import ThreadGroup
 
 Change = Callable[[Any], Any]
 """Takes a statement or an expression, and gives another."""
+NOTHING = tirx.Evaluate(0)
 
 
 @dataclass(frozen=True)
@@ -34,13 +35,14 @@ class Place:
 
     group: ThreadGroup
     depth: int = 0
-    """Loops around it."""
+    """The number of loops around it."""
     source: str = ""
     repeat: bool = False
-    """It is a second copy of the user's statement, for the trips that cannot be prefetched."""
+    """Whether it is a second copy of the statement, for iterations that cannot be prefetched."""
 
     @property
     def weight(self) -> float:
+        """Estimates how often it runs. By convention, not measurement: 8 times a loop, 3 deep."""
         return 0.0 if self.repeat else 8.0 ** min(self.depth, 3)
 
 
@@ -50,11 +52,11 @@ class Node:
 
     @cached_property
     def effects(self) -> Effects:
-        """A block's are those of its header."""
+        """What it touches and does. For a block, that is its header alone."""
         raise NotImplementedError
 
     def rewritten(self, change: Change) -> Self:
-        """With `change` applied to each piece of its own TIR."""
+        """Applies `change` to each piece of its own TIR."""
         raise NotImplementedError
 
     def placed(self, **changes: Any) -> Self:
@@ -86,7 +88,7 @@ class Map(Node):
     """Axes that are not the planner's to choose."""
     layout: Distribution | None = field(default=None, kw_only=True)
     once: bool = field(default=False, kw_only=True)
-    """Of the replicas of an iteration, just the first runs any of it."""
+    """Whether only the first replica of an iteration runs it."""
 
     @cached_property
     def effects(self) -> Effects:
@@ -123,7 +125,7 @@ class Exchange:
 
     @staticmethod
     def gathering(parts: Axis, each: Distribution, dtype: str) -> Exchange:
-        """The threads along `parts` have a value of their own, and each gets all of them."""
+        """Makes an all-gather: each thread along `parts` has one value, and gets all of them."""
         shape = parts.width, *each.shape
         apart = Distribution(shape, (parts, *each.axes), each.threads)
         return Exchange(apart, replace(apart, axes=(Axis(), *each.axes)), dtype)
@@ -131,14 +133,14 @@ class Exchange:
 
 @dataclass(frozen=True, eq=False)
 class Reduce(Map):
-    """`body` stores the source's element to the destination's; `variables[dim]` is reduced."""
+    """A reduction over `variables[dim]`. `body` stores a source element to its destination."""
 
     kind: str
     dim: int
     clear: bool
     keeps_nan: bool = False
     exchange: Exchange | None = None
-    """Brings the waves' results together."""
+    """The all-gather of the waves' partial results."""
 
     @cached_property
     def effects(self) -> Effects:
@@ -147,7 +149,7 @@ class Reduce(Map):
 
     @property
     def dtype(self) -> str:
-        """What it computes in."""
+        """The type that it accumulates in."""
         dtype = self.body.buffer.dtype
         narrow = "float" in str(dtype) and dtype.bits < 32
         wide = "float32" if narrow else "int32" if str(dtype) == "bool" else None
@@ -156,7 +158,7 @@ class Reduce(Map):
 
 @dataclass(frozen=True, eq=False)
 class Convert(Node):
-    """One fragment set to another, from just one of each set of replicas."""
+    """A copy between fragments of different layouts, which reads one of each set of replicas."""
 
     source: tirx.Buffer
     target: tirx.Buffer
@@ -172,7 +174,7 @@ class Gemm(Node):
     call: GemmCall
     tiling: Tiling | None = None
     reasons: tuple[str, ...] = ()
-    """For the tiling."""
+    """Why that tiling was chosen."""
 
     @cached_property
     def effects(self) -> Effects:
@@ -184,8 +186,7 @@ class Gemm(Node):
         return Effects(accesses) | Effects.of(*starts, call.clear, call.k_start)
 
     def rewritten(self, change: Change) -> Self:
-        *operands, c = (r.rewritten(change) for r in (*self.call.operands, self.call.c))
-        return replace(self, call=self.call.replacing(operands, c))
+        return replace(self, call=self.call.with_regions(lambda region: region.rewritten(change)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -226,8 +227,16 @@ class Branch(Block):
 
     @cached_property
     def sides_meet(self) -> bool:
-        """Whether both have barriers of the user's, at which their threads may meet."""
+        """Whether both sides have barriers of the user's, at which their threads may meet."""
         return all(BARRIER in effects_of(body).calls for body in self.bodies)
+
+    @staticmethod
+    def when(condition: tirx.PrimExpr, node: Node, place: Place) -> Branch:
+        return Branch(place, tirx.IfThenElse(condition, NOTHING, NOTHING), ((node,), ()))
+
+
+def bodies_of(stmt: tirx.Stmt) -> tuple[tirx.Stmt | None, ...]:
+    return (stmt.then_case, stmt.else_case) if isinstance(stmt, tirx.IfThenElse) else (stmt.body,)
 
 
 def with_bodies(stmt: tirx.Stmt, *bodies: tirx.Stmt) -> tirx.Stmt:
@@ -245,20 +254,26 @@ def is_tile_level(node: Node) -> bool:
 
 
 def scratch_of(node: Node) -> tirx.Buffer | None:
-    """The LDS that its exchange passes through, which is not among its effects."""
+    """Gives the LDS that the node's exchange passes through, which is not among its effects."""
     return node.exchange.scratch if isinstance(node, Convert | Reduce) and node.exchange else None
 
 
 def effects_of(nodes: Iterable[Node]) -> Effects:
-    """With all that is within them."""
+    """Joins the effects of the nodes, and of all within them."""
     total = Effects()
     for node in nodes:
         total |= (node.effects | node.inner_effects) if isinstance(node, Block) else node.effects
     return total
 
 
+def address_taken(nodes: Iterable[Node]) -> set[tirx.Var]:
+    """Finds the storage that anything but a GEMM reaches through a pointer."""
+    accesses = (a for n in walk(nodes) if not isinstance(n, Gemm) for a in n.effects.accesses)
+    return {access.storage for access in accesses if access.indices is None}
+
+
 def walk(nodes: Iterable[Node]) -> Iterator[Node]:
-    """In program order."""
+    """Lists the nodes and all within them, in program order."""
     for node in nodes:
         yield node
         if isinstance(node, Block):
@@ -266,7 +281,7 @@ def walk(nodes: Iterable[Node]) -> Iterator[Node]:
 
 
 def expand(nodes: Iterable[Node], change: Callable[[Any], Sequence[Node]]) -> tuple[Node, ...]:
-    """Replace each node with what `change` makes of it, and then those within the results."""
+    """Replaces each node with what `change` makes of it, and then those within the results."""
 
     def within(node: Node) -> Node:
         if not isinstance(node, Block):

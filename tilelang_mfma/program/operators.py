@@ -1,4 +1,4 @@
-"""TileLang's tile operators, written out as loops over their elements."""
+"""Writes out TileLang's tile operators as loops over their elements."""
 
 from __future__ import annotations
 
@@ -18,22 +18,20 @@ from tilelang_mfma.device.constants import converted
 from tilelang_mfma.layout.distribution import Axis, Index, threads
 from tilelang_mfma.layout.tir import as_expr
 from tilelang_mfma.program.call import Region
+from tilelang_mfma.program.effects import pointer_to
 from tilelang_mfma.program.facts import within
 from tilelang_mfma.program.kernel import Kernel
 from tilelang_mfma.program.nodes import Map, Node, Opaque, Place, Reduce
 
-_LEVELS = {"local.fragment": 2, "local": 2, "shared": 1, "shared.dyn": 1}
-_OPERATORS = (
-    *("copy", "async_copy", "fill", "transpose", "im2col", "reduce", "cumsum", "cummax"),
-    *("atomicadd", "atomicmax", "atomicmin"),
-)
+_NEARNESS = {"local.fragment": 2, "local": 2, "shared": 1, "shared.dyn": 1}
+"""How near each scope is to the registers. Global memory is 0."""
 _INSTEAD = {
     "sp": "we do not use the sparse MFMAs, so expand A to a dense tile and call T.gemm",
     "copy": "use T.copy, which T.Pipelined loads ahead",
     "gemm": "use T.gemm",
     "blockscaled": "use T.gemm_v2 with scale_a and scale_b",
 }
-"""For TileLang's other operators, by the last word of the name."""
+"""Advice for the operators that are refused, by the last word of the name."""
 _COMBINE: dict[str, Callable[[Any, Any], Any]] = {
     "sum": operator.add,
     "max": tirx.max,
@@ -60,118 +58,105 @@ def identity(kind: str, dtype: Any) -> tirx.PrimExpr:
 
 
 def tile_operator(kernel: Kernel, call: tirx.Call, place: Place) -> Node:
+    """Writes out any tile operator but a GEMM or a reducer's."""
     name, notes = ir.op_name(call).removeprefix("tl.tileop."), call.annotations or {}
-    if name not in _OPERATORS:
-        advice = _INSTEAD.get(name.split("_")[-1], "write it with T.copy, T.gemm and T.Parallel")
-        raise ValueError(f"T.{name} has no form on AMD GPUs here: {advice}")
     args: list[Any] = [Region.of(a) if ir.op_name(a) == "tl.region" else a for a in call.args]
-    first, second, *rest = args
-    if name in ("copy", "async_copy"):
-        return copy(kernel, first, second, place)
-    if name == "fill":
-        return fill(first, second, place)
-    if name == "transpose":
-        return _transpose(kernel, first, second, place)
-    if name == "im2col":
-        return _im2col(first, second, place, *rest)
-    if name == "reduce":
-        keeps_nan = bool(notes.get("nan_propagate"))
-        return reduction(
-            first, second, rest[0].value, int(rest[1]), bool(rest[2]), place, keeps_nan
+    match name, *args:
+        case (("copy" | "async_copy" | "transpose"), source, target, *_):
+            return _copy(kernel, source, target, place, ir.store, swap=name == "transpose")
+        case "fill", target, value, *_:
+            return fill(target, value, place)
+        case "im2col", image, target, *rest:
+            return _im2col(image, target, place, *rest)
+        case "reduce", source, target, kind, dim, clear, *_:
+            keeps_nan = bool(notes.get("nan_propagate"))
+            return reduction(source, target, place, kind.value, int(dim), bool(clear), keeps_nan)
+        case (("cumsum" | "cummax"), source, target, dim, reverse, *_):
+            return _scan(source, target, name.removeprefix("cum"), int(dim), bool(reverse), place)
+        case (("atomicadd" | "atomicmax" | "atomicmin"), source, target, *_):
+            return _atomic(kernel, source, target, place, call)
+    advice = _INSTEAD.get(name.split("_")[-1], "write it with T.copy, T.gemm and T.Parallel")
+    raise ValueError(f"T.{name} has no form on AMD GPUs here: {advice}")
+
+
+def _atomic(kernel: Kernel, source: Any, target: Region, place: Place, call: tirx.Call) -> Node:
+    """Writes out a copy or a fill whose stores are atomic."""
+    op = Op.get(f"tl.atomic_{ir.op_name(call).removeprefix('tl.tileop.atomic')}_elem_op")
+    order = [value for key, value in (call.annotations or {}).items() if key == "memory_order"]
+
+    def write(buffer: tirx.Buffer, at: Sequence[Index], value: tirx.PrimExpr) -> tirx.Stmt:
+        arguments = [pointer_to(ir.load(buffer, at)), value.astype(buffer.dtype), *order]
+        return tirx.Evaluate(tirx.Call("handle", op, arguments))
+
+    if not (isinstance(source, Region) and source.spanned):
+        return fill(target, source.load([]) if isinstance(source, Region) else source, place, write)
+    sizes = list(source.shape), list(target.shape)
+    if all(isinstance(n, int) for n in chain(*sizes)) and sizes[0] != sizes[1]:
+        raise ValueError(
+            f"an atomic takes a region of shape {sizes[0]} into one of shape {sizes[1]}: give "
+            "both the same shape"
         )
-    if name in ("cumsum", "cummax"):
-        return _scan(first, second, name.removeprefix("cum"), int(rest[0]), bool(rest[1]), place)
-    op = Op.get(f"tl.atomic_{name.removeprefix('atomic')}_elem_op")
-    order = [value for key, value in notes.items() if key == "memory_order"]
-
-    def atomic(buffer: tirx.Buffer, at: Sequence[Index], value: tirx.PrimExpr) -> tirx.Stmt:
-        pointer = tirx.call_intrin("handle", Op.get("tl.access_ptr"), ir.load(buffer, at), 1, 3)
-        return tirx.Evaluate(tirx.Call("handle", op, [pointer, value.astype(buffer.dtype), *order]))
-
-    if isinstance(first, Region) and first.spanned:
-        sizes = [[r.extents[dim] for dim in r.spanned] for r in (first, second)]
-        if all(isinstance(n, int) for n in chain(*sizes)) and sizes[0] != sizes[1]:
-            raise ValueError(
-                f"an atomic takes a region of shape {sizes[0]} into one of shape {sizes[1]}: give "
-                "both the same shape"
-            )
-        return copy(kernel, first, second, place, atomic)
-    value = ir.load(first.buffer, first.origin) if isinstance(first, Region) else first
-    return fill(second, value, place, atomic)
+    return _copy(kernel, source, target, place, write)
 
 
 def loops(variables: Sequence[tirx.Var], extents: Sequence[Index], body: tirx.Stmt) -> tirx.Stmt:
-    """One thread's own loops."""
+    """Wraps the body in per-thread loops, unrolled where the extent is constant."""
     for variable, extent in reversed(list(zip(variables, extents, strict=True))):
         kind = tirx.ForKind.UNROLLED if isinstance(extent, int) else tirx.ForKind.SERIAL
         body = tirx.For(variable, 0, as_expr(extent).astype("int32"), kind, body)
     return body
 
 
-def copy(
-    kernel: Kernel, source: Region, target: Region, place: Place, write: Any = ir.store
+def _copy(
+    kernel: Kernel, source: Region, target: Region, place: Place, write: Any, swap: bool = False
 ) -> Node:
-    """As in TileLang, the side nearer the registers sets the extents, and zeros pad the source."""
-    if len(source.spanned) != len(target.spanned):
+    """Copies a region, or with `swap` transposes its last two axes.
+
+    As in TileLang, the side nearer the registers sets a copy's extents, and a source that ends
+    early is padded with its safe value.
+    """
+    lead = max(source, target, key=lambda region: _NEARNESS.get(region.buffer.scope(), 0))
+    extents = source.extents if swap else lead.shape
+    at = ir.variables(len(extents))
+    if swap:
+        read, written = source.offset(at), target.offset([*at[:-2], at[-1], at[-2]])
+    elif len(source.spanned) == len(target.spanned):
+        read, written = source.at(at), target.at(at)
+    else:
         raise ValueError(
             f"a region of shape {list(source.extents)} is copied to one of shape "
             f"{list(target.extents)}: give both the same number of axes longer than 1"
         )
-    lead = max(source, target, key=lambda region: _LEVELS.get(region.buffer.scope(), 0))
-    extents = tuple(lead.extents[dim] for dim in lead.spanned)
-    at = ir.variables(len(extents))
-    return _moving(
-        kernel, place, at, extents, (source, source.at(at)), (target, target.at(at)), write
-    )
+    facts = kernel.facts.with_loops(at, extents)
 
-
-def _moving(
-    kernel: Kernel,
-    place: Place,
-    variables: Sequence[tirx.Var],
-    extents: tuple[Index, ...],
-    source: tuple[Region, list[Index]],
-    target: tuple[Region, list[Index]],
-    write: Any = ir.store,
-) -> Node:
-    facts = kernel.facts.with_loops(variables, extents)
-
-    def inside(region: Region, at: list[Index]) -> list[tirx.PrimExpr]:
-        """Tensors have their bounds checked wherever they are touched."""
+    def inside(region: Region, indices: list[Index]) -> list[tirx.PrimExpr]:
+        """Lists a tile's bounds checks. Tensors get theirs later, wherever they are touched."""
         dims = () if ir.is_global(region.buffer) else region.spanned
         shape = [region.buffer.shape[dim] for dim in dims]
-        return facts.unproved(*within([at[dim] for dim in dims], shape))
+        return facts.unproved(*within([indices[dim] for dim in dims], shape))
 
-    origin, into = source[0].buffer, target[0].buffer
+    origin, into = source.buffer, target.buffer
     padding = converted(kernel.safe_values.get(origin.data, 0), origin.dtype).astype(into.dtype)
-    value = ir.provided(inside(*source), ir.load(origin, source[1]).astype(into.dtype), padding)
-    body = ir.when(inside(*target), write(into, target[1], value))
+    value = ir.provided(inside(source, read), ir.load(origin, read).astype(into.dtype), padding)
+    body = ir.when(inside(target, written), write(into, written, value))
     if not (ir.is_private(origin) or ir.is_private(into)):
-        return Map(place, tuple(variables), extents, body)
-    if variables and isinstance(extents[-1], int) and write is ir.store:
-        body = tirx.For(variables[-1], 0, extents[-1], tirx.ForKind.VECTORIZED, body)
-        variables, extents = variables[:-1], extents[:-1]
-    return Opaque(place, loops(variables, extents, body))
+        return Map(place, tuple(at), extents, body)
+    if at and isinstance(extents[-1], int) and write is ir.store:
+        body = tirx.For(at[-1], 0, extents[-1], tirx.ForKind.VECTORIZED, body)
+        at, extents = at[:-1], extents[:-1]
+    return Opaque(place, loops(at, extents, body))
 
 
 def fill(target: Region, value: Index, place: Place, write: Any = ir.store) -> Node:
-    extents = tuple(target.extents[dim] for dim in target.spanned)
-    variables = ir.variables(len(extents))
-    body = write(target.buffer, target.at(variables), converted(value, target.buffer.dtype))
+    at = ir.variables(len(target.shape))
+    body = write(target.buffer, target.at(at), converted(value, target.buffer.dtype))
     if ir.is_private(target.buffer):
-        return Opaque(place, loops(variables, extents, body))
-    return Map(place, tuple(variables), extents, body)
-
-
-def _transpose(kernel: Kernel, source: Region, target: Region, place: Place) -> Node:
-    at = ir.variables(len(source.extents))
-    swapped = [*at[:-2], at[-1], at[-2]]
-    ends = (source, source.offset(at)), (target, target.offset(swapped))
-    return _moving(kernel, place, at, source.extents, *ends)
+        return Opaque(place, loops(at, target.shape, body))
+    return Map(place, tuple(at), target.shape, body)
 
 
 def _im2col(image: Region, target: Region, place: Place, *arguments: tirx.PrimExpr) -> Node:
-    """A tile whose rows are the output's pixels, and whose columns are a window's numbers."""
+    """Fills a tile whose rows are the output's pixels, and whose columns are a window's values."""
     down, across, window, stride, dilation, pad = arguments
     _, *sides, channels = image.buffer.shape
     height, width = ((n + 2 * pad - (window - 1) * dilation - 1) // stride + 1 for n in sides)
@@ -180,49 +165,40 @@ def _im2col(image: Region, target: Region, place: Place, *arguments: tirx.PrimEx
     y = pixel % (height * width) // width * stride + number // (window * channels) * dilation
     x = pixel % width * stride + number // channels % window * dilation
     value = image.buffer[pixel // (height * width), y - pad, x - pad, number % channels]
-    return Map(place, tuple(at), extents, ir.store(target.buffer, target.offset(at), value))
+    return Map(place, tuple(at), extents, target.store(at, value))
 
 
 def reduction(
-    source: Region,
-    target: Region,
-    kind: str,
-    dim: int,
-    clear: bool,
-    place: Place,
-    nan: bool = False,
+    source: Region, target: Region, place: Place, kind: str, dim: int, clear: bool, nan: bool
 ) -> Node:
+    """Reduces along `dim`. With `nan`, a NaN among the elements is the result."""
     at = ir.variables(len(source.extents))
     kept: list[Index] = [0 if i == dim else v for i, v in enumerate(at)]
     if len(target.extents) < len(at):
         del kept[dim]
-    value = ir.load(source.buffer, source.offset(at))
-    body = ir.store(target.buffer, target.offset(kept), value)
+    body = target.store(kept, source.load(at))
     if not ir.is_private(source.buffer):
         return Reduce(place, tuple(at), source.extents, body, kind, dim, clear, nan)
-    into, dtype = (target.buffer, body.indices), target.buffer.dtype
     term = tirx.abs(body.value) if kind.startswith("abs") else body.value
-    step = ir.store(*into, combiner(kind, nan)(ir.load(*into), term))
-    line = [ir.store(*into, identity(kind, dtype))] * clear
+    step = target.store(kept, combiner(kind, nan)(target.load(kept), term))
+    line = [target.store(kept, identity(kind, target.buffer.dtype))] * clear
     line.append(loops([at.pop(dim)], [source.extents[dim]], step))
     others = [n for i, n in enumerate(source.extents) if i != dim]
     return Opaque(place, loops(at, others, ir.sequence(line)))
 
 
 def _scan(source: Region, target: Region, kind: str, dim: int, reverse: bool, place: Place) -> Node:
-    """A wave takes a line, 64 elements at a time."""
+    """Writes out a prefix scan. One wave takes each line, in chunks of an element for each lane."""
     width, length = min(place.group.workers.size, WAVE), source.extents[dim]
     *at, lane = ir.variables(len(source.extents))
-    combine, nothing = combiner(kind), identity(kind, target.buffer.dtype)
-    carry, own, total, other = (
-        ir.array(name, 1, target.buffer.dtype) for name in ("carry", "own", "total", "other")
-    )
+    combine, neutral = combiner(kind), identity(kind, dtype := target.buffer.dtype)
+    carry, own, total, other = (ir.array(n, 1, dtype) for n in ("carry", "own", "total", "other"))
 
-    def stretch(number: Index) -> tirx.Stmt:
+    def chunk(number: Index) -> tirx.Stmt:
         step = number * width + lane
         element = [*at[:dim], length - 1 - step if reverse else step, *at[dim:]]
-        value = ir.load(source.buffer, source.offset(element)).astype(own.dtype)
-        body = [ir.store(own, [0], ir.provided([step < length], value, nothing))]
+        value = source.load(element).astype(own.dtype)
+        body = [ir.store(own, [0], ir.provided([step < length], value, neutral))]
         body.append(ir.store(total, [0], own[0]))
         for mask in (1 << bit for bit in range(width.bit_length() - 1)):
             longer = tirx.Select(lane // mask % 2 == 1, combine(other[0], own[0]), own[0])
@@ -231,15 +207,11 @@ def _scan(source: Region, target: Region, kind: str, dim: int, reverse: bool, pl
                 ir.store(own, [0], longer),
                 ir.store(total, [0], combine(total[0], other[0])),
             ]
-        result = ir.store(target.buffer, target.offset(element), combine(carry[0], own[0]))
-        body += [
-            ir.when([step < length], result),
-            ir.store(carry, [0], combine(carry[0], total[0])),
-        ]
-        return ir.sequence(body)
+        body.append(ir.when([step < length], target.store(element, combine(carry[0], own[0]))))
+        return ir.sequence([*body, ir.store(carry, [0], combine(carry[0], total[0]))])
 
-    stretches = ir.loop((length + width - 1) // width, stretch, tirx.ForKind.SERIAL)
-    body = ir.sequence([ir.store(carry, [0], nothing), stretches])
+    chunks = ir.loop((length + width - 1) // width, chunk, tirx.ForKind.SERIAL)
+    body = ir.sequence([ir.store(carry, [0], neutral), chunks])
     extents = (*(n for i, n in enumerate(source.extents) if i != dim), width)
     place = replace(place, group=place.group.workers)
     return Map(place, (*at, lane), extents, body, given={lane: Axis.of(threads(width, 1))})

@@ -1,4 +1,4 @@
-"""From TIR to nodes."""
+"""Parses canonical TIR into nodes."""
 
 from __future__ import annotations
 
@@ -13,11 +13,12 @@ from tilelang_mfma.device import ir
 from tilelang_mfma.layout.distribution import Index
 from tilelang_mfma.layout.tir import DIGITS, NotConstant, evaluate, from_fragment
 from tilelang_mfma.program.call import GEMMS, GemmCall
-from tilelang_mfma.program.canonical import leaves_early, signed
-from tilelang_mfma.program.effects import Effects, inline_bindings
+from tilelang_mfma.program.canonical import has_jump, signed
+from tilelang_mfma.program.effects import BREAKS, Effects, inline_bindings, is_arithmetic
 from tilelang_mfma.program.errors import blaming
 from tilelang_mfma.program.kernel import Kernel, source_of
 from tilelang_mfma.program.nodes import (
+    NOTHING,
     Block,
     Branch,
     Gemm,
@@ -35,7 +36,6 @@ from tilelang_mfma.program.thread_group import ThreadGroup
 SCHEDULE = "schedule"
 _PIPELINE_KEYS = ("num_stages", "tl_pipeline_order", "tl_pipeline_stage", SCHEDULE)
 _LOOP_LAYOUT = "parallel_loop_layout"
-_NOTHING = tirx.Evaluate(0)
 
 
 def parse(kernel: Kernel, body: tirx.Stmt) -> tuple[Kernel, tuple[Node, ...]]:
@@ -68,41 +68,40 @@ class _Parser:
     def _statement(self, stmt: tirx.Stmt, place: Place) -> list[Node]:
         ahead: list[Node] = []
 
-        def once(value: Index) -> Index:
-            """A value that is read from a buffer gets a name."""
-            effects = Effects.of(value)
-            if not effects.accesses and not effects.calls:
+        def named(value: Index) -> Index:
+            """Binds a value that is not plain arithmetic to a name, to evaluate it once."""
+            if is_arithmetic(value):
                 return value
             name = tirx.Var("bound", value.dtype)
-            ahead.extend(self._statement(tirx.Bind(name, value), place))
+            ahead.append(Opaque(place, tirx.Bind(name, value)))
             return name
 
-        node: Node | None = self._node(stmt, place, once)
+        node: Node | None = self._node(stmt, place, named)
         if isinstance(node, Map):
-            extents = (n if isinstance(n, int) else once(signed(n)) for n in node.extents)
-            node = self._tidy(replace(node, extents=tuple(extents)), stmt)
+            extents = (n if isinstance(n, int) else named(signed(n)) for n in node.extents)
+            node = self._finished(replace(node, extents=tuple(extents)), stmt)
         return ahead if node is None else [*ahead, node]
 
-    def _node(self, stmt: tirx.Stmt, place: Place, once: Any) -> Node | None:
-        kernel, name = self.kernel, ir.op_name(stmt)
+    def _node(self, stmt: tirx.Stmt, place: Place, named: Any) -> Node | None:
+        name = ir.op_name(stmt)
         if isinstance(stmt, tirx.For) and stmt.kind == tirx.ForKind.PARALLEL:
             return self._parallel(stmt, place)
         if isinstance(stmt, tirx.For) and stmt.kind != tirx.ForKind.VECTORIZED:
-            start, extent = once(stmt.min), once(stmt.extent)
-            return self._for(ir.with_loop(stmt, min=start, extent=extent), place)
+            loop = ir.with_loop(stmt, min=named(stmt.min), extent=named(stmt.extent))
+            return self._for(loop, place)
         if isinstance(stmt, tirx.While):
             body = self.block(stmt.body, replace(place, depth=place.depth + 1))
-            return Loop(place, with_bodies(stmt, _NOTHING), (body,))
+            return Loop(place, with_bodies(stmt, NOTHING), (body,))
         if isinstance(stmt, tirx.IfThenElse):
             sides = (stmt.then_case, True), (stmt.else_case, False)
             bodies = tuple(self._side(stmt.condition, *side, place) for side in sides)
-            return Branch(place, with_bodies(stmt, _NOTHING, _NOTHING), bodies)
+            return Branch(place, with_bodies(stmt, NOTHING, NOTHING), bodies)
         if isinstance(stmt, tirx.AttrStmt):
-            return Block(place, with_bodies(stmt, _NOTHING), (self.block(stmt.body, place),))
+            return Block(place, with_bodies(stmt, NOTHING), (self.block(stmt.body, place),))
         if name in GEMMS:
-            return self._gemm(GemmCall.of(stmt.value), place, once)
+            return self._gemm(GemmCall.of(stmt.value), place, named)
         if name.startswith("tl.tileop.") and name not in REDUCER_OPS:
-            return tile_operator(kernel, stmt.value, place)
+            return tile_operator(self.kernel, stmt.value, place)
         return None if isinstance(stmt, tirx.Evaluate) and not name else Opaque(place, stmt)
 
     def _for(self, loop: tirx.For, place: Place) -> Loop:
@@ -111,11 +110,11 @@ class _Parser:
         stages = max([int(notes.get("num_stages", 0)), *by_hand])
         others = {key: value for key, value in notes.items() if key not in _PIPELINE_KEYS}
         body = self.block(loop.body, replace(place, depth=place.depth + 1))
-        header, asked = ir.with_loop(loop, body=_NOTHING, annotations=others), notes.get(SCHEDULE)
+        header, asked = ir.with_loop(loop, body=NOTHING, annotations=others), notes.get(SCHEDULE)
         return Loop(place, header, (body,), stages, asked=getattr(asked, "value", asked))
 
     def _side(self, condition: Any, body: Any, holds: bool, place: Place) -> tuple[Node, ...]:
-        """Run by the members for whom the condition `holds`, or does not."""
+        """Parses one side of an `if`, for the threads in which the condition equals `holds`."""
         parser, group, thread = self, place.group, self.kernel.thread
         for test in _implied(ir.substitute(condition, self.by_thread), holds):
             if ir.mentions(test, [thread]):
@@ -126,7 +125,7 @@ class _Parser:
                     parser = replace(self, unknown_group=True)
         return parser.block(body, replace(place, group=group))
 
-    def _gemm(self, call: GemmCall, place: Place, once: Any) -> Gemm:
+    def _gemm(self, call: GemmCall, place: Place, named: Any) -> Gemm:
         if self.unknown_group:
             raise ValueError(
                 "a GEMM is under a condition on both the thread index and a run-time value, but "
@@ -134,12 +133,8 @@ class _Parser:
             )
         place.group.check_for_mfma()
         call.check_for_mfma()
-        *operands, c = (
-            replace(r, origin=tuple(map(once, r.origin))) for r in (*call.operands, call.c)
-        )
-        call = replace(
-            call.replacing(operands, c), clear=once(call.clear), k_start=once(call.k_start)
-        )
+        call = call.with_regions(lambda r: replace(r, origin=tuple(map(named, r.origin))))
+        call = replace(call, clear=named(call.clear), k_start=named(call.k_start))
         return Gemm(replace(place, group=place.group.workers), call)
 
     def _parallel(self, loop: tirx.For, place: Place) -> Map:
@@ -151,7 +146,7 @@ class _Parser:
             variable = tirx.Var(body.loop_var.name, "int32")
             extents[variable], values[body.loop_var] = ir.plain(body.extent), variable + body.min
             body = body.body
-        if leaves_early(body):
+        if has_jump(body, BREAKS):
             raise ValueError(
                 "a T.Parallel loop has a `break`, but its iterations have no order: put the rest "
                 "of its body under an `if`, or use `continue`"
@@ -164,7 +159,7 @@ class _Parser:
         body = ir.rewrite(ir.substitute(body, values), serial, "For")
         return Map(place, tuple(extents), tuple(extents.values()), body)
 
-    def _tidy(self, node: Map, stmt: tirx.Stmt) -> Map | None:
+    def _finished(self, node: Map, stmt: tirx.Stmt) -> Map | None:
         if any(isinstance(extent, int) and extent <= 0 for extent in node.extents):
             return None
         node = replace(node, body=inline_bindings(node.body, ("int", "uint", "bool")))
@@ -179,13 +174,13 @@ class _Parser:
                     "a loop depends on which thread runs each iteration, but its layout does not "
                     f"split each axis into {DIGITS}: give it such a layout, or write it for threads"
                 )
-            return node  # Nothing could tell that another layout is used.
+            return node  # The kernel cannot tell that another layout is used.
         given = dict(zip(node.variables, layout.axes, strict=True))
         return replace(node, given=given).placed(group=node.place.group.workers)
 
 
 def _implied(condition: tirx.PrimExpr, holds: bool) -> Iterator[tirx.PrimExpr]:
-    """Parts of the condition that are all true if it `holds`, or else all false."""
+    """Lists parts of the condition that are all true if it `holds`, or else all false."""
     if isinstance(condition, tirx.And if holds else tirx.Or):
         yield from _implied(condition.a, holds)
         yield from _implied(condition.b, holds)
@@ -194,5 +189,5 @@ def _implied(condition: tirx.PrimExpr, holds: bool) -> Iterator[tirx.PrimExpr]:
 
 
 def _buffers(stmt: tirx.Stmt) -> Iterator[tirx.Buffer]:
-    """Lazily, since only a refusal needs them."""
+    """Lists the statement's buffers lazily, since only a refusal needs them."""
     yield from Effects.of(stmt).buffers

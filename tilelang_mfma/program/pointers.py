@@ -10,7 +10,7 @@ from tvm import tirx
 
 from tilelang_mfma.device import ir
 from tilelang_mfma.layout.distribution import Index
-from tilelang_mfma.program.effects import POINTERS, Effects
+from tilelang_mfma.program.effects import POINTERS, Effects, address_loads
 from tilelang_mfma.program.errors import blaming
 from tilelang_mfma.program.kernel import Kernel, source_of
 from tilelang_mfma.program.nodes import Node, Opaque, effects_of, walk
@@ -20,18 +20,17 @@ _BY_OFFSET = "tirx.tvm_access_ptr"
 
 
 def with_visible_lds(body: tirx.Stmt, buffers: list[tirx.Buffer]) -> tirx.Stmt:
-    """`T.ptx_cp_async` becomes a copy, and a named address is taken anew at each use."""
+    """Turns `T.ptx_cp_async` into a copy, and inlines each named address into its uses."""
     addresses: dict[tirx.Var, tirx.PrimExpr] = {}
 
     def plain(stmt: Any) -> tirx.Stmt | None:
         if ir.op_name(stmt) in (_IN_ELEMENTS, _IN_BYTES):
             with blaming(source_of(stmt), Effects.of(stmt).buffers):
-                copy = _copy(ir.substitute(stmt.value, addresses), buffers)
-                return ir.written_like(stmt, copy)
+                return ir.written_like(stmt, _copy(ir.substitute(stmt.value, addresses), buffers))
         if not (isinstance(stmt, tirx.Bind) and str(stmt.var.dtype) == "handle"):
             return None
         value = ir.substitute(stmt.value, addresses)
-        if all(a.indices is not None or a.scope == "global" for a in Effects.of(value).accesses):
+        if not _is_on_chip(value):
             return None
         binds, address = _with_loads_named(value)
         if any(buffer.data.same_as(stmt.var) for buffer in Effects.of(body).buffers):
@@ -43,16 +42,19 @@ def with_visible_lds(body: tirx.Stmt, buffers: list[tirx.Buffer]) -> tirx.Stmt:
 
 
 def tensors_in_lds(kernel: Kernel, nodes: Sequence[Node]) -> dict[tirx.Buffer, ir.Redirect]:
-    """Sends the accesses to a tensor that is made of a tile's address to that tile."""
+    """Redirects a tensor that is made of a tile's address to that tile."""
     targets: dict[tirx.Buffer, ir.Redirect] = {}
-    for node in walk(nodes):
-        if not (isinstance(node, Opaque) and isinstance(node.stmt, tirx.Bind)):
-            continue
-        if any(a.indices is None and a.scope != "global" for a in node.effects.accesses):
+    for node in (node for node in walk(nodes) if isinstance(node, Opaque)):
+        if isinstance(node.stmt, tirx.Bind) and _is_on_chip(node.stmt.value):
             made = (b for b in effects_of(nodes).buffers if b.data.same_as(node.stmt.var))
             with blaming(node.place.source, node.effects.buffers):
                 targets |= {tensor: _onto_tile(kernel, tensor, node.stmt.value) for tensor in made}
     return targets
+
+
+def _is_on_chip(address: tirx.PrimExpr) -> bool:
+    """Whether it is computed from a pointer into LDS or registers."""
+    return any(a.indices is None and a.scope != "global" for a in Effects.of(address).accesses)
 
 
 def _onto_tile(kernel: Kernel, tensor: tirx.Buffer, address: tirx.PrimExpr) -> ir.Redirect:
@@ -72,10 +74,8 @@ def _onto_tile(kernel: Kernel, tensor: tirx.Buffer, address: tirx.PrimExpr) -> i
 
 
 def _with_loads_named(address: tirx.PrimExpr) -> tuple[list[tirx.Stmt], tirx.PrimExpr]:
-    """What the address is worked out from is read now, as it may change before a use."""
-    calls = ir.nodes(address, tirx.Call)
-    targets = {ir.id_of(call.args[0]) for call in calls if ir.op_name(call) in POINTERS}
-    binds: list[tirx.Stmt] = []
+    """Binds the loads that an address depends on, as memory may change before it is used."""
+    targets, binds = address_loads(address), list[tirx.Stmt]()
 
     def name(load: tirx.BufferLoad) -> tirx.Var | None:
         if ir.id_of(load) in targets:
@@ -87,7 +87,7 @@ def _with_loads_named(address: tirx.PrimExpr) -> tuple[list[tirx.Stmt], tirx.Pri
 
 
 def _copy(call: tirx.Call, buffers: list[tirx.Buffer]) -> tirx.Stmt:
-    """One thread's copy of a few neighbouring elements, or of zeros if its predicate fails."""
+    """Writes one thread's copy of a few adjacent elements, or of zeros if its predicate fails."""
     (target, to), (source, at) = (_pointee(pointer, buffers) for pointer in list(call.args)[:2])
     count = ir.plain(call.args[2])
     sizes = {buffer.dtype.bits * buffer.dtype.lanes for buffer in (source, target)}
@@ -121,7 +121,7 @@ def _pointee(pointer: tirx.PrimExpr, buffers: list[tirx.Buffer]) -> tuple[tirx.B
 
 
 def _after(buffer: tirx.Buffer, at: list[Index], step: Index, count: int) -> list[Index]:
-    """The element `step` places further on, which is in the same row if rows are whole copies."""
+    """Gives the indices `step` elements further on. Rows of whole copies need no carry."""
     shape = list(buffer.shape)
     if ir.multiple_of(shape[-1]) % count == 0 or len(shape) == 1 or buffer.strides:
         return [*at[:-1], at[-1] + step]

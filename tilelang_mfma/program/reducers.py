@@ -1,4 +1,4 @@
-"""`T.alloc_reducer`, as partial results that are combined when it is finalised.
+"""Writes out `T.alloc_reducer`, as partial results that are combined when it is finalised.
 
 An update `r[i] += x` in a loop over i and j gets a fragment over both, which is then reduced. Any
 other update goes to an array in each thread, and all threads' arrays are combined.
@@ -8,48 +8,45 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from math import prod
+from typing import Any
 
 from tvm import tirx
 
+from tilelang_mfma.arch import MAX_VGPRS
 from tilelang_mfma.device import ir
 from tilelang_mfma.layout.distribution import Axis, threads
-from tilelang_mfma.program.call import Region
+from tilelang_mfma.program.call import Region, text_of
 from tilelang_mfma.program.effects import Effects
 from tilelang_mfma.program.kernel import REDUCERS, Kernel
-from tilelang_mfma.program.nodes import Map, Node, Opaque, Place, expand, walk
+from tilelang_mfma.program.nodes import NOTHING, Map, Node, Opaque, Place, expand, walk
 from tilelang_mfma.program.operators import combiner, fill, identity, reduction
 
 REDUCER_OPS = _INIT, _FINISH = "tl.tileop.reducer_init", "tl.tileop.finalize_reducer_v2"
 _UPDATE, _FILL, _LEGACY = "tl.reducer_update", "tl.tileop.fill", "reducer_info"
-_MOST_PARTIALS = 128
-"""In each thread."""
+_MOST_PARTIALS = MAX_VGPRS // 2
+"""Partial results in a thread: they may take half of its VGPRs."""
 
 
 def with_idle_reducers_plain(function: tirx.PrimFunc) -> tirx.PrimFunc:
-    """A legacy reducer that is only filled is a plain fragment. TileLang wants it finalised."""
+    """Demotes a legacy reducer that is only filled, which TileLang would want finalised."""
+
+    def without_fill(stmt: tirx.Evaluate) -> tirx.Stmt | None:
+        return NOTHING if ir.op_name(stmt) == _FILL else None
 
     def plain(block: tirx.SBlock) -> tirx.SBlock | None:
         if (reducers := block.annotations.get(_LEGACY)) is None:
             return None
-        used = {data: kind for data, kind in reducers.items() if _is_used(data, block)}
+        touched = Effects.of(ir.rewrite(block.body, without_fill, "Evaluate")).touches
+        used = {data: kind for data, kind in reducers.items() if data in touched}
         return ir.with_block(block, annotations={**block.annotations, _LEGACY: used})
 
     return function.with_body(ir.rewrite(function.body, plain, "SBlock"))
 
 
-def _is_used(data: tirx.Var, block: tirx.SBlock) -> bool:
-    """Whether anything but `T.fill` touches it."""
-    rest = ir.rewrite(
-        block.body, lambda s: tirx.Evaluate(0) if ir.op_name(s) == _FILL else None, "Evaluate"
-    )
-    return data in Effects.of(rest).touches
-
-
 def without_reducers(kernel: Kernel, nodes: tuple[Node, ...]) -> tuple[Node, ...]:
     kinds = kernel.root.annotations.get(REDUCERS, {})
     for buffer in (b for b in kernel.root.alloc_buffers if b.data in kinds):
-        kind = kinds[buffer.data]["op"]
-        nodes = _Reducer(kernel, buffer, str(getattr(kind, "value", kind))).lower(nodes)
+        nodes = _Reducer(kernel, buffer, text_of(kinds[buffer.data]["op"])).lower(nodes)
     return nodes
 
 
@@ -96,17 +93,17 @@ class _Reducer:
         return partial, node.variables
 
     def _ends(self, node: Node, in_threads: bool) -> Iterator[Node]:
-        name = ir.op_name(node.stmt) if isinstance(node, Opaque) else ""
-        is_end = isinstance(node, Opaque) and name in REDUCER_OPS
-        arguments = list(node.stmt.value.args) if isinstance(node, Opaque) and is_end else []
-        if not arguments or not Region.of(arguments[0]).buffer.same_as(self._buffer):
+        """Writes out this reducer's initialisation and finalisation."""
+        stmt: Any = node.stmt if isinstance(node, Opaque) else None
+        call: Any = stmt.value if ir.op_name(stmt) in REDUCER_OPS else None
+        if call is None or not Region.of(call.args[0]).buffer.same_as(self._buffer):
             yield node
-        elif name == _INIT:
-            yield Opaque(node.place, ir.store(self._seed, [0], [*arguments, self._identity][1]))
+        elif ir.op_name(call) == _INIT:
+            yield Opaque(node.place, ir.store(self._seed, [0], [*call.args, self._identity][1]))
             for partial in [*self._partials, *[self._own] * in_threads]:
                 yield fill(Region.of(partial), self._identity, node.place)
         else:
-            yield from self._finish(Region.of(arguments[1]), node.place, in_threads)
+            yield from self._finish(Region.of(call.args[1]), node.place, in_threads)
 
     def _finish(self, target: Region, place: Place, in_threads: bool) -> Iterator[Node]:
         partials, (thread, *at) = dict(self._partials), ir.variables(1 + len(self._shape))
@@ -124,7 +121,7 @@ class _Reducer:
             for dim in (d for d in reversed(range(len(shape))) if d not in dims):
                 shape[dim] = 1
                 source, partial = Region.of(partial), self._new(shape)
-                yield reduction(source, Region.of(partial), self._kind, dim, True, place)
+                yield reduction(source, Region.of(partial), place, self._kind, dim, True, False)
             indices = [at[dims.index(d)] if d in dims else 0 for d in range(len(shape))]
             total = combiner(self._kind)(total, ir.load(partial, indices))
-        yield Map(place, tuple(at), self._shape, ir.store(target.buffer, target.offset(at), total))
+        yield Map(place, tuple(at), self._shape, target.store(at, total))

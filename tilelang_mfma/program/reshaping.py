@@ -1,26 +1,23 @@
-"""One shape and one type for a tile in LDS, so that it may be swizzled and loaded ahead."""
+"""Gives a tile in LDS one shape and one type, so that it can be swizzled and prefetched."""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
 from math import prod
+from typing import Any
 
 from tvm import tirx
 
 from tilelang_mfma.device import ir
 from tilelang_mfma.layout.distribution import Index
-from tilelang_mfma.program.effects import Access
 from tilelang_mfma.program.fills import Fill
 from tilelang_mfma.program.kernel import Kernel
-from tilelang_mfma.program.nodes import Gemm, Loop, Map, Node, expand, redirected, walk
-
-Tiles = Mapping[tirx.Var, tirx.Buffer]
+from tilelang_mfma.program.nodes import Loop, Map, Node, address_taken, expand, redirected, walk
+from tilelang_mfma.program.views import reshaped
 
 
 def as_they_are_read(kernel: Kernel, nodes: tuple[Node, ...]) -> tuple[Kernel, tuple[Node, ...]]:
-    """A tile that is read through one view, and only filled through others, becomes that view."""
+    """Allocates a tile as the one view that reads it, if its other views only fill it."""
     tiles = {}
     for tile, uses in _uses(kernel, nodes):
         view, *more = dict.fromkeys(access.buffer for _, access in uses if access.reads) or [tile]
@@ -36,17 +33,17 @@ def as_they_are_read(kernel: Kernel, nodes: tuple[Node, ...]) -> tuple[Kernel, t
         view = tiles[fill.tile.data]
 
         def value(at: Sequence[Index]) -> tirx.PrimExpr:
-            old = ir.unravel(ir.ravel(at, ir.shape_of(view)), ir.shape_of(fill.tile))
-            found = fill.at(list(map(kernel.facts.with_loops(at, view.shape).simplify, old)))
+            found = fill.at(reshaped(kernel.facts.with_loops(at, view.shape), at, view, fill.tile))
             return found if found.dtype == view.dtype else tirx.reinterpret(view.dtype, found)
 
         return [Fill(view, value).node(kernel.facts, node.place)]
 
-    return _allocating(kernel, tiles), expand(nodes, through_view)
+    views = {b: tiles[b.data] for b in kernel.root.alloc_buffers if b.data in tiles}
+    return kernel.reallocating(views), expand(nodes, through_view)
 
 
 def lines_as_rows(kernel: Kernel, nodes: tuple[Node, ...]) -> tuple[Kernel, tuple[Node, ...]]:
-    """A tile of one axis that a pipelined loop loads becomes a matrix of one row."""
+    """Makes a matrix of one row out of each tile of one axis that a pipelined loop loads."""
     loops = (node for node in walk(nodes) if isinstance(node, Loop) and node.stages)
     maps = (node.effects for node in walk(loops) if type(node) is Map)
     loaded = {t for e in maps if any(a.scope == "global" for a in e.accesses) for t in e.writes}
@@ -57,32 +54,21 @@ def lines_as_rows(kernel: Kernel, nodes: tuple[Node, ...]) -> tuple[Kernel, tupl
         if all(access.buffer.same_as(tile) for _, access in uses)
     }
     nodes = redirected(nodes, {tile: ir.onto(row, 0) for tile, row in rows.items()})
-    return _allocating(kernel, {row.data: row for row in rows.values()}), nodes
+    return kernel.reallocating(rows), nodes
 
 
-def _uses(
-    kernel: Kernel, nodes: Sequence[Node]
-) -> Iterator[tuple[tirx.Buffer, list[tuple[Node, Access]]]]:
-    """Of each tile that has no layout of the user's, and whose address is never taken."""
-    uses = defaultdict(list)
-    for node in walk(nodes):
-        for access in node.effects.accesses:
-            uses[access.storage].append((node, access))
-    for tile in filter(ir.is_shared, kernel.root.alloc_buffers):
-        plain = all(a.indices is not None or isinstance(n, Gemm) for n, a in uses[tile.data])
-        if plain and tile.data not in {*kernel.layouts, *kernel.dynamic_tiles}:
-            yield tile, uses[tile.data]
+def _uses(kernel: Kernel, nodes: Sequence[Node]) -> Iterator[tuple[tirx.Buffer, list[Any]]]:
+    """Lists the uses of each tile that has no user's layout, and whose address is never taken."""
+    fixed = {*kernel.layouts, *kernel.dynamic_tiles, *address_taken(nodes)}
+    for tile in kernel.root.alloc_buffers:
+        if ir.is_shared(tile) and tile.data not in fixed:
+            yield tile, [(node, a) for node in walk(nodes) for a in node.effects.on(tile.data)]
 
 
 def _are_alike(*views: tirx.Buffer) -> bool:
-    """Whether each has the same elements, row by row."""
+    """Whether the views have the same elements, in row-major order."""
     sizes = {
         (b.dtype.bits * b.dtype.lanes, prod(ir.shape_of(b)), str(b.dtype) == "bool") for b in views
     }
     dense = (ir.strides_of(b) == ir.strides_of(ir.alias(b, b.shape)) for b in views)
     return len(sizes) == 1 and all(dense) and all(ir.is_zero(b.elem_offset) for b in views)
-
-
-def _allocating(kernel: Kernel, tiles: Tiles) -> Kernel:
-    buffers = [tiles.get(buffer.data, buffer) for buffer in kernel.root.alloc_buffers]
-    return replace(kernel, root=ir.with_block(kernel.root, alloc_buffers=buffers))

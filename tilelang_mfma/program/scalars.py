@@ -8,41 +8,36 @@ matter.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from typing import Any
 
 from tvm import tirx
 
 from tilelang_mfma.device import ir
 from tilelang_mfma.program.effects import Effects
+from tilelang_mfma.program.launch import AXES
+from tilelang_mfma.program.nodes import bodies_of
 
 _NOT_SERIAL = (tirx.ForKind.PARALLEL, tirx.ForKind.VECTORIZED)
-
-
-@dataclass(frozen=True)
-class _Statement:
-    stmt: tirx.Stmt
-    conditions: tuple[tirx.PrimExpr, ...]
-    """What decides whether it runs."""
+Guarded = tuple[tirx.Stmt, tuple[tirx.PrimExpr, ...]]
+"""A statement, and the conditions that decide whether it runs."""
 
 
 def with_single_stores(function: tirx.PrimFunc) -> tirx.PrimFunc:
     """Wraps each such store in a `T.Parallel` loop of one iteration."""
-    statements = list(_statements(function.body, ()))
-    stores = [s for s in statements if isinstance(s.stmt, tirx.BufferStore)]
-    if not (stores := [s for s in stores if Effects.of(s.stmt).fragments]):
+    statements = list(_flattened(function.body, ()))
+    stores = [(s, tests) for s, tests in statements if isinstance(s, tirx.BufferStore)]
+    if not (stores := [(s, tests) for s, tests in stores if Effects.of(s).fragments]):
         return function
     axes = (s.node for s in ir.nodes(function.body, tirx.AttrStmt) if ir.is_launch(s))
-    threads = {axis.var for axis in axes if axis.thread_tag.startswith("threadIdx")}
-    indices, varying = _varying(statements, threads)
+    indices, varying = _varying(statements, {axis.var for axis in axes if axis.thread_tag in AXES})
 
-    def is_single(store: _Statement) -> bool:
-        stmt, tests = store.stmt, (t for c in store.conditions for t in ir.conjuncts(c))
-        # A test of the thread's index alone picks a team, whose first thread can do the store.
+    def is_single(store: tirx.BufferStore, tests: tuple[tirx.PrimExpr, ...]) -> bool:
+        # A test of the thread's index alone picks a thread group, whose first thread can store.
         picks_at_run_time = any(uses & varying and uses - indices for uses in map(_uses, tests))
-        deciding = stmt.indices if ir.in_memory(stmt.buffer) else [stmt]
+        deciding = store.indices if ir.in_memory(store.buffer) else [store]
         return not picks_at_run_time and not _uses(*deciding) & varying
 
-    single = {ir.id_of(store.stmt) for store in stores if is_single(store)}
+    single = {ir.id_of(store) for store, tests in stores if is_single(store, tests)}
 
     def wrap(store: tirx.BufferStore) -> tirx.Stmt | None:
         once = tirx.For(tirx.Var("_", "int32"), 0, 1, tirx.ForKind.PARALLEL, store)
@@ -56,36 +51,28 @@ def _uses(*roots: tirx.Stmt | tirx.PrimExpr) -> frozenset[tirx.Var]:
     return effects.variables | effects.touches
 
 
-def _statements(stmt: tirx.Stmt, conditions: tuple[tirx.PrimExpr, ...]) -> Iterator[_Statement]:
-    """Those outside parallel and vectorised loops, each of which counts as one."""
-    if isinstance(stmt, tirx.SeqStmt):
-        parts = list(stmt.seq)
-    elif isinstance(stmt, tirx.SBlockRealize):
-        parts = [stmt.block.body]
-    elif isinstance(stmt, tirx.IfThenElse):
-        parts = [side for side in (stmt.then_case, stmt.else_case) if side is not None]
-        conditions += (stmt.condition,)
-    elif isinstance(stmt, tirx.While):
-        parts, conditions = [stmt.body], (*conditions, stmt.condition)
-    elif isinstance(stmt, tirx.For) and stmt.kind not in _NOT_SERIAL:
-        yield _Statement(tirx.Bind(stmt.loop_var, stmt.min), conditions)
-        parts, conditions = [stmt.body], (*conditions, stmt.loop_var < stmt.extent)
-    elif isinstance(stmt, tirx.AttrStmt):
-        parts = [stmt.body]
-    else:
-        yield _Statement(stmt, conditions)
-        return
-    for part in parts:
-        yield from _statements(part, conditions)
+def _flattened(body: tirx.Stmt | None, tests: tuple[tirx.PrimExpr, ...]) -> Iterator[Guarded]:
+    """Lists the body's statements. A parallel or vectorised loop counts as one."""
+    for stmt in ir.statements(body):
+        if isinstance(stmt, tirx.SBlockRealize):
+            yield from _flattened(stmt.block.body, tests)
+        elif isinstance(stmt, tirx.AttrStmt):
+            yield from _flattened(stmt.body, tests)
+        elif isinstance(stmt, tirx.IfThenElse | tirx.While):
+            for side in bodies_of(stmt):
+                yield from _flattened(side, (*tests, *ir.conjuncts(stmt.condition)))
+        elif isinstance(stmt, tirx.For) and stmt.kind not in _NOT_SERIAL:
+            yield tirx.Bind(stmt.loop_var, stmt.min), tests
+            yield from _flattened(stmt.body, (*tests, stmt.loop_var < stmt.extent))
+        else:
+            yield stmt, tests
 
 
-def _varying(
-    statements: list[_Statement], threads: set[tirx.Var]
-) -> tuple[set[tirx.Var], set[tirx.Var]]:
-    """The names that only the thread's index decides, and all that may differ between threads."""
-    indices, varying, flows = set(threads), set(threads), []
-    for each in statements:
-        stmt, effects = each.stmt, Effects.of(each.stmt)
+def _varying(statements: list[Guarded], threads: set[tirx.Var]) -> tuple[set[tirx.Var], ...]:
+    """Finds the names that only the thread's index decides, and all that differ by thread."""
+    indices, varying, flows = set(threads), set(threads), list[tuple[Any, tirx.Var]]()
+    for stmt, tests in statements:
+        effects = Effects.of(stmt)
         uses = effects.variables | effects.reads
         if isinstance(stmt, tirx.Bind):
             flows.append((uses, stmt.var))
@@ -95,11 +82,9 @@ def _varying(
         by_tile = is_parallel or ir.op_name(stmt).startswith("tl.tileop.")
         for access in (a for a in effects.accesses if a.writes and not a.in_memory):
             if access.is_private:
-                sources = threads if by_tile else uses | _uses(*each.conditions)
-                flows.append((frozenset(sources), access.storage))
+                flows.append((threads if by_tile else uses | _uses(*tests), access.storage))
             elif not by_tile:  # A fragment that threads use as an array of their own.
-                sources = threads if access.indices is None else uses
-                flows.append((frozenset(sources), access.storage))
+                flows.append((threads if access.indices is None else uses, access.storage))
     while found := {name for uses, name in flows if uses & varying} - varying:
         varying |= found
     return indices, varying

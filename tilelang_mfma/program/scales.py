@@ -1,4 +1,4 @@
-"""MX scales that neither an instruction nor the widening of an operand can apply as they are."""
+"""Applies the MX scales that neither an MFMA nor the widening of an operand takes as they are."""
 
 from __future__ import annotations
 
@@ -12,18 +12,19 @@ from tilelang_mfma.device.formats import F32, SCALE_BLOCK
 from tilelang_mfma.intrinsics.tiling import Problem
 from tilelang_mfma.program.call import Region
 from tilelang_mfma.program.errors import blaming
-from tilelang_mfma.program.gemms import Staging, cleared, temporary
+from tilelang_mfma.program.gemms import GemmLegalizer, cleared, temporary
 from tilelang_mfma.program.nodes import Gemm, Map, Node
 from tilelang_mfma.program.operators import fill
 
 _ONE = 127
+"""The E8M0 byte for a scale of 1: the format's exponent bias."""
 
 
-def with_usable_scales(staging: Staging, node: Node) -> list[Node]:
-    """For a node that `staging` has been through."""
+def with_usable_scales(legalizer: GemmLegalizer, node: Node) -> list[Node]:
+    """Rewrites a legalised GEMM, so that the chip can apply its scales."""
     if not isinstance(node, Gemm) or not node.call.scaled:
         return [node]
-    problem = node.call.problem(staging.kernel.arch)
+    problem = node.call.problem(legalizer.kernel.arch)
     if problem.has_scaled_instruction:
         return _with_both(node)
     if problem.scales_while_widening:
@@ -32,12 +33,13 @@ def with_usable_scales(staging: Staging, node: Node) -> list[Node]:
         with blaming(node.place.source, node.effects.buffers):
             raise ValueError(
                 f"MX scales are given for {' × '.join(f.name for f in problem.formats)}, but they "
-                "need sums in float32: use float operands of at most 32 bits, or scale the result"
+                "need a float32 accumulator: use floats of at most 32 bits, or scale the result"
             )
-    return [part for each in _by_blocks(node, problem) for part in staging.around_gemm(each)]
+    return [part for each in _by_blocks(node, problem) for part in legalizer.around_gemm(each)]
 
 
 def _with_both(node: Gemm) -> list[Node]:
+    """Gives the side that has no scales a tile of ones, as the instruction takes two."""
     call = node.call
     if len(call.scaled) == 2:
         return [node]
@@ -50,11 +52,11 @@ def _with_both(node: Gemm) -> list[Node]:
 
 
 def _by_blocks(node: Gemm, problem: Problem) -> Iterator[Node]:
-    """Each block of K is multiplied on its own, and its product is scaled as it is added to C."""
+    """Runs a GEMM for each block of K, and scales its result as that is added to C."""
     call, place = node.call, node.place
     part = temporary(call.c.buffer, call.c.extents, "float32")
 
-    def stretch(side: int, start: int) -> Region:
+    def k_block(side: int, start: int) -> Region:
         whole, dim = call.operands[side], problem.k_dim(side) - 2
         origin, extents = list(whole.origin), list(whole.extents)
         origin[dim] += problem.stored(side, start)
@@ -65,14 +67,13 @@ def _by_blocks(node: Gemm, problem: Problem) -> Iterator[Node]:
         if side not in call.scaled:
             return tirx.const(_ONE)
         scales, _ = call.scales(side)
-        byte = ir.load(scales.buffer, scales.offset([row, block]))
+        byte = scales.load([row, block])
         return (byte if byte.dtype == "uint8" else tirx.reinterpret("uint8", byte)).astype("int32")
 
     yield from cleared(call.c, call.clear, place)
     for block, start in enumerate(range(0, problem.k, SCALE_BLOCK)):
-        operands, at = [stretch(side, start) for side in (0, 1)], ir.variables(2)
+        operands, at = [k_block(side, start) for side in (0, 1)], ir.variables(2)
         yield Gemm(place, replace(call.unscaled().replacing(operands, part), clear=True))
         exponents = (exponent(side, at[side], block) for side in (0, 1))
-        added = helpers.SCALED.value("float32", ir.load(part.buffer, at), *exponents)
-        total = ir.store(call.c.buffer, at, ir.load(call.c.buffer, at) + added)
-        yield Map(place, tuple(at), call.c.extents, total)
+        added = helpers.SCALED.value("float32", part.load(at), *exponents)
+        yield Map(place, tuple(at), call.c.extents, call.c.store(at, call.c.load(at) + added))

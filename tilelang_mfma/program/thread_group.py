@@ -1,4 +1,4 @@
-"""The threads that run a statement together."""
+"""Describes the threads that run a statement together."""
 
 from __future__ import annotations
 
@@ -44,18 +44,19 @@ class ThreadGroup:
 
     @cached_property
     def waves(self) -> tuple[int, ...]:
-        """Those with all 64 lanes in the team."""
+        """The waves that have all their lanes in the group."""
         return tuple(block.start // WAVE for block in self._aligned(WAVE))
 
     @cached_property
     def workers(self) -> ThreadGroup:
-        """Those that can hold a fragment: the whole waves, or else an aligned part of one."""
+        """The members that can hold a fragment: the whole waves, or else an aligned part of one."""
         if self.waves:
             return self.keeping(t for t in self.members if t // WAVE in self.waves)
-        return self.keeping(next(b for n in (32, 16, 8, 4, 2, 1) for b in self._aligned(n)))
+        sizes = (WAVE >> shift for shift in range(1, WAVE.bit_length()))
+        return self.keeping(next(block for size in sizes for block in self._aligned(size)))
 
     def check_for_mfma(self) -> None:
-        """A last wave that the block leaves partly empty sits out."""
+        """Refuses a group that splits a wave. A last wave that is partly empty just sits out."""
         split = sorted(t for t in self.members if t // WAVE not in self.waves)
         if split and (split[0] < self.block // WAVE * WAVE or not self.waves):
             raise ValueError(
@@ -65,7 +66,7 @@ class ThreadGroup:
             )
 
     def rank(self, thread: Index) -> Index:
-        """A member's number within the team."""
+        """Computes a member's number within the group."""
         rank, end = thread, 0
         for run in self.runs:
             after = (thread + self.block - run.start) // self.block if end else 1
@@ -73,6 +74,6 @@ class ThreadGroup:
         return rank
 
     def has(self, thread: Index) -> list[Index]:
-        """The conditions for being a member."""
+        """Lists the conditions for a thread to be a member."""
         tests = ((thread >= run.start) & (thread < run.stop) for run in self.runs)
         return [] if self.everyone else [reduce(or_, tests)]

@@ -1,20 +1,21 @@
-"""One shape for each fragment, and loops whose variables match it."""
+"""Gives each fragment one shape, and fits the variables of loops to it."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from tvm import tirx
 
 from tilelang_mfma.device import ir
 from tilelang_mfma.layout.distribution import Index
 from tilelang_mfma.program.effects import Effects
+from tilelang_mfma.program.facts import Facts
 from tilelang_mfma.program.kernel import Kernel
 from tilelang_mfma.program.nodes import Gemm, Map, Node, effects_of, walk
 
 
 def bases(kernel: Kernel, nodes: Iterable[Node]) -> dict[tirx.Var, tirx.Buffer]:
-    """Of each fragment's views, the one whose shape it is laid out in."""
+    """Picks each fragment's base: the view in whose shape it is laid out."""
     gemms = effects_of(node for node in walk(nodes) if isinstance(node, Gemm)).fragments
     allocated = list(filter(ir.is_fragment, kernel.root.alloc_buffers))
     laid_out = [buffer for buffer in allocated if buffer.data in kernel.layouts]
@@ -24,24 +25,26 @@ def bases(kernel: Kernel, nodes: Iterable[Node]) -> dict[tirx.Var, tirx.Buffer]:
 def onto_bases(
     base_of: Mapping[tirx.Var, tirx.Buffer], kernel: Kernel, views: Iterable[tirx.Buffer]
 ) -> dict[tirx.Buffer, ir.Redirect]:
+    """Redirects every other view of a fragment to its base."""
+
     def onto(view: tirx.Buffer, base: tirx.Buffer) -> ir.Redirect:
-        shapes = ir.shape_of(view), ir.shape_of(base)
-
-        def place(indices: list[Index]) -> tuple[tirx.Buffer, list[Index]]:
-            at = ir.unravel(ir.ravel(indices, shapes[0]), shapes[1])
-            return base, [kernel.facts.simplify(index) for index in at]
-
-        return place
+        return lambda at: (base, reshaped(kernel.facts, at, view, base))
 
     return {v: onto(v, base) for v in views if not v.same_as(base := base_of.get(v.data, v))}
 
 
-def tidied(node: Node) -> list[Node]:
-    """Bring a loop's variables into line with its fragments.
+def reshaped(facts: Facts, at: Sequence[Index], old: tirx.Buffer, new: tirx.Buffer) -> list[Index]:
+    """Converts an element's indices from one view to another."""
+    indices = ir.unravel(ir.ravel(at, ir.shape_of(old)), ir.shape_of(new))
+    return [facts.simplify(index) for index in indices]
 
-    One that a fragment is accumulated over runs within a thread. One of a single trip goes. Each
-    axis of extent 1 in a fragment gets one: it may be padded across lanes, and a constant subscript
-    could not say which holds it.
+
+def fit_loop_to_fragments(node: Node) -> list[Node]:
+    """Changes a parallel loop's variables to suit the fragments that it touches.
+
+    A variable that a fragment is accumulated over becomes serial, and one of extent 1 is dropped.
+    Each fragment axis of extent 1 gets a variable: it may be padded across lanes, and a constant
+    subscript could not say which lane holds it.
     """
     if type(node) is not Map or node.given:
         return [node]
@@ -49,9 +52,9 @@ def tidied(node: Node) -> list[Node]:
     body = ir.substitute(node.body, {v: 0 for v, n in spans.items() if ir.same(n, 1)})
     spans = {v: n for v, n in spans.items() if not ir.same(n, 1)}
     stores = (access for access in effects.accesses if access.in_fragment and access.writes)
-    sums = [store for store in stores if store.storage in effects.reads]
+    accumulators = [store for store in stores if store.storage in effects.reads]
     for variable in reversed(list(spans)):
-        if any(variable not in Effects.of(*access.indices or ()).variables for access in sums):
+        if any(variable not in Effects.of(*a.indices or ()).variables for a in accumulators):
             body = tirx.For(variable, 0, spans.pop(variable), tirx.ForKind.SERIAL, body)
     units: list[tirx.Var] = []
 
