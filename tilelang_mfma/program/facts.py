@@ -35,12 +35,15 @@ class Facts:
         return self._with(_defined_in(code))
 
     def with_nodes(self, nodes: Iterable[Node]) -> Facts:
+        """Adds the variables that the nodes define, but none within a per-thread statement."""
         ranges: dict[tirx.Var, Ends] = {}
         for node in walk(nodes):
             if isinstance(node, Map):
                 ranges |= _counting(node.variables, node.extents) | _defined_in(node.body)
-            elif isinstance(node, Block | Opaque):
-                ranges |= _defined_in(node.header if isinstance(node, Block) else node.stmt)
+            elif isinstance(node, Block):
+                ranges |= _defined_in(node.header)
+            elif isinstance(node, Opaque) and isinstance(node.stmt, tirx.Bind):
+                ranges |= _defined_in(node.stmt)
         return self._with(ranges)
 
     def _with(self, ranges: Mapping[tirx.Var, Ends]) -> Facts:

@@ -40,10 +40,11 @@ _LOOP_LAYOUT = "parallel_loop_layout"
 
 def parse(kernel: Kernel, body: tirx.Stmt) -> tuple[Kernel, tuple[Node, ...]]:
     """Turns a canonical body into nodes, and adds their variables to the kernel's facts."""
-    kernel = replace(kernel, facts=kernel.facts.with_code(body))
+    parser = _Parser(replace(kernel, facts=kernel.facts.with_code(body)))
     place = Place(ThreadGroup.of(0, kernel.threads), 0, source_of(kernel.launch))
-    nodes = _Parser(kernel).block(body, place)
-    return replace(kernel, facts=kernel.facts.with_nodes(nodes)), nodes
+    nodes = parser.block(body, place)
+    loops = ir.sequence(node.stmt for node in parser.operators if isinstance(node, Opaque))
+    return replace(kernel, facts=kernel.facts.with_nodes(nodes).with_code(loops)), nodes
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,8 @@ class _Parser:
     by_thread: Mapping[tirx.Var, tirx.PrimExpr] = field(default_factory=dict)
     """The names in scope whose values depend on the thread's index."""
     unknown_group: bool = False
+    operators: list[Node] = field(default_factory=list)
+    """The tile operators that it has written out, in any scope."""
 
     def block(self, body: tirx.Stmt | None, place: Place) -> tuple[Node, ...]:
         parser, nodes = self, list[Node]()
@@ -101,7 +104,8 @@ class _Parser:
         if name in GEMMS:
             return self._gemm(GemmCall.of(stmt.value), place, named)
         if name.startswith("tl.tileop.") and name not in REDUCER_OPS:
-            return tile_operator(self.kernel, stmt.value, place)
+            self.operators.append(tile_operator(self.kernel, stmt.value, place))
+            return self.operators[-1]
         return None if isinstance(stmt, tirx.Evaluate) and not name else Opaque(place, stmt)
 
     def _for(self, loop: tirx.For, place: Place) -> Loop:
