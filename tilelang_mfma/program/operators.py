@@ -61,19 +61,19 @@ def tile_operator(kernel: Kernel, call: tirx.Call, place: Place) -> Node:
     """Writes out any tile operator but a GEMM or a reducer's."""
     name, notes = ir.op_name(call).removeprefix("tl.tileop."), call.annotations or {}
     args: list[Any] = [Region.of(a) if ir.op_name(a) == "tl.region" else a for a in call.args]
-    match name, *args:
-        case (("copy" | "async_copy" | "transpose"), source, target, *_):
+    match name, args:
+        case "copy" | "async_copy" | "transpose", [source, target, *_]:
             return _copy(kernel, source, target, place, ir.store, swap=name == "transpose")
-        case "fill", target, value, *_:
+        case "fill", [target, value, *_]:
             return fill(target, value, place)
-        case "im2col", image, target, *rest:
+        case "im2col", [image, target, *rest]:
             return _im2col(image, target, place, *rest)
-        case "reduce", source, target, kind, dim, clear, *_:
+        case "reduce", [source, target, kind, dim, clear, *_]:
             keeps_nan = bool(notes.get("nan_propagate"))
             return reduction(source, target, place, kind.value, int(dim), bool(clear), keeps_nan)
-        case (("cumsum" | "cummax"), source, target, dim, reverse, *_):
+        case "cumsum" | "cummax", [source, target, dim, reverse, *_]:
             return _scan(source, target, name.removeprefix("cum"), int(dim), bool(reverse), place)
-        case (("atomicadd" | "atomicmax" | "atomicmin"), source, target, *_):
+        case "atomicadd" | "atomicmax" | "atomicmin", [source, target, *_]:
             return _atomic(kernel, source, target, place, call)
     advice = _INSTEAD.get(name.split("_")[-1], "write it with T.copy, T.gemm and T.Parallel")
     raise ValueError(f"T.{name} has no form on AMD GPUs here: {advice}")
