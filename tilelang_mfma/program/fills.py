@@ -11,7 +11,7 @@ from tilelang_mfma.device import ir
 from tilelang_mfma.layout.distribution import Index
 from tilelang_mfma.program.effects import inline_bindings
 from tilelang_mfma.program.facts import Facts
-from tilelang_mfma.program.nodes import Map, Node, Place
+from tilelang_mfma.program.nodes import Map, Node, Place, walk
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,6 +63,11 @@ def one_store(body: tirx.Stmt | None) -> tirx.BufferStore | None:
         value = tirx.if_then_else(body.condition, yes.value, no.value)
         return ir.store(yes.buffer, yes.indices, value)
     return body if isinstance(body, tirx.BufferStore) else None
+
+
+def loops_on_tensors(nodes: Sequence[Node]) -> list[Map]:
+    maps = (node for node in walk(nodes) if isinstance(node, Map))
+    return [node for node in maps if any(map(ir.is_global, node.effects.buffers))]
 
 
 def divides_under_a_choice(root: object) -> bool:

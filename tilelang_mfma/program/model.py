@@ -15,6 +15,7 @@ from tilelang_mfma.layout.tir import is_injective
 from tilelang_mfma.program import fragments, reshaping, views
 from tilelang_mfma.program.canonical import canonical, flat_tensors
 from tilelang_mfma.program.dynamic import with_flat_tiles
+from tilelang_mfma.program.fills import loops_on_tensors
 from tilelang_mfma.program.forwarding import with_plain_fills
 from tilelang_mfma.program.gemms import GemmLegalizer
 from tilelang_mfma.program.kernel import Kernel
@@ -55,7 +56,8 @@ def read_program(kernel: Kernel) -> Program:
     nodes = expand(nodes, views.fit_loop_to_fragments)
     kernel, nodes = reshaping.as_they_are_read(kernel, with_plain_fills(kernel, nodes))
     kernel, nodes = reshaping.lines_as_rows(kernel, nodes)
-    kernel = replace(kernel, facts=kernel.facts.with_nodes(nodes))
+    # Of the loops that these passes made, the planner needs ranges for those it may prefetch.
+    kernel = replace(kernel, facts=kernel.facts.with_nodes(loops_on_tensors(nodes)))
     given = fragments.given_layouts(kernel, nodes)
     return Program(kernel, nodes, Uniformity.of(kernel, nodes), given, _fixed_tiles(kernel, nodes))
 
