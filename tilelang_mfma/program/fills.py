@@ -1,4 +1,4 @@
-"""A statement that sets all of a tile, as the value of each element."""
+"""Describes a statement that sets a whole tile, by the value that it gives each element."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from tilelang_mfma.device import ir
 from tilelang_mfma.layout.distribution import Index
 from tilelang_mfma.program.effects import inline_bindings
 from tilelang_mfma.program.facts import Facts
-from tilelang_mfma.program.nodes import Map, Node, Place
+from tilelang_mfma.program.nodes import Map, Node, Place, walk
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,7 +22,7 @@ class Fill:
 
     @staticmethod
     def of(node: Node, earlier: Mapping[tirx.Buffer, Fill] = {}) -> Fill | None:
-        """The elements that it skips keep the values of an `earlier` fill."""
+        """Recognises a node as a fill. Elements that it skips keep an `earlier` fill's values."""
         if type(node) is not Map or node.given or not node.place.group.everyone:
             return None
         body = inline_bindings(node.body)
@@ -49,12 +49,11 @@ class Fill:
         spans = dict(zip(ir.variables(len(shape)), shape, strict=True))
         at = [v if n > 1 or ir.is_fragment(self.tile) else 0 for v, n in spans.items()]
         spans = {v: spans[v] for v in at if isinstance(v, tirx.Var)}
-        for variable, extent in spans.items():
-            facts.declare(variable, 0, extent)
         return Map(place, tuple(spans), tuple(spans.values()), ir.store(self.tile, at, self.at(at)))
 
 
 def one_store(body: tirx.Stmt | None) -> tirx.BufferStore | None:
+    """Gives the body as one store, merging branches that store to the same element."""
     if isinstance(body, tirx.IfThenElse):
         yes, no = one_store(body.then_case), one_store(body.else_case)
         if yes is None or no is None or not yes.buffer.same_as(no.buffer):
@@ -66,8 +65,13 @@ def one_store(body: tirx.Stmt | None) -> tirx.BufferStore | None:
     return body if isinstance(body, tirx.BufferStore) else None
 
 
+def loops_on_tensors(nodes: Sequence[Node]) -> list[Map]:
+    maps = (node for node in walk(nodes) if isinstance(node, Map))
+    return [node for node in maps if any(map(ir.is_global, node.effects.buffers))]
+
+
 def divides_under_a_choice(root: object) -> bool:
-    """Whether it may divide an integer by zero if both sides of its choices are worked out."""
+    """Whether it may divide an integer by zero if both sides of its choices are evaluated."""
     choices = (call for call in ir.nodes(root, tirx.Call) if ir.op_name(call) == ir.CHOICE)
     kinds = tirx.Div | tirx.Mod | tirx.FloorDiv | tirx.FloorMod
     divisions = (division for choice in choices for division in ir.nodes(choice, kinds))

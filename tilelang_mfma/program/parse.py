@@ -1,4 +1,4 @@
-"""From TIR to nodes."""
+"""Parses canonical TIR into nodes."""
 
 from __future__ import annotations
 
@@ -13,11 +13,12 @@ from tilelang_mfma.device import ir
 from tilelang_mfma.layout.distribution import Index
 from tilelang_mfma.layout.tir import DIGITS, NotConstant, evaluate, from_fragment
 from tilelang_mfma.program.call import GEMMS, GemmCall
-from tilelang_mfma.program.canonical import leaves_early, signed
-from tilelang_mfma.program.effects import Effects, inline_bindings
+from tilelang_mfma.program.canonical import has_jump, signed
+from tilelang_mfma.program.effects import BREAKS, Effects, inline_bindings, is_arithmetic
 from tilelang_mfma.program.errors import blaming
 from tilelang_mfma.program.kernel import Kernel, source_of
 from tilelang_mfma.program.nodes import (
+    NOTHING,
     Block,
     Branch,
     Gemm,
@@ -35,13 +36,15 @@ from tilelang_mfma.program.thread_group import ThreadGroup
 SCHEDULE = "schedule"
 _PIPELINE_KEYS = ("num_stages", "tl_pipeline_order", "tl_pipeline_stage", SCHEDULE)
 _LOOP_LAYOUT = "parallel_loop_layout"
-_NOTHING = tirx.Evaluate(0)
 
 
-def parse(kernel: Kernel, body: tirx.Stmt) -> tuple[Node, ...]:
-    return _Parser(kernel).block(
-        body, Place(ThreadGroup.of(0, kernel.threads), 0, source_of(kernel.launch))
-    )
+def parse(kernel: Kernel, body: tirx.Stmt) -> tuple[Kernel, tuple[Node, ...]]:
+    """Turns a canonical body into nodes, and adds their variables to the kernel's facts."""
+    parser = _Parser(replace(kernel, facts=kernel.facts.with_code(body)))
+    place = Place(ThreadGroup.of(0, kernel.threads), 0, source_of(kernel.launch))
+    nodes = parser.block(body, place)
+    loops = ir.sequence(node.stmt for node in parser.operators if isinstance(node, Opaque))
+    return replace(kernel, facts=kernel.facts.with_nodes(nodes).with_code(loops)), nodes
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,8 @@ class _Parser:
     by_thread: Mapping[tirx.Var, tirx.PrimExpr] = field(default_factory=dict)
     """The names in scope whose values depend on the thread's index."""
     unknown_group: bool = False
+    operators: list[Node] = field(default_factory=list)
+    """The tile operators that it has written out, in any scope."""
 
     def block(self, body: tirx.Stmt | None, place: Place) -> tuple[Node, ...]:
         parser, nodes = self, list[Node]()
@@ -66,58 +71,54 @@ class _Parser:
     def _statement(self, stmt: tirx.Stmt, place: Place) -> list[Node]:
         ahead: list[Node] = []
 
-        def once(value: Index) -> Index:
-            """A value that is read from a buffer gets a name."""
-            effects = Effects.of(value)
-            if not effects.accesses and not effects.calls:
+        def named(value: Index) -> Index:
+            """Binds a value that is not plain arithmetic to a name, to evaluate it once."""
+            if is_arithmetic(value):
                 return value
             name = tirx.Var("bound", value.dtype)
-            ahead.extend(self._statement(tirx.Bind(name, value), place))
+            ahead.append(Opaque(place, tirx.Bind(name, value)))
             return name
 
-        node: Node | None = self._node(stmt, place, once)
+        node: Node | None = self._node(stmt, place, named)
         if isinstance(node, Map):
-            extents = (n if isinstance(n, int) else once(signed(n)) for n in node.extents)
-            node = self._tidy(replace(node, extents=tuple(extents)), stmt)
+            extents = (n if isinstance(n, int) else named(signed(n)) for n in node.extents)
+            node = self._finished(replace(node, extents=tuple(extents)), stmt)
         return ahead if node is None else [*ahead, node]
 
-    def _node(self, stmt: tirx.Stmt, place: Place, once: Any) -> Node | None:
-        kernel, name = self.kernel, ir.op_name(stmt)
+    def _node(self, stmt: tirx.Stmt, place: Place, named: Any) -> Node | None:
+        name = ir.op_name(stmt)
         if isinstance(stmt, tirx.For) and stmt.kind == tirx.ForKind.PARALLEL:
             return self._parallel(stmt, place)
         if isinstance(stmt, tirx.For) and stmt.kind != tirx.ForKind.VECTORIZED:
-            start, extent = once(stmt.min), once(stmt.extent)
-            return self._for(ir.with_loop(stmt, min=start, extent=extent), place)
+            loop = ir.with_loop(stmt, min=named(stmt.min), extent=named(stmt.extent))
+            return self._for(loop, place)
         if isinstance(stmt, tirx.While):
             body = self.block(stmt.body, replace(place, depth=place.depth + 1))
-            return Loop(place, with_bodies(stmt, _NOTHING), (body,))
+            return Loop(place, with_bodies(stmt, NOTHING), (body,))
         if isinstance(stmt, tirx.IfThenElse):
             sides = (stmt.then_case, True), (stmt.else_case, False)
             bodies = tuple(self._side(stmt.condition, *side, place) for side in sides)
-            return Branch(place, with_bodies(stmt, _NOTHING, _NOTHING), bodies)
+            return Branch(place, with_bodies(stmt, NOTHING, NOTHING), bodies)
         if isinstance(stmt, tirx.AttrStmt):
-            return Block(place, with_bodies(stmt, _NOTHING), (self.block(stmt.body, place),))
+            return Block(place, with_bodies(stmt, NOTHING), (self.block(stmt.body, place),))
         if name in GEMMS:
-            return self._gemm(GemmCall.of(stmt.value), place, once)
+            return self._gemm(GemmCall.of(stmt.value), place, named)
         if name.startswith("tl.tileop.") and name not in REDUCER_OPS:
-            return tile_operator(kernel, stmt.value, place)
-        node = Opaque(place, stmt)
-        if isinstance(stmt, tirx.Bind) and str(stmt.var.dtype) in ("int32", "int64"):
-            kernel.facts.limit(stmt.var, *kernel.facts.bounds(stmt.value))
-        return None if isinstance(stmt, tirx.Evaluate) and not name else node
+            self.operators.append(tile_operator(self.kernel, stmt.value, place))
+            return self.operators[-1]
+        return None if isinstance(stmt, tirx.Evaluate) and not name else Opaque(place, stmt)
 
     def _for(self, loop: tirx.For, place: Place) -> Loop:
-        self.kernel.facts.declare(loop.loop_var, loop.min, loop.extent)
         notes = dict(loop.annotations)
         by_hand = (int(stage) + 1 for stage in notes.get("tl_pipeline_stage", ()))
         stages = max([int(notes.get("num_stages", 0)), *by_hand])
         others = {key: value for key, value in notes.items() if key not in _PIPELINE_KEYS}
         body = self.block(loop.body, replace(place, depth=place.depth + 1))
-        header, asked = ir.with_loop(loop, body=_NOTHING, annotations=others), notes.get(SCHEDULE)
+        header, asked = ir.with_loop(loop, body=NOTHING, annotations=others), notes.get(SCHEDULE)
         return Loop(place, header, (body,), stages, asked=getattr(asked, "value", asked))
 
     def _side(self, condition: Any, body: Any, holds: bool, place: Place) -> tuple[Node, ...]:
-        """Run by the members for whom the condition `holds`, or does not."""
+        """Parses one side of an `if`, for the threads in which the condition equals `holds`."""
         parser, group, thread = self, place.group, self.kernel.thread
         for test in _implied(ir.substitute(condition, self.by_thread), holds):
             if ir.mentions(test, [thread]):
@@ -128,7 +129,7 @@ class _Parser:
                     parser = replace(self, unknown_group=True)
         return parser.block(body, replace(place, group=group))
 
-    def _gemm(self, call: GemmCall, place: Place, once: Any) -> Gemm:
+    def _gemm(self, call: GemmCall, place: Place, named: Any) -> Gemm:
         if self.unknown_group:
             raise ValueError(
                 "a GEMM is under a condition on both the thread index and a run-time value, but "
@@ -136,12 +137,8 @@ class _Parser:
             )
         place.group.check_for_mfma()
         call.check_for_mfma()
-        *operands, c = (
-            replace(r, origin=tuple(map(once, r.origin))) for r in (*call.operands, call.c)
-        )
-        call = replace(
-            call.replacing(operands, c), clear=once(call.clear), k_start=once(call.k_start)
-        )
+        call = call.with_regions(lambda r: replace(r, origin=tuple(map(named, r.origin))))
+        call = replace(call, clear=named(call.clear), k_start=named(call.k_start))
         return Gemm(replace(place, group=place.group.workers), call)
 
     def _parallel(self, loop: tirx.For, place: Place) -> Map:
@@ -153,7 +150,7 @@ class _Parser:
             variable = tirx.Var(body.loop_var.name, "int32")
             extents[variable], values[body.loop_var] = ir.plain(body.extent), variable + body.min
             body = body.body
-        if leaves_early(body):
+        if has_jump(body, BREAKS):
             raise ValueError(
                 "a T.Parallel loop has a `break`, but its iterations have no order: put the rest "
                 "of its body under an `if`, or use `continue`"
@@ -166,14 +163,10 @@ class _Parser:
         body = ir.rewrite(ir.substitute(body, values), serial, "For")
         return Map(place, tuple(extents), tuple(extents.values()), body)
 
-    def _tidy(self, node: Map, stmt: tirx.Stmt) -> Map | None:
+    def _finished(self, node: Map, stmt: tirx.Stmt) -> Map | None:
         if any(isinstance(extent, int) and extent <= 0 for extent in node.extents):
             return None
         node = replace(node, body=inline_bindings(node.body, ("int", "uint", "bool")))
-        for variable, extent in zip(node.variables, node.extents, strict=True):
-            self.kernel.facts.declare(variable, 0, extent)
-        for inner in reversed(ir.nodes(node.body, tirx.For)):
-            self.kernel.facts.declare(inner.loop_var, inner.min, inner.extent)
         notes = (stmt if isinstance(stmt, tirx.For) else stmt.value).annotations or {}
         if _LOOP_LAYOUT not in notes:
             return node
@@ -185,13 +178,13 @@ class _Parser:
                     "a loop depends on which thread runs each iteration, but its layout does not "
                     f"split each axis into {DIGITS}: give it such a layout, or write it for threads"
                 )
-            return node  # Nothing could tell that another layout is used.
+            return node  # The kernel cannot tell that another layout is used.
         given = dict(zip(node.variables, layout.axes, strict=True))
         return replace(node, given=given).placed(group=node.place.group.workers)
 
 
 def _implied(condition: tirx.PrimExpr, holds: bool) -> Iterator[tirx.PrimExpr]:
-    """Parts of the condition that are all true if it `holds`, or else all false."""
+    """Lists parts of the condition that are all true if it `holds`, or else all false."""
     if isinstance(condition, tirx.And if holds else tirx.Or):
         yield from _implied(condition.a, holds)
         yield from _implied(condition.b, holds)
@@ -200,5 +193,5 @@ def _implied(condition: tirx.PrimExpr, holds: bool) -> Iterator[tirx.PrimExpr]:
 
 
 def _buffers(stmt: tirx.Stmt) -> Iterator[tirx.Buffer]:
-    """Lazily, since only a refusal needs them."""
+    """Lists the statement's buffers lazily, since only a refusal needs them."""
     yield from Effects.of(stmt).buffers
