@@ -21,6 +21,7 @@ REGISTERS_PER_LANE = 512
 _REGISTER_GRANULE = 8
 MAX_VGPRS = 256
 BANK_BYTES = 4
+CACHE_LINE_BYTES = 128
 ALIGNMENT = 4
 """Scalar loads, and loads straight into LDS, are defined only at multiples of this many bytes."""
 LDS_LATENCY = 128

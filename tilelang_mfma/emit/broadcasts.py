@@ -32,7 +32,7 @@ _UNSURE = (tirx.For, tirx.While, tirx.And, tirx.Or, tirx.Select)
 """What these hold may not be evaluated."""
 _KINDS = ["BufferLoad", "Call", "Div", "IfThenElse", *(kind.__name__ for kind in _UNSURE)]
 _FEWEST_QUOTIENTS = 4
-"""That pay for a reciprocal."""
+"""That pay for a reciprocal. With no reciprocals, `gfx942/attention-64` is estimated 1% slower."""
 
 
 def register_without(loop: Distribution, dims: list[int], register: Index) -> Index:

@@ -33,7 +33,8 @@ from tilelang_mfma.plan.tiles import copy_pattern
 from tilelang_mfma.program.copies import LARGEST_OFFSET, Copy, TileRead
 from tilelang_mfma.program.kernel import Kernel
 
-_NOWHERE = LARGEST_OFFSET + (1 << 15)
+_NOWHERE = (LARGEST_OFFSET + (1 << 31)) // 2
+"""An offset beyond every descriptor, halfway to where an int32 overflows."""
 
 
 def _int32(value: Index) -> tirx.PrimExpr:

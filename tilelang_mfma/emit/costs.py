@@ -16,7 +16,8 @@ from tilelang_mfma.layout.tir import NotConstant, evaluate
 _ONE_INSTRUCTION = {f"tirx.{name}" for name in ("exp2", "log2", "rsqrt", "sqrt")}
 _FREE = {"tirx.reinterpret", "tirx.fabs", "tirx.likely", "tl.infinity"}
 _SERIES = 10
-"""Instructions in a division, or in another function of a float."""
+"""Instructions in a division, or in another function of a float. Unproven: `gfx942/attention-128`
+is the same at 1."""
 _SUMS = (tirx.Add, tirx.Sub)
 
 

@@ -19,8 +19,8 @@ from tilelang_mfma.layout.tir import as_expr
 from tilelang_mfma.program.copies import Copy
 from tilelang_mfma.program.facts import within
 
-_REACH = 4096
-"""Bytes that an instruction's offset reaches. `zero_row` in helpers.h has a vector more."""
+_REACH = 1 << 12
+"""Bytes that an instruction's 12-bit offset reaches. `zero_row` in helpers.h has a vector more."""
 
 Retime = Callable[[tirx.Stmt], tirx.Stmt]
 """Turns a statement about the loop's current iteration into one about another."""

@@ -18,6 +18,7 @@ from tilelang_mfma.program.thread_group import ThreadGroup
 
 _MOST_VALUES = 1024
 _MOST_POINTS = 1 << 18
+"""Bound compile time: one variable's values that are enumerated, and all variables' together."""
 
 Terms = list[tuple[tirx.PrimExpr, int]]
 

@@ -24,6 +24,7 @@ from tilelang_mfma.program.effects import Effects
 from tilelang_mfma.program.nodes import Map
 
 _MOST_UNROLLED = 256
+"""Bounds the code's size, and so compile time."""
 
 
 def emit_map(storage: Storage, node: Map, register: tirx.Var | None = None) -> tirx.Stmt:

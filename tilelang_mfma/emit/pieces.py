@@ -19,6 +19,7 @@ from tilelang_mfma.program.effects import Access, Effects
 
 Values = Mapping[tirx.Var, np.ndarray]
 _MOST_POINTS = 1 << 14
+"""Bounds compile time: the iterations that are enumerated."""
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 from tvm import tirx
 
-from tilelang_mfma.arch import WAVE
+from tilelang_mfma.arch import CACHE_LINE_BYTES, LDS_LATENCY, WAVE
 from tilelang_mfma.device import ir
 from tilelang_mfma.layout.distribution import Axis, Distribution, ceil_div, registers, threads
 from tilelang_mfma.layout.exchange import Rounds, rounds
@@ -30,14 +30,14 @@ from tilelang_mfma.program.effects import Effects
 from tilelang_mfma.program.model import Program
 from tilelang_mfma.program.nodes import Block, Convert, Exchange, Loop, Map, Node, expand, walk
 
-_LINE_BYTES = 128
 _LINE_CYCLES = 2
 _BYTES_A_CYCLE = 36
-"""The most that global memory gives a compute unit, or takes."""
-_ROUND_CYCLES = 128
+"""L1's time for a line, and the most that global memory moves for a compute unit, as in the cycle
+model. With either halved, `gfx950/gemm-mxfp4-nt-128-4096` is estimated 3% slower."""
+_ROUND_CYCLES = LDS_LATENCY
 """For two barriers, and the wait between them."""
 _SPARE_REGISTERS = 32
-"""What any kernel may hold without losing a wave."""
+"""What a kernel may hold and lose no wave. Unproven: `gfx942/kkt` is the same at 0 and 64."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +59,8 @@ class _Rows:
         width = gcd(loop.axes[self.dim].run(loop.shape[self.dim]), WIDEST // self.size)
         width = width if loop.order[-1] == self.dim else 1
         at = [index[:WAVE, 0].astype(np.int64) for index in Pattern(loop).table()]
-        lines = np.unique((at[1 - self.dim] * self.pitch + at[self.dim]) * self.size // _LINE_BYTES)
+        offsets = (at[1 - self.dim] * self.pitch + at[self.dim]) * self.size
+        lines = np.unique(offsets // CACHE_LINE_BYTES)
         each = max(_LINE_CYCLES * len(lines), WAVE * width * self.size / _BYTES_A_CYCLE, 4)
         return each * loop.registers / width * loop.threads / WAVE
 
@@ -200,7 +201,7 @@ class _Splitter:
             in_one_row = not any(ir.mentions(i, [variable]) for i in list(access.indices)[:-1])
             if in_one_row and ir.same(strides[-1], 1) and ir.same(step(variable), 1):
                 pitch = step(node.variables[1 - dim])
-                pitch = pitch if isinstance(pitch, int) else _LINE_BYTES * WAVE
+                pitch = pitch if isinstance(pitch, int) else CACHE_LINE_BYTES * WAVE
                 return _Rows(dim, ir.element_size(tensor), pitch)
         return None
 

@@ -5,13 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 from math import gcd, prod
 
-from tilelang_mfma.arch import BANK_BYTES, WAVE, Arch
+from tilelang_mfma.arch import BANK_BYTES, CACHE_LINE_BYTES, WAVE, Arch
 from tilelang_mfma.layout.distribution import Axis, Distribution, Index, threads
 from tilelang_mfma.layout.moves import WIDEST, Pattern
 from tilelang_mfma.layout.swizzle import TileLayout
 from tilelang_mfma.plan.narrow import BAND_ROWS
-
-_CACHE_LINE = 128
 
 
 @dataclass(frozen=True)
@@ -90,9 +88,9 @@ def fill_pattern(
     width = gcd(columns, WIDEST // size)
     height, across = 1, columns // width
     if gathered:
-        across = gcd(across, max(_CACHE_LINE // (width * size), group_size // rows))
+        across = gcd(across, max(CACHE_LINE_BYTES // (width * size), group_size // rows))
     if transposed:
-        height, across = gcd(rows, WIDEST // size), gcd(across, _CACHE_LINE // (width * size))
+        height, across = gcd(rows, WIDEST // size), gcd(across, CACHE_LINE_BYTES // (width * size))
         while rows * columns < height * width * group_size and height * size > max(
             size, BANK_BYTES
         ):

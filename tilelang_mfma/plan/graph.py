@@ -27,7 +27,7 @@ from tilelang_mfma.tileop.gemm_mfma import GemmPlan
 from tilelang_mfma.tileop.tilings import candidates, request_for
 
 _LONGEST = 1024
-"""What an extent that is not known while compiling is taken for, at most."""
+"""Bounds the layout of an extent that is not known while compiling."""
 
 
 class Graph:

@@ -18,10 +18,7 @@ from tilelang_mfma.program.call import Region
 from tilelang_mfma.program.fills import Fill
 from tilelang_mfma.program.model import Program
 from tilelang_mfma.program.nodes import Block, Gemm, Loop, Node
-from tilelang_mfma.tileop.tilings import Policy
-
-_FEWEST_ROWS = 16
-"""Of an MFMA."""
+from tilelang_mfma.tileop.tilings import SMALLEST_MFMA, Policy
 
 
 def with_hoisted_operands(program: Program, budget: Budget) -> Program:
@@ -74,5 +71,5 @@ def _has_rows_for_each_wave(gemm: Gemm, threads: int) -> bool:
     call, a = gemm.call, gemm.call.operands[0]
     is_plain = len(call.operands) == 2 and not any(call.formats) and gemm.place.group.everyone
     is_tile = ir.is_shared(a.buffer) and a.whole and len(a.extents) == 2
-    is_even = call.shape()[0] % (_FEWEST_ROWS * threads // WAVE) == 0
+    is_even = call.shape()[0] % (SMALLEST_MFMA * threads // WAVE) == 0
     return is_plain and is_tile and is_even and call.policy == Policy.FULL_ROW

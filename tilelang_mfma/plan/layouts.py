@@ -35,8 +35,13 @@ from tilelang_mfma.tileop import tilings
 from tilelang_mfma.tileop.tilings import Request
 
 _FEWEST_LANES = 8
+"""An axis is padded unless this divides it. Unproven: `gfx950/ops/attention-72` is the same at
+1."""
 _TRIALS = 64
-"""Tilings of one GEMM whose effect on the rest of the kernel is worked out."""
+"""Bounds compile time: tilings of one GEMM whose effect on the rest of the kernel is worked out."""
+_CONVERSION, _LDS_BYTES_A_CYCLE = 2000, 16
+"""A conversion's cycles for barriers, and its rate through LDS. With no cost,
+`gfx950/ops/attention-72` is estimated 18% slower, and the same with just the first at 0."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,7 +116,7 @@ def _is_spread(distribution: Distribution) -> bool:
 
 def _conversion_cost(shape: Sequence[int], size: int) -> float:
     """Prices two barriers that drain the matrix cores, and a pass through LDS."""
-    return 2000 + prod(shape) * size / 16
+    return _CONVERSION + prod(shape) * size / _LDS_BYTES_A_CYCLE
 
 
 @lru_cache(maxsize=4096)

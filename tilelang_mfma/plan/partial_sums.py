@@ -32,7 +32,7 @@ from tilelang_mfma.program.nodes import (
 )
 
 _USUAL_TRIP_COUNT = 8
-"""What a loop of unknown length is taken to have."""
+"""Of a loop of unknown length. Unproven: `gfx942/ops/mla_decode` is the same at 1."""
 
 
 def runs_per_sum(program: Program, budget: Budget, nodes: Sequence[Node]) -> Mapping[Gemm, int]:

@@ -15,7 +15,7 @@ from math import prod
 
 from tvm import arith, tirx
 
-from tilelang_mfma.arch import MAX_VGPRS, WAVE
+from tilelang_mfma.arch import WAVE
 from tilelang_mfma.device import ir
 from tilelang_mfma.layout.distribution import Index, ceil_div
 from tilelang_mfma.layout.moves import WIDEST
@@ -46,9 +46,11 @@ COMPILER = "compiler"
 """The schedule that keeps the statements in the user's order, and leaves the rest to LLVM."""
 
 _SHORT_LOOP = 2
-"""Iterations. A schedule works up to so many ahead, so such a loop would be all prologue."""
+"""Iterations. A schedule works so many ahead, so such a loop would be all prologue. At 0,
+`gfx950/kkt` is estimated 3% slower. At 4, `gfx950/ops/linear-bf16-1` is estimated 4% faster."""
 _FOR_MASKS = 12
-"""Registers that a copy may need to mask the vectors beyond the ends of its rows."""
+"""Registers that a copy may need to mask vectors beyond its rows' ends.
+`gfx950/gemm-f16-nt-256-ragged` is the same at 0 and 24, and is estimated 4% slower at 1000."""
 _INTERRUPTIONS = {*BREAKS, RETURN, "tl.sync_grid", "tl.atomic_load_elem_op"}
 
 
@@ -288,7 +290,7 @@ class Prefetcher:
         span, budget = narrow.iterations_per_load(self._program, header, copy), self._budget
         used = budget.lds_bytes - self._room
         extra = (narrow.buffer_count(buffers, span) - buffers) * copy.bytes
-        resident = partial(budget.workgroups, registers=MAX_VGPRS // 4)
+        resident = partial(budget.workgroups, registers=0)
         wanted = ceil_div(self._kernel.most_workgroups, budget.arch.compute_units)
         if extra > self._room or resident(used + extra) < min(resident(used), wanted):
             return 1

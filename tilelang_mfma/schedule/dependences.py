@@ -10,7 +10,7 @@ from tilelang_mfma.arch import ISSUE_CYCLES, LDS_LATENCY
 from tilelang_mfma.schedule.steps import Cell, Step, Unit
 
 _BEFORE_AN_MFMA = 2 * ISSUE_CYCLES
-"""From the end of vector work until an MFMA may read its result."""
+"""The ISA's two wait states, from the end of vector work until an MFMA may read its result."""
 
 Edges = dict[int, float]
 """The steps that come first, each with the cycles from its end."""

@@ -20,10 +20,8 @@ from tilelang_mfma.schedule.dependences import Dependences
 from tilelang_mfma.schedule.overlap import Timeline
 from tilelang_mfma.schedule.steps import Cell, Do, Event, Step, Unit
 
-_TICKS = 1 << 12
-"""In a cycle."""
-_APART = 16
-"""Ticks between computing steps, at least."""
+_TICKS, _APART = 1 << 12, 16
+"""Ticks in a cycle, and the fewest between computing steps. They only keep times distinct."""
 
 TimedEvent = tuple[int, Event]
 
@@ -37,7 +35,8 @@ class Spacing:
     gap: float
     """The share of a period for which no wave reads a tile."""
     reach: float = 0.25
-    """The share of a period by which a tile may be published early, to save a barrier."""
+    """The share of a period by which a tile may be published early, to save a barrier. At 0,
+    `gfx950/256x128-unscaled` is estimated 6% slower; doubled, `gfx950/256x128-scaled` 17%."""
     in_turns: bool = False
     """The tiles with fewer reads get longer gaps, which spreads the loads out."""
 

@@ -14,7 +14,7 @@ from math import prod
 
 from tilelang_mfma.arch import MAX_VGPRS, SIMDS_PER_CU, WAVE, Arch
 from tilelang_mfma.device.formats import F32, SCALE_BLOCK, XF32
-from tilelang_mfma.intrinsics.catalogue import Instruction
+from tilelang_mfma.intrinsics.catalogue import INSTRUCTIONS, Instruction
 from tilelang_mfma.intrinsics.tiling import (
     Problem,
     Segment,
@@ -35,15 +35,20 @@ from tilelang_mfma.layout.tiles import TileUse
 from tilelang_mfma.program.call import GemmCall
 
 _LDS_READ = 2.0
-"""The part of a read's time in the shared LDS pipe that MFMAs are not expected to hide."""
+"""The part of a read's time in the shared LDS pipe that MFMAs are not expected to hide. Halved,
+`gfx950/gemm-mxfp4-nt-128-4096` is estimated 1% slower; doubled, so is `gfx950/mla-decode`."""
 _REGISTER_OPERAND = 4.0
-"""Elementwise work spent on each element that arrives in registers."""
+"""Elementwise work spent on each element that arrives in registers. At 0, `gfx942/mla-decode` is
+estimated 7% slower; doubled, `gfx950/mla-decode` 1%."""
 _SPILL = 64.0
+"""For each register. Unproven: `gfx942/gemm-bf16-nt-256-4-waves` is the same at 0."""
 _EXCHANGE = 32.0
-"""One step of a reduction across lanes, with its share of the work on each result."""
+"""One step of a reduction across lanes, with its share of the work on each result.
+`gfx950/attention-64` is the same at 64, and is estimated 22% slower at 0."""
 _SUM, _PARTIAL = 450.0, 12.0
-"""A sum across waves along K: two barriers and a pass through LDS, and each register read back."""
-_BLOCK = 16
+"""A sum across waves along K: its pass through LDS, and each register read back. The first doubled,
+`gfx942/mla-decode` is estimated 7% slower; the second at 0, `gfx950/mla-decode` 3%."""
+SMALLEST_MFMA = min(i.m for i in INSTRUCTIONS if i.blocks == 1)
 
 
 class Policy(IntEnum):
@@ -169,6 +174,7 @@ def cost(request: Request, tiling: Tiling) -> float:
 
     # Ties go to 16×16, which draws less power, and to results that can be stored in wide rows. But
     # only 32×32 is sure to add in place, as it must where accumulators fill all AGPRs.
+    # With no favourite, `gfx942/gemm-bf16-nt-256-4-waves` is estimated 25% slower.
     favourite = 32 if tiling.fills_agprs else 16
     run = tiling.c.axes[1].run(problem.n) * request.result_size
     ties = (first.m != favourite) * (matrix / 32 + 1) + 1 - min(run, WIDEST) / WIDEST
@@ -238,7 +244,7 @@ def _tilings(request: Request) -> Iterator[Tiling]:
 def _along_k(request: Request, c: Distribution) -> Iterator[tuple[Digit, ...]]:
     """Yields K's wave digits: none, or C's replicas if the tile has fewer blocks than waves."""
     yield ()
-    blocks = prod(ceil_div(extent, _BLOCK) for extent in c.shape)
+    blocks = prod(ceil_div(extent, SMALLEST_MFMA) for extent in c.shape)
     if request.runs_per_sum and blocks < request.waves and c.replicas > 1:
         yield c.replica_digits
 
