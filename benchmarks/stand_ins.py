@@ -49,7 +49,7 @@ class Loop:
     staggered: bool = False
     rows_per_swizzle: int = 1
     """1 is free of bank conflicts. With 2, every read meets a two-way conflict."""
-    trips: int = 8
+    iterations: int = 8
     registers: int = 48
 
     def assembly(self) -> str:
@@ -57,7 +57,7 @@ class Loop:
             arch=self.arch,
             threads=self.waves * WAVE,
             registers=self.registers,
-            trips=self.trips,
+            iterations=self.iterations,
             swizzle_shift=self.rows_per_swizzle.bit_length() - 1,
             late_barrier="s_barrier" if self.staggered else "",
             body="\n".join(self.body),
@@ -140,7 +140,7 @@ v_lshrrev_b32_e32 v4, 3, v0
 v_bfe_u32 v6, v4, {swizzle_shift}, 3
 v_xor_b32_e32 v2, v0, v6
 v_lshlrev_b32_e32 v2, 4, v2
-s_movk_i32 s7, {trips}
+s_movk_i32 s7, {iterations}
 s_waitcnt lgkmcnt(0)
 s_cmp_lt_u32 s6, 0x100
 s_cbranch_scc1 .Lloop

@@ -91,7 +91,7 @@ def without(do):
 
 
 def masked_barriers(code):
-    thread = axes_of(code)[AXES[0]].node.var
+    thread = axes_of(code)[AXES[0]].variable
 
     def mask(stmt):
         return (

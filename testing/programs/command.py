@@ -8,6 +8,8 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
+import tilelang  # noqa: F401 (It makes `tvm` importable.)
+
 import tilelang_mfma
 from benchmarks.simulations import Simulations
 from tilelang_mfma.plan.prefetch import COMPILER

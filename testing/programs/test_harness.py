@@ -1,8 +1,11 @@
 """The generator, the shrinker and the workers, whatever the compiler does."""
 
 import os
+import subprocess
+import sys
 import time
 from functools import partial
+from pathlib import Path
 
 import pytest
 import tilelang
@@ -129,3 +132,9 @@ def test_arguments_that_overlap_are_always_simulated(tmp_path):
     source = f"{SOURCE}OVERLAP = ('A', 'B', 1024)"
     outcomes = [check(source, Simulations(tmp_path)) for _ in range(2)]
     assert [(each.verdict, each.simulated) for each in outcomes] == [(RIGHT, True)] * 2
+
+
+def test_the_command_starts_in_a_fresh_process():
+    command = [sys.executable, "-m", "testing.programs", "5", "--schedule", "compiler", "--show"]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert "T.Pipelined" in done.stdout, done.stderr

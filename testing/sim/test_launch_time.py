@@ -145,7 +145,7 @@ def test_work_between_two_tiles_is_not_taken_for_an_iteration():
         inner = ["s_movk_i32 s3, 9", ".Linner:", "global_load_dword v24, v3, s[4:5]"]
         inner += [*F16_K16.lasting(256), "s_add_i32 s3, s3, -1", "s_cmp_lg_u32 s3, 0"]
         body = [*inner, "s_cbranch_scc1 .Linner", *["s_nop 15"] * between]
-        return estimate(Loop("gfx942", 4, body, trips=2).run())
+        return estimate(Loop("gfx942", 4, body, iterations=2).run())
 
     short, long = persistent(20), persistent(120)
     assert long.loop_cycles == pytest.approx(short.loop_cycles)
@@ -165,7 +165,7 @@ def test_the_timeline_shows_the_halves_of_a_ping_pong_taking_turns():
 
 
 def test_the_timeline_of_a_kernel_without_a_loop_is_all_of_it():
-    run = Loop("gfx942", 1, READ + LDS_DONE + F16_K16.lasting(64), trips=1).run()
+    run = Loop("gfx942", 1, READ + LDS_DONE + F16_K16.lasting(64), iterations=1).run()
     whats = [each.what for each in timeline(run)]
     assert whats.count("MFMA") == 4
     assert whats.index("LDS read issue") < whats.index("MFMA")

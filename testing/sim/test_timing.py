@@ -64,7 +64,7 @@ def test_f8f6f4_is_twice_as_fast_without_an_8_bit_operand(a, b, cycles):
 
 def test_counts_are_per_wave_and_iteration():
     body = LOAD * 2 + READ * 3 + ADD * 5 + mfmas(512) + loads_left(0) + WRITE + BARRIER
-    counts = count(run([*body, "ds_read_u16 v16, v1"], trips=9))
+    counts = count(run([*body, "ds_read_u16 v16, v1"], iterations=9))
     assert (counts.trips, counts.mfma_cycles, counts.lds, counts.valu) == (9, 512, 5, 5)
     assert (counts.global_loads, counts.barriers, counts.narrow_lds_reads) == (2, 1, 1)
     assert counts.kernel_macs == 4 * 9 * counts.macs == 4 * 9 * 32 * 16**3
@@ -101,9 +101,9 @@ def test_the_main_loop_is_the_one_that_loads():
 
 
 def test_a_kernel_without_a_loop_is_one_iteration():
-    straight = run(mfmas(1024), trips=1)
+    straight = run(mfmas(1024), iterations=1)
     assert (count(straight).trips, count(straight).mfma_cycles) == (1, 1024)
-    assert count(run(mfmas(1024), trips=3), whole=True).mfma_cycles == 3072
+    assert count(run(mfmas(1024), iterations=3), whole=True).mfma_cycles == 3072
     assert estimate(straight).loop_cycles == estimate(straight).workgroup_cycles > 1024
 
 
@@ -177,7 +177,7 @@ def test_priority_lets_mfmas_past_an_older_waves_arithmetic():
 
 
 def test_workgroup_cycles_grow_by_an_iteration_for_each_iteration():
-    short, long = (estimate(run(READ + LDS_DONE + mfmas(64), trips=n)) for n in (5, 45))
+    short, long = (estimate(run(READ + LDS_DONE + mfmas(64), iterations=n)) for n in (5, 45))
     assert long.workgroup_cycles - short.workgroup_cycles == pytest.approx(
         40 * long.loop_cycles, rel=0.02
     )

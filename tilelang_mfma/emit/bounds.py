@@ -31,7 +31,7 @@ def check_bounds(function: tirx.PrimFunc) -> tirx.PrimFunc:
     def guarded(root: tirx.SBlock) -> tirx.SBlock | None:
         return _Guard(safe_values(root)).visit(root) if root.name_hint == ROOT else None
 
-    return function.with_body(ir.rewrite(function.body, guarded, "SBlock", outermost=True))
+    return ir.rewrite(function, guarded, "SBlock", outermost=True)
 
 
 @dataclass(frozen=True)

@@ -109,4 +109,4 @@ def fold_lds_addresses(function: tirx.PrimFunc) -> tirx.PrimFunc:
         lds, offset = tiles[call.args[1]]
         return helpers.LDS_ADDRESS.value("int32", lds) + offset.astype("int32")
 
-    return function.with_body(ir.rewrite(function.body, fold, "Call")) if tiles else function
+    return ir.rewrite(function, fold, "Call") if tiles else function

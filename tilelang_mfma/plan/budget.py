@@ -7,14 +7,15 @@ lane, and are estimates, since LLVM allocates them.
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
 from math import prod
 from typing import Any
 
 from tilelang_mfma.arch import BANK_BYTES, MAX_VGPRS, REGISTERS_PER_LANE, SIMDS_PER_CU, WAVE, Arch
-from tilelang_mfma.layout.distribution import ceil_div
+from tilelang_mfma.device import ir
+from tilelang_mfma.layout.distribution import Distribution, ceil_div
 from tilelang_mfma.program.kernel import Kernel
 
 LIMIT = "TILELANG_MFMA_MAX_REGISTERS"
@@ -49,6 +50,11 @@ class Concession(Enum):
 def registers(shape: Sequence[int], size: int, threads: int = 1) -> int:
     """Counts the registers that each thread needs for its share of these elements."""
     return ceil_div(prod(shape) * size, BANK_BYTES * threads)
+
+
+def held_by(buffers: Iterable[Any], layouts: Mapping[Any, Distribution]) -> int:
+    """Counts the registers of these fragments."""
+    return sum(registers([layouts[b].registers], ir.element_size(b)) for b in buffers)
 
 
 def fits_vgprs(held: int) -> bool:

@@ -25,7 +25,7 @@ from tilelang_mfma.layout.distribution import Axis, Distribution, ceil_div, regi
 from tilelang_mfma.layout.exchange import Rounds, rounds
 from tilelang_mfma.layout.moves import WIDEST, Pattern
 from tilelang_mfma.plan import budget, lds
-from tilelang_mfma.plan.budget import Budget
+from tilelang_mfma.plan.budget import Budget, held_by
 from tilelang_mfma.program.effects import Effects
 from tilelang_mfma.program.model import Program
 from tilelang_mfma.program.nodes import Block, Convert, Exchange, Loop, Map, Node, expand, walk
@@ -74,19 +74,6 @@ class _Rows:
         return Distribution(loop.shape, axes if self.dim else axes[::-1], loop.threads)
 
 
-def coalesced(
-    program: Program,
-    limits: Budget,
-    nodes: Sequence[Node],
-    fragments: MutableMapping[tirx.Buffer, Distribution],
-    spaces: Mapping[tirx.Var, lds.Space],
-) -> tuple[Node, ...]:
-    """Splits each load or store where that pays, and adds the copies to `fragments`."""
-    splitter, once = _Splitter(program, limits, nodes, fragments, spaces), {*_once(program, nodes)}
-    parts = {n: splitter.split(n, at) for at, n in enumerate(walk(nodes)) if n in once}
-    return expand(nodes, lambda node: parts.get(node) or [node])
-
-
 def _once(program: Program, nodes: Sequence[Node]) -> Iterator[Map]:
     """Yields the loops over a matrix that all threads come to, and at most once."""
     for node in nodes:
@@ -113,7 +100,9 @@ def _lives(nodes: Sequence[Node]) -> dict[tirx.Buffer, range]:
     return lives
 
 
-class _Splitter:
+class Coalescer:
+    """Splits each load or store where that pays, and adds the copies to `fragments`."""
+
     def __init__(
         self,
         program: Program,
@@ -124,11 +113,16 @@ class _Splitter:
     ) -> None:
         self._program, self._kernel, self._limits = program, program.kernel, limits
         self._fragments, self._spaces, self._lives = fragments, spaces, _lives(nodes)
-        needs = (self._registers(node.effects.fragments) for node in walk(nodes))
+        needs = (held_by(node.effects.fragments, fragments) for node in walk(nodes))
         self._most = max([_SPARE_REGISTERS, *needs])
         """Registers that the kernel takes in any case."""
 
-    def split(self, node: Map, at: int) -> list[Node] | None:
+    def block(self, nodes: Sequence[Node]) -> tuple[Node, ...]:
+        once = {*_once(self._program, nodes)}
+        parts = {n: self._split(n, at) for at, n in enumerate(walk(nodes)) if n in once}
+        return expand(nodes, lambda node: parts.get(node) or [node])
+
+    def _split(self, node: Map, at: int) -> list[Node] | None:
         loop, conditions, store = node.layout, [], node.body
         while isinstance(store, tirx.IfThenElse) and store.else_case is None:
             conditions.append(store.condition)
@@ -224,15 +218,11 @@ class _Splitter:
             return None
         route = rounds(source, target, size, room, self._kernel.arch)
         turns = prod(map(ceil_div, source.shape, route.box))
-        held = self._registers([b for b, life in self._lives.items() if life[0] < at < life[-1]])
+        live = (buffer for buffer, life in self._lives.items() if life[0] < at < life[-1])
+        held = held_by(live, self._fragments)
         held += budget.registers([source.registers], size) * min(turns, 2)
         pays = route.cycles + turns * _ROUND_CYCLES < saving
         return route if pays and held <= self._most else None
-
-    def _registers(self, buffers: Sequence[tirx.Buffer]) -> int:
-        return sum(
-            budget.registers([self._fragments[b].registers], ir.element_size(b)) for b in buffers
-        )
 
     def _like(self, buffer: tirx.Buffer, layout: Distribution) -> tirx.Buffer:
         name = f"{buffer.name}_lines"

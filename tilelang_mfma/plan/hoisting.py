@@ -58,7 +58,7 @@ def _hoisted(
             held += share(a.buffer)
             own = tirx.decl_buffer(a.extents, a.buffer.dtype, a.buffer.name, scope="local.fragment")
             copies[a.buffer] = Region.of(own)
-            yield Fill(own, partial(ir.load, a.buffer)).node(program.kernel.facts, loop.place)
+            yield Fill(own, partial(ir.load, a.buffer)).node(loop.place)
         if a.buffer in copies:
             body[number] = replace(
                 gemm, call=gemm.call.replacing([copies[a.buffer], b], gemm.call.c)

@@ -16,8 +16,8 @@ from tilelang_mfma.layout.distribution import Distribution
 from tilelang_mfma.layout.tir import as_expr
 from tilelang_mfma.plan import lds
 from tilelang_mfma.plan.balance import longest_first
-from tilelang_mfma.plan.budget import Budget, Concession, check_fragment, registers
-from tilelang_mfma.plan.coalescing import coalesced
+from tilelang_mfma.plan.budget import Budget, Concession, check_fragment, held_by, registers
+from tilelang_mfma.plan.coalescing import Coalescer
 from tilelang_mfma.plan.conversions import Conversion, Converter
 from tilelang_mfma.plan.graph import Graph
 from tilelang_mfma.plan.hoisting import with_hoisted_operands
@@ -90,11 +90,6 @@ class Plan:
         in_lds = any(access.in_lds for node in later for access in node.effects.accesses)
         return in_lds or loop.place.depth > 0 or any(getattr(n, "exchange", None) for n in later)
 
-    def registers(self, node: Node) -> int:
-        """Counts the registers that the node's fragments take in each lane."""
-        held = node.effects.fragments
-        return sum(registers([self.fragments[b].registers], ir.element_size(b)) for b in held)
-
 
 def make_plan(program: Program) -> Plan:
     """Decides all but the schedules, with the fewest concessions that fit the budget."""
@@ -109,7 +104,7 @@ def make_plan(program: Program) -> Plan:
         budget.check_lds(plan.lds_bytes)
     for node in walk(plan.nodes):
         with blaming(node.place.source, node.effects.fragments):
-            held = plan.registers(node)
+            held = held_by(node.effects.fragments, plan.fragments)
             budget.check_registers(budget.needed(held) if isinstance(node, Gemm) else held)
     return plan
 
@@ -157,7 +152,8 @@ def _plan(program: Program, budget: Budget) -> Plan:
     converter = Converter(program, graph, layouts, budget, room)
     nodes, fragments = with_sums(converter.block(nodes)), converter.fragments
     _check_fragments(nodes, fragments)
-    nodes = coalesced(program, budget, nodes, fragments, lds.pack(kernel, nodes, sharing))
+    spaces = lds.pack(kernel, nodes, sharing)
+    nodes = Coalescer(program, budget, nodes, fragments, spaces).block(nodes)
 
     tiles, spaces = plan_tiles(program, nodes, transposed), lds.pack(kernel, nodes, sharing)
     nodes = lds.route_exchanges(kernel, budget, nodes, spaces)
@@ -171,9 +167,13 @@ def _decisions(nodes: Sequence[Node]) -> Iterator[object]:
         if isinstance(node, Gemm):
             yield node.tiling
         elif isinstance(node, Pipeline):
-            yield node.buffers, bool(node.obstacle)
+            yield node.buffers, bool(node.obstacle), hash_without_hints(node.header)
         elif isinstance(node, Map):
-            yield node.layout, isinstance(node, Copy) and (node.ahead, node.direct, node.iterations)
+            yield node.layout
+        if isinstance(node, Copy):
+            yield node.ahead, node.direct, node.iterations, *(r.within_rows for r in node.reads)
+        elif exchange := getattr(node, "exchange", None):
+            yield exchange.route
 
 
 def hash_without_hints(root: Any) -> int:
@@ -196,9 +196,7 @@ def _check_fragments(nodes: Sequence[Node], layouts: Mapping[tirx.Buffer, Distri
     """Refuses a fragment that is far too large. One with no layout yet takes an even share."""
     for node in walk(nodes):
         for buffer in node.effects.fragments:
-            size = ir.element_size(buffer)
-            count = registers(ir.shape_of(buffer), size, node.place.group.size)
-            if buffer in layouts:
-                count = registers([layouts[buffer].registers], size)
+            even = registers(ir.shape_of(buffer), ir.element_size(buffer), node.place.group.size)
+            count = held_by([buffer], layouts) if layouts else even
             with blaming(node.place.source, [buffer]):
                 check_fragment(buffer.name, count)

@@ -52,7 +52,7 @@ def with_signed_limits(function: tirx.PrimFunc) -> tirx.PrimFunc:
         narrow = str(test.a.dtype) in ("uint8", "uint16", "uint32")
         return type(test)(signed(test.a), signed(test.b)) if named and narrow else None
 
-    return function.with_body(ir.rewrite(function.body, compare, "LT", "LE", "GT", "GE"))
+    return ir.rewrite(function, compare, "LT", "LE", "GT", "GE")
 
 
 def _in_64_bits(value: tirx.PrimExpr) -> tirx.PrimExpr:

@@ -41,7 +41,7 @@ def in_our_dialect(function: tirx.PrimFunc) -> tirx.PrimFunc:
     def in_kernel(block: tirx.SBlock) -> tirx.SBlock | None:
         return ir.rewrite(block, change, "Call", "AssertStmt") if block.name_hint == ROOT else None
 
-    return function.with_body(ir.rewrite(function.body, in_kernel, "SBlock", outermost=True))
+    return ir.rewrite(function, in_kernel, "SBlock", outermost=True)
 
 
 def _check_distinct(function: tirx.PrimFunc) -> None:

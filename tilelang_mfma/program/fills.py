@@ -10,7 +10,6 @@ from tvm import tirx
 from tilelang_mfma.device import ir
 from tilelang_mfma.layout.distribution import Index
 from tilelang_mfma.program.effects import inline_bindings
-from tilelang_mfma.program.facts import Facts
 from tilelang_mfma.program.nodes import Map, Node, Place, walk
 
 
@@ -44,7 +43,7 @@ class Fill:
             store.buffer, lambda at: ir.substitute(store.value, {v: at[d] for v, d in dims.items()})
         )
 
-    def node(self, facts: Facts, place: Place) -> Map:
+    def node(self, place: Place) -> Map:
         shape = ir.shape_of(self.tile)
         spans = dict(zip(ir.variables(len(shape)), shape, strict=True))
         at = [v if n > 1 or ir.is_fragment(self.tile) else 0 for v, n in spans.items()]

@@ -57,7 +57,7 @@ class _LoopBody:
             effects = effects_of([node])
             known = {tile: fill for tile, fill in known.items() if tile.data not in effects.writes}
             merged = self._merged(node) if isinstance(node, Branch) else {}
-            maps: list[Node] = [fill.node(self.facts, node.place) for fill in merged.values()]
+            maps: list[Node] = [fill.node(node.place) for fill in merged.values()]
             parts = [self._forwarded(part, known) for part in maps or [node]]
             if not all(map(self._is_hoistable, parts)):
                 yield node

@@ -101,7 +101,7 @@ def with_roots(function: tirx.PrimFunc) -> tirx.PrimFunc:
             body = axis.around(body)
         return ir.written_like(launch, body)
 
-    return function.with_body(ir.rewrite(function.body, rooted, "AttrStmt", "For", outermost=True))
+    return ir.rewrite(function, rooted, "AttrStmt", "For", outermost=True)
 
 
 def thread_axes(launch: tirx.Stmt) -> list[LaunchAxis]:

@@ -40,7 +40,7 @@ def with_idle_reducers_plain(function: tirx.PrimFunc) -> tirx.PrimFunc:
         used = {data: kind for data, kind in reducers.items() if data in touched}
         return ir.with_block(block, annotations={**block.annotations, _LEGACY: used})
 
-    return function.with_body(ir.rewrite(function.body, plain, "SBlock"))
+    return ir.rewrite(function, plain, "SBlock")
 
 
 def without_reducers(kernel: Kernel, nodes: tuple[Node, ...]) -> tuple[Node, ...]:

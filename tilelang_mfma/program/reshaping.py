@@ -36,7 +36,7 @@ def as_they_are_read(kernel: Kernel, nodes: tuple[Node, ...]) -> tuple[Kernel, t
             found = fill.at(reshaped(kernel.facts.with_loops(at, view.shape), at, view, fill.tile))
             return found if found.dtype == view.dtype else tirx.reinterpret(view.dtype, found)
 
-        return [Fill(view, value).node(kernel.facts, node.place)]
+        return [Fill(view, value).node(node.place)]
 
     views = {b: tiles[b.data] for b in kernel.root.alloc_buffers if b.data in tiles}
     return kernel.reallocating(views), expand(nodes, through_view)

@@ -43,7 +43,7 @@ def with_single_stores(function: tirx.PrimFunc) -> tirx.PrimFunc:
         once = tirx.For(tirx.Var("_", "int32"), 0, 1, tirx.ForKind.PARALLEL, store)
         return ir.written_like(store, once) if ir.id_of(store) in single else None
 
-    return function.with_body(ir.rewrite(function.body, wrap, "BufferStore", outermost=True))
+    return ir.rewrite(function, wrap, "BufferStore", outermost=True)
 
 
 def _uses(*roots: tirx.Stmt | tirx.PrimExpr) -> frozenset[tirx.Var]:

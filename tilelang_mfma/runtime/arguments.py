@@ -100,7 +100,7 @@ def with_torch_workspaces(host: Any) -> Any:
             buffer.data, _pointer_from(WORKSPACE, (bits * buffer.dtype.lanes + 7) // 8)
         )
 
-    return host.with_body(ir.rewrite(host.body, allocate, "AllocBuffer"))
+    return ir.rewrite(host, allocate, "AllocBuffer")
 
 
 def _grid_checks(symbol: Any, sizes: Mapping[str, Any]) -> list[Any]:

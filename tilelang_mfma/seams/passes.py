@@ -208,8 +208,7 @@ def _lowered(target: Target, function: tirx.PrimFunc) -> tirx.PrimFunc:
             code = reached("thread", emit_kernel(plan, bodies))
         draw_layouts(plan)
         done[ir.id_of(launch)] = only_reading(plan.program.kernel.realigned, code)
-    body = ir.rewrite(function.body, lambda s: done.get(ir.id_of(s)), "AttrStmt", outermost=True)
-    return function.with_body(body)
+    return ir.rewrite(function, lambda s: done.get(ir.id_of(s)), "AttrStmt", outermost=True)
 
 
 def _finished(function: tirx.PrimFunc, arch: Arch) -> tirx.PrimFunc:
@@ -217,10 +216,8 @@ def _finished(function: tirx.PrimFunc, arch: Arch) -> tirx.PrimFunc:
     if not is_kernel(function):
         return function
     for note in (s for s in ir.nodes(function.body, tirx.AttrStmt) if s.attr_key == PLAN):
-        body = ir.rewrite(
-            function.body, lambda s: s.body if s.attr_key == PLAN else None, "AttrStmt"
-        )
-        function = function.with_body(body).with_attr(PLAN, note.value.value)
+        bare = ir.rewrite(function, lambda s: s.body if s.attr_key == PLAN else None, "AttrStmt")
+        function = bare.with_attr(PLAN, note.value.value)
     if _settings().get("tl.enable_fast_math") or asks_for_fast_math(_settings()):
         fast = list(FAST)
     else:  # Beside matrix work, exp2 is a softmax's, whose denormal results count for nothing.

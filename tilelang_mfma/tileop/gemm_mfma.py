@@ -16,7 +16,7 @@ from tvm.target import Target
 
 from tilelang_mfma.arch import ARCHS, Arch, find_arch
 from tilelang_mfma.device import helpers, ir
-from tilelang_mfma.device.formats import OPERAND_FORMATS
+from tilelang_mfma.device.formats import FLOAT8_FORMATS
 from tilelang_mfma.intrinsics import MatrixCoreIntrinEmitter
 from tilelang_mfma.intrinsics.nest import Arrangement, InRegisters, Nest, Source
 from tilelang_mfma.intrinsics.tiling import Problem, Tiling
@@ -135,10 +135,8 @@ class GemmMFMA:
             buffer = region.buffer
             if region.in_registers:
                 return InRegisters(plan.registers.get(buffer, buffer), tiling.operand(index))
-            laid_out = buffer in layout_map
-            offset = (
-                offset_function(layout_map[buffer]) if laid_out else stacked(ir.shape_of(buffer))
-            )
+            layout = layout_map.get(buffer)
+            offset = stacked(ir.shape_of(buffer)) if layout is None else offset_function(layout)
             return Window(buffer, region.origin, offset)
 
         emitter = MatrixCoreIntrinEmitter.for_tiling(tiling, plan.group.rank(thread_index))
@@ -149,13 +147,8 @@ class GemmMFMA:
             always = isinstance(clear, tirx.IntImm)
             body = ir.sequence([ir.when([] if always else [clear.astype("bool")], zeros), body])
         if _PLAN not in self.gemm_node.annotations:
-            body = ir.sequence(
-                [
-                    helpers.BARRIER(),
-                    ir.when(plan.group.has(thread_index), body),
-                    helpers.BARRIER(),
-                ]
-            )
+            body = ir.when(plan.group.has(thread_index), body)
+            body = ir.sequence([helpers.BARRIER(), body, helpers.BARRIER()])
         return tirx.PrimFunc([], body).with_attr("global_symbol", "gemm_mfma")
 
     def _arch(self, target: Target) -> Arch | None:
@@ -169,9 +162,8 @@ class GemmMFMA:
             return planned
         a, b, c = map(Region.of, (node.aRegion, node.bRegion, node.cRegion))
         transposed, policy = (bool(node.transA), bool(node.transB)), int(node.policy.policy_type)
-        call = GemmCall((a, b), c, transposed, policy, node.clearAccum).with_annotations(
-            node.annotations
-        )
+        call = GemmCall((a, b), c, transposed, policy, node.clearAccum)
+        call = call.with_annotations(node.annotations)
         call.check_for_mfma()
         group.check_for_mfma()
         options = candidates(request_for(call, arch, len(group.waves)))
@@ -225,22 +217,12 @@ def _takes_as_it_is(call: GemmCall, tiling: Tiling) -> bool:
 
 def _warn_of_widening(problem: Problem) -> None:
     arch = problem.arch
-    foreign = [
-        f.name
-        for f, used in zip(problem.formats, problem.multiplied_as, strict=True)
-        if f.minifloat and used is not f
-    ]
+    pairs = zip(problem.formats, problem.multiplied_as, strict=True)
+    foreign = [stored.name for stored, used in pairs if stored.minifloat and used is not stored]
     if len(foreign) == 2:  # Beside a 16-bit operand, widening is what was asked for.
-        native = [
-            f.dtypes[0]
-            for f in OPERAND_FORMATS
-            if f.minifloat and f.bits == 8 and f.native_on(arch)
-        ]
-        remedy = (
-            f"its native types are {' and '.join(native)}"
-            if native
-            else "it has no fp8, so its narrowest native float types are float16 and bfloat16"
-        )
+        native = " and ".join(f.dtypes[0] for f in FLOAT8_FORMATS if f.native_on(arch))
+        remedy = "it has no fp8, so its narrowest native float types are float16 and bfloat16"
+        remedy = f"its native types are {native}" if native else remedy
         warnings.warn(
             f"{arch.name} cannot multiply {' by '.join(foreign)}, so both operands are widened "
             "exactly to bfloat16. That costs up to ten VALU instructions for each element read, "

@@ -149,7 +149,7 @@ def for_hipcc(source: str, arch: str, flags: Sequence[str]) -> str:
     """The source with the launch bounds that keep its loops.
 
     Given room for more than 256 registers, ROCm's LLVM keeps accumulators in AGPRs and copies them
-    on every trip. So a kernel that the bundled compiler fits into 256 asks for two waves a SIMD.
+    on every iteration. So a kernel that the bundled compiler fits in 256 asks for two waves a SIMD.
     """
     fitting: Mapping[str, Resources] = {}
     if zig := find_zig():

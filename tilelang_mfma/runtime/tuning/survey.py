@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from tilelang_mfma.plan.budget import Budget
+from tilelang_mfma.plan.budget import Budget, held_by
 from tilelang_mfma.plan.planner import Plan, hash_without_hints
 from tilelang_mfma.program.nodes import Gemm, walk
 
@@ -34,6 +34,6 @@ class PlanSummary:
 
 def survey_of(function: tirx.PrimFunc, plans: Sequence[Plan]) -> PlanSummary:
     gemms = ((plan, node) for plan in plans for node in walk(plan.nodes) if isinstance(node, Gemm))
-    needs = (Spill(plan.registers(node), plan.budget) for plan, node in gemms)
+    needs = (Spill(held_by(n.effects.fragments, plan.fragments), plan.budget) for plan, n in gemms)
     spill = max((need for need in needs if need.excess > 0), key=lambda s: s.excess, default=None)
     return PlanSummary((hash_without_hints(function.body), *plans), spill)

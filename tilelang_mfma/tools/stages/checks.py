@@ -103,7 +103,7 @@ def check_schedules(plan: Plan) -> None:
 
 
 def check_thread(launch: tirx.Stmt) -> None:
-    found, thread = ir.nodes(launch), axes_of(launch)[AXES[0]].node.var
+    found, thread = ir.nodes(launch), axes_of(launch)[AXES[0]].variable
     require(not any(map(_is_operator, found)), "a tile operator is left")
     accesses = (n for n in found if isinstance(n, tirx.BufferLoad | tirx.BufferStore))
     require(not any(ir.is_fragment(access.buffer) for access in accesses), "a fragment is left")

@@ -95,7 +95,7 @@ def header(stmt: tirx.Stmt) -> str:
 
 def _launch(kernel: Kernel) -> str:
     axes = (axis for tag, axis in sorted(axes_of(kernel.launch).items()) if tag not in AXES)
-    grid = ", ".join(f"{axis.node.var.name} < {brief(axis.value)}" for axis in axes)
+    grid = ", ".join(f"{axis.variable.name} < {brief(axis.extent)}" for axis in axes)
     return f"kernel on {kernel.arch.name}: {grid}, {kernel.threads * kernel.row_count} threads"
 
 
