@@ -17,6 +17,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from pathlib import Path
+from secrets import token_hex
 from typing import NamedTuple
 
 from tqdm import tqdm
@@ -142,7 +143,7 @@ def _report(results: Iterator[_Result], count: int, output: Path, lines: int) ->
 
 def _replay(options: argparse.Namespace) -> int:
     cache = cache_folder("replay").absolute()
-    output = options.output or cache / "diffs" / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
+    output = options.output or cache / "diffs" / f"{time.strftime('%Y%m%d-%H%M%S')}-{token_hex(2)}"
     if output.exists() and (output.is_file() or any(output.iterdir())):
         raise ReplayError(f"{output} is in use: give --output a new or empty folder")
     with ExitStack() as stack:

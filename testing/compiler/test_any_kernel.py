@@ -272,7 +272,7 @@ def test_a_huge_fragment_is_refused_unless_the_limit_is_lifted(monkeypatch):
     assert "over 8" in refusal(lambda: matmul((64, 64, 16)))
     monkeypatch.setenv(budget.LIMIT, "0")
     with tilelang.tvm.target.Target(target("gfx942")) as chip:
-        assert passes.survey(matmul((1024, 1024, 16)), chip).registers == 4096
+        assert passes.survey(matmul((1024, 1024, 16)), chip).spill.registers == 4096
 
 
 @pytest.mark.parametrize("after", [1, 40, 400])
