@@ -122,3 +122,8 @@ def test_an_occupancy_bounds_only_its_own_kernel_with_or_without_lds():
 )
 def test_a_drawn_program_is_exact_whatever_it_is_asked_for(seed, knobs):
     assert str(check(seed, **knobs)) == RIGHT
+
+
+def test_a_steady_state_that_runs_once_shares_its_statements_with_the_epilogue():
+    options = {"flow": "RS", "tb": True, "stages": 2, "schedule": "interleaved"}
+    check_matmul("gfx90a", (64, 64, 64), (64, 64, 128), **options)

@@ -49,6 +49,7 @@ from tilelang_mfma.seams.simplifying import (
     simplify,
     with_floats_hidden,
     with_hidden_counts,
+    with_single_allocations,
 )
 from tilelang_mfma.seams.stages import reached
 from tilelang_mfma.tileop.gemm_mfma import check_target, chip_of
@@ -108,6 +109,7 @@ def _back() -> list[Pass]:
         each(simplify),
         tl.VectorizeLoop(enable_vectorize=options.allow_vectorize()),
         tl.StorageRewrite(),
+        each(with_single_allocations),
         tl.UnrollLoop(),
         tirx.transform.VerifyMemory(),
         tirx.transform.AnnotateEntryFunc(),

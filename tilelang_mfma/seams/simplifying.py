@@ -116,3 +116,13 @@ def _hidden(division: tirx.FloorDiv | tirx.FloorMod) -> tirx.PrimExpr | None:
 
 def _revealed(call: tirx.Call) -> tirx.PrimExpr | None:
     return call.args[1].astype(call.dtype) if _HIDDEN.is_called_by(call) else None
+
+
+def with_single_allocations(function: tirx.PrimFunc) -> tirx.PrimFunc:
+    """Mends `StorageRewrite`, which allocates an array twice if its first use stands twice."""
+    first: dict[tirx.Var, tirx.Stmt] = {}
+
+    def once(stmt: tirx.AllocBuffer) -> tirx.Stmt | None:
+        return None if first.setdefault(stmt.buffer.data, stmt) is stmt else tirx.Evaluate(0)
+
+    return ir.rewrite(function, once, "AllocBuffer")
