@@ -250,3 +250,20 @@ def test_the_command_prints_the_stages_that_a_kernel_reaches(
     out, err = capsys.readouterr()
     assert [line[3:] for line in out.splitlines() if line.startswith("== ")] == printed
     assert ("threads=512" in err) == bool(status)
+
+
+def test_plans_differ_with_a_layout_that_the_user_gives():
+    def padded(pitch):
+        @T.prim_func
+        def main(X: T.Tensor((16, 16), "float32")):
+            with T.Kernel(1, threads=64):
+                x = T.alloc_shared((16, 16), "float32")
+                T.annotate_layout(
+                    {x: T.Layout((16, 16), lambda i, j: i * 16 + (i * pitch + j) % 16)}
+                )
+                T.copy(X, x)
+                T.copy(x, X)
+
+        return stages_of(main)["schedule"]
+
+    assert padded(1) == padded(1) != padded(2)

@@ -177,7 +177,7 @@ def _decisions(nodes: Sequence[Node]) -> Iterator[object]:
 
 
 def hash_without_hints(root: Any) -> int:
-    """Hashes a statement without what matters only through the decisions that it leads to."""
+    """Hashes TIR without what matters only through the decisions that it leads to."""
 
     def plain(node: Any) -> Any:
         notes = {k: v for k, v in (node.annotations or {}).items() if k not in ("k_pack", SCHEDULE)}

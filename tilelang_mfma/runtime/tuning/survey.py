@@ -36,4 +36,4 @@ def survey_of(function: tirx.PrimFunc, plans: Sequence[Plan]) -> PlanSummary:
     gemms = ((plan, node) for plan in plans for node in walk(plan.nodes) if isinstance(node, Gemm))
     needs = (Spill(held_by(n.effects.fragments, plan.fragments), plan.budget) for plan, n in gemms)
     spill = max((need for need in needs if need.excess > 0), key=lambda s: s.excess, default=None)
-    return PlanSummary((hash_without_hints(function.body), *plans), spill)
+    return PlanSummary((hash_without_hints(function), *plans), spill)
