@@ -18,33 +18,24 @@ import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import cache, partial
+from functools import cache
 from importlib import import_module
 from inspect import getsource
 from types import ModuleType
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
-import tilelang
-import torch
 import tvm_ffi
 from tilelang.engine.callback import register_hip_postproc
 
 import tilelang_mfma
-from benchmarks.__main__ import all_rows
+from benchmarks.corpus import Compiled, kernels
 from benchmarks.replay.machine_code import MachineCode
-from benchmarks.rows import Row
-from benchmarks.shipped import OperatorCall, examples, operators
-from tilelang_mfma.arch import ARCHS
-from tilelang_mfma.ops.launching import call_of
 from tilelang_mfma.runtime import executable_of
 from tilelang_mfma.sim.timing import time_launch
 
 _PACKAGES = ("plan", "schedule", "emit", "tileop")
 _ROOT = "tilelang_mfma."
-
-Compiled = tuple[Any, Callable[[], Sequence[Any] | None]]
-"""A kernel, and a function that makes its arguments. None stands for zeros."""
 
 
 class Change(NamedTuple):
@@ -142,35 +133,6 @@ def applied(change: Change) -> Iterator[None]:
         _clear_caches()
         stack.callback(_clear_caches)
         yield
-
-
-def _row(row: Row) -> Compiled:
-    def arguments() -> Sequence[Any]:
-        torch.manual_seed(0)
-        return row.arguments(small=False)
-
-    return _example(row.arch, partial(row.prim_func, False, row.num_stages))[0], arguments
-
-
-def _example(chip: str, factory: Callable[[], Any]) -> Compiled:
-    return tilelang.compile(factory(), target={"kind": "hip", "mcpu": chip}), lambda: None
-
-
-def _operator(chip: str, call: Callable[[], OperatorCall]) -> Compiled:
-    tilelang_mfma.enable(chip)
-    kernel, arguments = call_of(*call())
-    return kernel, lambda: arguments
-
-
-def kernels() -> dict[str, Callable[[], Compiled]]:
-    """Maps the names that replay uses to functions that compile those kernels."""
-    found = {row.name: partial(_row, row) for row in all_rows()}
-    for chip in ARCHS:
-        for name, factory in examples(chip).items():
-            found[f"{chip}/examples/{name}"] = partial(_example, chip, factory)
-        for name, call in operators().items():
-            found[f"{chip}/ops/{name}"] = partial(_operator, chip, call)
-    return found
 
 
 def microseconds(compiled: Compiled) -> float:

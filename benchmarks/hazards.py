@@ -15,27 +15,13 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
-import tilelang
-
 import tilelang_mfma
-from benchmarks.__main__ import all_rows
-from benchmarks.shipped import examples, operators
+from benchmarks import corpus
 from tilelang_mfma import sim
-from tilelang_mfma.arch import ARCHS
-from tilelang_mfma.ops.launching import call_of
 from tilelang_mfma.runtime import executable_of
 from tilelang_mfma.toolchain import packed_f32, wait_states
 
 _ADDED = re.compile(rf"s_nop (\d+) {re.escape(wait_states.MARK)}")
-
-
-def _compiled(chip: str, factory: Callable[[], Any]) -> Any:
-    return tilelang.compile(factory(), target={"kind": "hip", "mcpu": chip})
-
-
-def _operator(chip: str, call: Callable[[], tuple[Any, Sequence[Any]]]) -> Any:
-    tilelang_mfma.enable(chip)
-    return call_of(*call())[0]
 
 
 def kernels() -> Iterator[tuple[str, Callable[[], Any]]]:
@@ -43,13 +29,12 @@ def kernels() -> Iterator[tuple[str, Callable[[], Any]]]:
 
     Replay calls this in other commits too, so it must keep its name and module.
     """
-    for row in all_rows():
-        yield row.name, partial(_compiled, row.arch, partial(row.prim_func, False, row.num_stages))
-    for chip in ARCHS:
-        for name, factory in examples(chip).items():
-            yield f"{chip}/examples/{name}", partial(_compiled, chip, factory)
-        for name, call in operators().items():
-            yield f"{chip}/ops/{name}", partial(_operator, chip, call)
+    for name, make in corpus.kernels().items():
+        yield name, partial(_kernel, make)
+
+
+def _kernel(make: Callable[[], corpus.Compiled]) -> Any:
+    return make()[0]
 
 
 def _hazards(assembly: str) -> list[str]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import json
-import os
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from benchmarks.files import write_whole
 from compatibility.download import cache_folder
 from tilelang_mfma import snapshot
 
@@ -53,10 +53,7 @@ class Simulations:
                 return json.loads(path.read_text())
         path.unlink(missing_ok=True)
         if passed(result := simulate()):
-            self.folder.mkdir(parents=True, exist_ok=True)
-            draft = path.with_suffix(f".{os.getpid()}")
-            draft.write_text(json.dumps(result))
-            draft.replace(path)
+            write_whole(path, json.dumps(result).encode())
         return result
 
 

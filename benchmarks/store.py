@@ -9,13 +9,13 @@ from __future__ import annotations
 
 import hashlib
 import json
-import os
 from collections.abc import Callable, Iterable
 from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
 
 import tilelang_mfma
+from benchmarks.files import write_whole
 from benchmarks.results import FORMAT_VERSION, Result
 from benchmarks.rows import Row
 from compatibility.download import cache_folder
@@ -69,8 +69,5 @@ def kept(
     else:
         result = judge_again(Result(**{name: stored["result"][name] for name in _CHOICE}))
     if result.counted:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_suffix(f".{os.getpid()}")
-        draft.write_text(json.dumps({"judge": _judge(row), "result": asdict(result)}))
-        draft.replace(path)
+        write_whole(path, json.dumps({"judge": _judge(row), "result": asdict(result)}).encode())
     return result

@@ -19,6 +19,7 @@ from multiprocessing import Pipe
 from pathlib import Path
 from typing import Any
 
+from benchmarks.files import write_whole
 from benchmarks.replay.machine_code import MachineCode
 from benchmarks.replay.trees import ReplayError, Tree
 
@@ -135,10 +136,7 @@ class Side:
             with contextlib.suppress(OSError, EOFError, ValueError):
                 return json.loads(gzip.decompress(path.read_bytes()))
         if not isinstance(answer := self._worker().ask(request, arguments), Failure):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            draft = path.with_name(uuid.uuid4().hex)
-            draft.write_bytes(gzip.compress(json.dumps(answer).encode(), compresslevel=3))
-            draft.replace(path)
+            write_whole(path, gzip.compress(json.dumps(answer).encode(), compresslevel=3))
         return answer
 
     def _worker(self) -> _Worker:

@@ -9,6 +9,7 @@ from tvm.target import Target
 from tilelang_mfma.device import ir
 from tilelang_mfma.program.kernel import OCCUPANCY
 from tilelang_mfma.program.launch import ROOT
+from tilelang_mfma.program.parse import SCHEDULE
 from tilelang_mfma.seams.passes import plans_of
 
 _REFUSAL = re.compile(r"cannot have the \S+ schedule|an occupancy of \d+ workgroups")
@@ -22,14 +23,14 @@ def asking(program, schedule=None, occupancy=None):
     """Gives the program's function, with the schedule on each pipelined loop that can have it."""
     function = program.function
     if occupancy:
-        function = _changed(function, "SBlock", lambda block: _occupying(block, occupancy))
+        function = ir.rewrite(function, lambda block: _occupying(block, occupancy), "SBlock")
         _plan(function, program)
     if not schedule:
         return function
     loops = [n.loop_var for n in ir.nodes(function.body, tirx.For) if "num_stages" in n.annotations]
     asked, refusal = function, CannotBeHad("no loop is pipelined")
     for variable in loops:
-        trial = _changed(asked, "For", lambda loop, v=variable: _scheduled(loop, v, schedule))
+        trial = ir.rewrite(asked, lambda loop, v=variable: _scheduled(loop, v, schedule), "For")
         try:
             _plan(trial, program)
             asked = trial
@@ -40,17 +41,13 @@ def asking(program, schedule=None, occupancy=None):
     return asked
 
 
-def _changed(function, kind, change):
-    return function.with_body(ir.rewrite(function.body, change, kind))
-
-
 def _occupying(block, occupancy):
     notes = {**block.annotations, OCCUPANCY: occupancy}
     return ir.with_block(block, annotations=notes) if block.name_hint == ROOT else None
 
 
 def _scheduled(loop, variable, schedule):
-    notes = {**loop.annotations, "schedule": schedule}
+    notes = {**loop.annotations, SCHEDULE: schedule}
     return ir.with_loop(loop, annotations=notes) if loop.loop_var.same_as(variable) else None
 
 

@@ -113,9 +113,9 @@ class Masker:
     """What a `break` clears, in a loop that is ended by a vote."""
 
     def block(self, items: Sequence[Item]) -> tirx.Stmt:
-        return ir.sequence(part for item in items for part in self._step(item))
+        return ir.sequence(part for item in items for part in self._item(item))
 
-    def _step(self, item: Item) -> Iterator[tirx.Stmt]:
+    def _item(self, item: Item) -> Iterator[tirx.Stmt]:
         if isinstance(item, Barrier):
             yield as_written([item])
         elif isinstance(item, Work):

@@ -48,11 +48,8 @@ class Direct:
         self, number: Index, retime: Retime, active: Sequence[tirx.PrimExpr]
     ) -> list[tirx.Stmt]:
         """Lists the loads that complete that iteration's tile. Shared loads start below zero."""
-        found, stack, span = (
-            self._pattern.distribution,
-            self._copy.target.buffer,
-            self._copy.iterations,
-        )
+        found = self._pattern.distribution
+        stack, span = self._copy.target.buffer, self._copy.iterations
         vectors, width = found.shape[0], prod(found.shape[1:])
         turn = as_expr(number + (span - 1))
         start = turn.astype("int32") // span % self._buffers * (span * self.pitch)

@@ -50,11 +50,8 @@ def buffer_count(buffers: int, iterations: int) -> int:
 
 def share(copy: Copy, header: tirx.For, turn: tirx.Var) -> TileRead:
     """Finds what a turn loads. Iteration `t` has its tile after turn `t + copy.iterations - 1`."""
-    (read,), rows, columns = (
-        copy.reads,
-        copy.extents[0] // copy.iterations,
-        copy.extents[1] * copy.iterations,
-    )
+    (read,) = copy.reads
+    rows, columns = copy.extents[0] // copy.iterations, copy.extents[1] * copy.iterations
     *outer, top, left = (
         ir.substitute(as_expr(o), {header.loop_var: header.min}) for o in read.origin
     )

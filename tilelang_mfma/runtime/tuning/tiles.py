@@ -16,9 +16,10 @@ from tilelang_mfma.arch import BANK_BYTES, WAVE, Arch
 from tilelang_mfma.layout.distribution import ceil_div
 from tilelang_mfma.plan.budget import Budget, registers
 from tilelang_mfma.plan.fills import direct_width
+from tilelang_mfma.tileop.tilings import SMALLEST_MFMA
 
-BLOCK = 16
-"""The rows and columns of the smallest square MFMA."""
+BLOCK = SMALLEST_MFMA
+"""The rows and columns of a block of C."""
 SIDES = (*range(BLOCK, 128, BLOCK), *range(128, 257, 2 * BLOCK))
 THREADS = (WAVE, 2 * WAVE, 4 * WAVE, 8 * WAVE)
 STAGES = (2, 3, 4)

@@ -102,10 +102,8 @@ def _lds_access(c: Cohort, segment: Segment, kind: AccessKind) -> LdsAccess:
 def _load(mode: str, shape: Shape, d: Decoder) -> Execute:
     if "lds" in d.modifiers:
         return _load_to_lds(mode, shape, d)
-    target, locate = (
-        LoadTarget(d, d.operands[0], shape),
-        _locator(d, mode, d.operands[1:], shape.width),
-    )
+    target = LoadTarget(d, d.operands[0], shape)
+    locate = _locator(d, mode, d.operands[1:], shape.width)
 
     def run(c: Cohort) -> None:
         segments, vm = locate(c), c.machine.vm
