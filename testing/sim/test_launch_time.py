@@ -76,6 +76,26 @@ def test_causal_work_is_charged_in_full_and_ends_sooner_with_the_longest_first()
     assert rising.work.cycles > 1.3 * falling.work.cycles
 
 
+@pytest.mark.parametrize(
+    ("grid", "iterations", "tolerance"),
+    [
+        ((UNITS - 48, 1), lambda *_: 30, 1e-3),
+        ((3 * UNITS + 1, 1), lambda *_: 30, 1e-3),
+        ((16, 200), lambda x, *_: 2 * (x + 1), 0.1),
+    ],
+)
+def test_a_sampled_grid_ends_when_the_counted_one_does(monkeypatch, grid, iterations, tolerance):
+    function = multiplying(grid, iterations)
+    monkeypatch.setattr(census, "_BUDGET", 10**9)
+    counted = timed(function)
+    monkeypatch.setattr(census, "_BUDGET", 150 * grid[0] * grid[1])
+    monkeypatch.setattr(rounds, "_DEALT", UNITS)
+    sampled = timed(function)
+    assert counted.census.is_whole
+    assert not sampled.census.is_whole
+    assert sampled.work.cycles == pytest.approx(counted.work.cycles, rel=tolerance)
+
+
 def test_one_long_workgroup_among_idle_ones_sets_the_time():
     a, c = torch.zeros(128, 256).half(), torch.zeros(128, 128)
     function = multiplying((1, 9), lambda x, y, table: table[y])

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Callable
+from math import prod
 
 import numpy as np
 
 from tilelang_mfma.arch import Arch
 from tilelang_mfma.sim.timing.census import Census
 from tilelang_mfma.sim.timing.estimates import Estimate
+
+_DEALT = 1 << 15
+"""Of a sampled grid, about this many last workgroups are dealt one by one."""
 
 
 def durations(census: Census, typical: Estimate, instructions: int) -> np.ndarray:
@@ -33,13 +37,20 @@ def last_end(
 
     Each XCD gets every so-manyth workgroup, and starts it in the first slot that is free. A compute
     unit has `resident` slots. With only `n` of them in use, each takes `pace(n)` of its time.
+    A workgroup that was not counted is like the last before it on its XCD that was.
     """
-    units, counted = -(-arch.compute_units // arch.xcds), census.weights == 1
-    start = float((cycles * census.weights)[~counted].sum()) / (arch.compute_units * resident)
+    units, count = -(-arch.compute_units // arch.xcds), prod(census.grid)
+    each_round = arch.xcds * units * resident
+    skipped = max(0, count - max(_DEALT, len(census.ids))) // each_round
     ends = np.empty((arch.xcds, resident * units))
     for xcd in range(arch.xcds):
+        known = census.ids % arch.xcds == xcd
+        known |= not known.any()
+        start = skipped * float(np.average(cycles[known], weights=census.weights[known]))
+        dealt = np.arange(skipped * each_round + xcd, count, arch.xcds)
+        like = np.searchsorted(census.ids[known][1:], dealt, side="right")
         slots = [(start, slot) for slot in range(resident * units)]
-        for duration in cycles[counted & (census.ids % arch.xcds == xcd)].tolist():
+        for duration in cycles[known][like].tolist():
             heapq.heapreplace(slots, (slots[0][0] + duration, slots[0][1]))
         for end, slot in slots:
             ends[xcd, slot] = end
@@ -50,5 +61,4 @@ def last_end(
     in_use = np.arange(resident, 0, -1)
     fewest = int(in_use[spans[spans.sum(axis=1).argmax()] > 0].min(initial=resident))
     paces = np.interp(in_use, [fewest, resident], [pace(fewest), 1])
-    sampled = float(cycles[~counted].max(initial=0))
-    return max(float((spans @ paces).max()), sampled * pace(1) if sampled > start else 0)
+    return float((spans @ paces).max())
