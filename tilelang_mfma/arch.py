@@ -52,8 +52,6 @@ class Pace:
         default_factory=lambda: {"float16": 1.5, "bfloat16": 5.5}, compare=False
     )
     """Instructions that it takes to round one float32 to each of these types."""
-    has_deep_mfmas: bool = False
-    """Whether a lane gives an MFMA 16 bytes of each operand, so that a GEMM needs half as many."""
 
 
 @dataclass(frozen=True)
@@ -225,7 +223,7 @@ GFX950 = Arch(
     fp8="ocp",
     direct_to_lds_bytes=(4, 16),
     transposed_reads=True,
-    pace=Pace(8, 8, False, 8, {"float16": 0.5, "bfloat16": 0.5}, has_deep_mfmas=True),
+    pace=Pace(8, 8, False, 8, {"float16": 0.5, "bfloat16": 0.5}),
     faulty_packed_selects=True,
 )
 

@@ -180,7 +180,7 @@ def cost(request: Request, tiling: Tiling) -> float:
     # 16×16 draws less power, and ties go to results that can be stored in wide rows. But only 32×32
     # is sure to add in place where accumulators fill all AGPRs, and the copies cost shallow MFMAs
     # too much: with 16×16, `gfx942/gemm-bf16-nt-256-4-waves` keeps the matrix cores 65% busy.
-    copies_hide = problem.arch.pace.has_deep_mfmas and not problem.scaled
+    copies_hide = first.depth * problem.size(0) >= WIDEST and not problem.scaled
     favourite = 32 if tiling.fills_agprs and not copies_hide else 16
     run = tiling.c.axes[1].run(problem.n) * request.result_size
     wide = (_WIDE_IN_STEP if sharing > 1 else _WIDE) * tiling.cycles
