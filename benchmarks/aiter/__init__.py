@@ -17,7 +17,7 @@ from benchmarks.aiter.fp4 import (
     fp4_with_tile,
     tuned_fp4_gemm,
 )
-from benchmarks.aiter.int8 import int8_gemm, int8_kernels, int8_m128_gemm, int8_tile
+from benchmarks.aiter.int8 import int8_gemm, int8_kernels, int8_tile
 from benchmarks.aiter.mla import mla_decode
 
 __all__ = [
@@ -35,7 +35,6 @@ __all__ = [
     "fp4_with_tile",
     "int8_gemm",
     "int8_kernels",
-    "int8_m128_gemm",
     "int8_tile",
     "mla_decode",
     "tuned_fp4_gemm",

@@ -54,8 +54,6 @@ def cases() -> Iterator[tuple[str, Callable[[], Case]]]:
         label = "gfx942/int8-{}x{}".format(*int8.int8_tile(name))
         yield label, partial(_int8, partial(int8.int8_gemm, name))
         yield f"{label}-split", partial(_int8, partial(int8.int8_gemm, name, splits=3))
-    yield "gfx942/int8-m128", partial(_int8, int8.int8_m128_gemm)
-    yield "gfx942/int8-m128-split", partial(_int8, partial(int8.int8_m128_gemm, log2_split=1))
     for arch in wheel.CHIPS:
         for rounding, causal in product(forward.ROUNDINGS[arch], (False, True)):
             label = f"{arch}/attention-{rounding}" + ("-causal" if causal else "")

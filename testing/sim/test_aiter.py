@@ -163,7 +163,6 @@ def test_grids_are_the_hosts():
     assert aiter.attention("gfx942", 2, 8, 4, 1025, 1025, causal=False).grid == (5, 8, 2)
     assert aiter.attention("gfx950", 2, 8, 4, 1025, 1025, causal=True).grid == (3, 8, 2)
     assert aiter.int8_gemm("flat", 33, 256, 1024, splits=6).grid == (2 * 4, 2, 1)
-    assert aiter.int8_m128_gemm(129, 256, 1024, log2_split=3).grid == (2 * 8, 2, 1)
     tile = aiter.bf16_tile("gfx942", "low")
     assert aiter.bf16_gemm("gfx942", tile, 80, 256, 640, splits=5).grid == (4, 2, 5)
 
@@ -205,7 +204,6 @@ def test_only_32_bit_sums_are_converted_by_a_compiled_kernel():
         (lambda: backward.compiled_steps(1, 8, 64, atomics=8), "pass 16 or 32"),
         (lambda: aiter.int8_gemm("round", 1, 128, 128), r"int8_kernels\(\)"),
         (lambda: aiter.int8_gemm("flat", 1, 128, 64), "pad them"),
-        (lambda: aiter.int8_m128_gemm(1, 128, 1024, log2_split=4), "lower log2_split"),
         (lambda: aiter.bf16_tile("gfx942", "high"), "GEMMs are low"),
     ],
 )
