@@ -114,24 +114,24 @@ class Prices(NamedTuple):
 
 
 _FITTED = Prices(
-    launch=1.24,
-    instruction=2.01,
-    store=2.35,
-    atomic=3.32,
-    matrix_cycle=0.76,
-    multiply_adds=0.56,
-    wide_cycle=0.35,
-    l2_kib=16.37,
-    missed_kib=35.54,
-    throttling=1.99,
-    overlap=1.64,
+    launch=1.25,
+    instruction=1.98,
+    store=2.36,
+    atomic=3.39,
+    matrix_cycle=0.7,
+    multiply_adds=0.57,
+    wide_cycle=0.38,
+    l2_kib=14.59,
+    missed_kib=35.19,
+    throttling=1.85,
+    overlap=1.68,
 )
 
 PRICES: Mapping[str, Prices] = MappingProxyType(
     {
         "gfx90a": _FITTED,  # Nothing was measured on it.
         "gfx942": _FITTED,
-        "gfx950": _FITTED._replace(matrix_cycle=0.74, multiply_adds=0.0, l2_kib=14.89),
+        "gfx950": _FITTED._replace(matrix_cycle=0.73, multiply_adds=0.0, l2_kib=13.85),
     }
 )
 """Fitted by `python -m benchmarks.calibration --fit`."""
