@@ -40,7 +40,7 @@ _LDS_READ = 2.0
 _REGISTER_OPERAND = 4.0
 """Elementwise work spent on each element that arrives in registers. At 0, `gfx942/mla-decode` is
 estimated 7% slower; doubled, `gfx950/mla-decode` 1%."""
-_WIDE, _WIDE_IN_STEP = 1 / 2, 1 / 8
+_WIDE, _WIDE_IN_STEP = 3 / 8, 1 / 8
 """On top of a 32×32 MFMA's cycles, for the power that it draws. The second is for waves that share
 a SIMD with their own workgroup's, and need its long shadow for vector work. With the first at 1/4,
 `gfx950/attention-128` is estimated 5% slower. With the second at 1/32, so is
