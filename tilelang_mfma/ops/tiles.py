@@ -32,10 +32,10 @@ _ITERATION_BYTES = 24 * 1024
 2%: the mean for 1, 16 and 128 rows, on weights of 4096×4096 and 512×7168, on gfx942 and gfx950."""
 _QUANTIZED_K = 128
 """The largest group of scales that a loader gives, so an iteration has whole groups."""
-_INSTRUCTIONS, _REDUCTION_INSTRUCTIONS = 1000, 100
+_INSTRUCTIONS, _REDUCTION_INSTRUCTIONS = 500, 100
 """Round figures for the code of a GEMM, and of the launch that adds up a split K."""
 _REDUCTION_CYCLES = 2000
-"""Of the launch that adds up a split K. The cycle model gives 2,500 to 3,600 for those shapes."""
+"""Of the launch that adds up a split K. The cycle model gives 1,600 to 3,200 for most shapes."""
 
 
 @dataclass(frozen=True)

@@ -18,10 +18,10 @@ from tilelang_mfma.layout.moves import WIDEST
 from tilelang_mfma.runtime.tuning.tiles import BLOCK, GemmTile, TileSpace, operand_bytes
 from tilelang_mfma.sim.timing.parameters import PARAMETERS, Parameters
 
-# Round figures, fitted to the cycle model. With them the formula is off by 13% on average, and 53%
-# at most, on examples/gemm.py with four random tiles of `gemm_configs` for each chip and each of
-# 4×8192×7168, 128×128×16384, 256×4096×1024, 1536×1824×1024 and 4096³. Halving or doubling one makes
-# the average 12% to 17%. That sample does not test `_ATOMIC` or `_IN_FLIGHT`.
+# Round figures. With them `ops.linear`'s formula is off the time model by 6% on average, and 34% at
+# most, on 302 bfloat16 tiles of 36 shapes for gfx942 and gfx950. Its best tile is within 2% of the
+# model's on average, and halving or doubling a figure does not better that. The sample does not
+# test `_ATOMIC` or `_IN_FLIGHT`.
 _LOOP_OVERHEAD = 120
 """Cycles of each iteration that go to barriers and loop control."""
 _EXPOSED, _ENDS = 0.8, 2.5
