@@ -13,7 +13,10 @@ def best_knobs(
     cost: Callable[[dict[str, Any]], float],
     exhaustive: bool = False,
 ) -> dict[str, Any]:
-    """From each knob's first value, turns one knob at a time until no turn lowers the cost."""
+    """From each knob's first value, turns one knob at a time until no turn lowers the cost.
+
+    The first knob turns last, so that it is judged with the others set well for it.
+    """
 
     @cache
     def cost_of(point: tuple[Any, ...]) -> float:
@@ -25,7 +28,7 @@ def best_knobs(
         best = min(product(*axes), key=cost_of)
     while best != before:
         before = best
-        for axis, values in enumerate(axes):
+        for axis, values in reversed(list(enumerate(axes))):
             turns = ((*best[:axis], value, *best[axis + 1 :]) for value in values)
             best = min(best, *turns, key=cost_of)
     return dict(zip(knobs, best, strict=True))
