@@ -15,20 +15,22 @@ def best_knobs(
 ) -> dict[str, Any]:
     """From each knob's first value, turns one knob at a time until no turn lowers the cost.
 
-    The first knob turns last, so that it is judged with the others set well for it.
+    The best of the others depends on the first knob, so each of its values is a start of its own.
     """
 
     @cache
     def cost_of(point: tuple[Any, ...]) -> float:
         return cost(dict(zip(knobs, point, strict=True)))
 
-    axes = list(knobs.values())
-    best, before = tuple(values[0] for values in axes), None
-    if exhaustive:
-        best = min(product(*axes), key=cost_of)
-    while best != before:
-        before = best
-        for axis, values in reversed(list(enumerate(axes))):
-            turns = ((*best[:axis], value, *best[axis + 1 :]) for value in values)
-            best = min(best, *turns, key=cost_of)
-    return dict(zip(knobs, best, strict=True))
+    def descend(start: Any) -> tuple[Any, ...]:
+        best, before = (start, *(values[0] for values in others)), None
+        while best != before:
+            before = best
+            for axis, values in enumerate(others, 1):
+                turns = ((*best[:axis], value, *best[axis + 1 :]) for value in values)
+                best = min(best, *turns, key=cost_of)
+        return best
+
+    first, *others = knobs.values()
+    found = product(first, *others) if exhaustive else map(descend, first)
+    return dict(zip(knobs, min(found, key=cost_of), strict=True))

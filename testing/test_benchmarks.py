@@ -107,15 +107,15 @@ def test_an_operator_is_timed_on_the_rows_problem():
     assert (work.chip, work.flops) == ("gfx950", 4 * 32 * 4096**2 * 64)
 
 
-def test_the_search_turns_one_knob_at_a_time_unless_exhaustive():
-    costs = {(0, 0): 5, (1, 0): 4, (1, 1): 3, (2, 2): 1}
-    knobs = {"a": (0, 1, 2), "b": (0, 1, 2)}
+def test_the_search_turns_one_knob_at_a_time_from_each_value_of_the_first():
+    costs = {(0, 0, 0): 5, (0, 1, 0): 4, (1, 0, 1): 6, (1, 1, 1): 3, (1, 2, 2): 1}
+    knobs = {"a": (0, 1), "b": (0, 1, 2), "c": (0, 1, 2)}
 
     def cost(point):
-        return costs.get((point["a"], point["b"]), 9)
+        return costs.get(tuple(point.values()), 9)
 
-    assert best_knobs(knobs, cost) == {"a": 1, "b": 1}
-    assert best_knobs(knobs, cost, exhaustive=True) == {"a": 2, "b": 2}
+    assert best_knobs(knobs, cost) == {"a": 1, "b": 1, "c": 1}
+    assert best_knobs(knobs, cost, exhaustive=True) == {"a": 1, "b": 2, "c": 2}
 
 
 def test_a_stored_result_serves_only_its_own_row():
