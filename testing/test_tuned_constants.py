@@ -61,7 +61,7 @@ def test_a_value_that_breaks_the_compiler_is_reported_and_undone():
         (["schedule.overlap._CUT=1"], "it has _CUTS"),
         (["plan.schedules.FOR_VALUES=1"], "defines no constant FOR_VALUES"),
         (["schedule.overlap._CUTS=many"], "give a value like its own"),
-        (["schedule.orders._UNEVEN=0.5"], "give a value like its own"),
+        (["schedule.orders._QUARTERS=0.5"], "give a value like its own"),
         (["schedule.overlap._CUTS=8", "-k", "("], "not a regular expression"),
         (["schedule.overlap._CUTS=8", "-k", "gfx1100"], "no kernel matches"),
     ],

@@ -36,9 +36,7 @@ class Spacing:
     """The share of a period for which no wave reads a tile."""
     reach: float = 0.25
     """The share of a period by which a tile may be published early, to save a barrier. At 0,
-    `gfx950/256x128-unscaled` is estimated 6% slower; doubled, `gfx950/256x128-scaled` 17%."""
-    in_turns: bool = False
-    """The tiles with fewer reads get longer gaps, which spreads the loads out."""
+    `gfx950/256x128-unscaled` is estimated 2% slower; doubled, `gfx950/256x128-scaled` 6%."""
 
 
 @dataclass
@@ -103,11 +101,8 @@ class Interleaver:
         # Start with the tile that is read after the longest pause: later tiles reuse its barrier.
         for tile in sorted(tiles, key=self._pause_before, reverse=True):
             self._publish(tile)
-        heaviest = max(tiles, key=lambda tile: len(tile.reads), default=None)
         for tile in sorted(tiles, key=lambda tile: tile.published - max(tile.times)):
-            early = self._spacing.in_turns and tile is not heaviest
-            released = self._release(tile, (1 + gap) / 2 if early else gap)
-            timed += self._prefetches(tile, released, tile.published)
+            timed += self._prefetches(tile, self._release(tile, gap), tile.published)
         return self._in_order(timed)
 
     def _in_order(self, prefetches: Sequence[TimedEvent]) -> list[Event]:

@@ -31,33 +31,24 @@ from tilelang_mfma.schedule.steps import (
 
 KINDS = PING_PONG, ALTERNATING, INTERLEAVED = "ping-pong", "alternating", "interleaved"
 
-_UNEVEN = (0.3, 0.5, 0.7, 1.0)
-"""Where clusters of nothing but MFMAs end. With quarters, `gfx950/gemm-mxfp4-nt-256-4096` is
-estimated 1.3% slower, but `gfx950/gemm-f16-nt-256-4096` 0.5% faster."""
 _HALVES, _QUARTERS = (0.5, 1.0), (0.25, 0.5, 0.75, 1.0)
-"""The same with vector work. `gfx950/attention-8-waves-usual` is estimated 3% slower with quarters
-for halves, and so is `gfx942/256x128-scaled` with `_UNEVEN` for quarters."""
+"""Where clusters end. Halves are for vector work: `gfx950/attention-8-waves-usual` is estimated 2%
+slower with quarters."""
 _SHORTEST_CLUSTER = 2 * LDS_LATENCY
 """Cycles of MFMA that hide a cluster of memory instructions. Halved, `gfx950/256x128-scaled` is
-estimated 8% slower; doubled, `gfx950/gemm-f16-nt-256-4096` 7%."""
+estimated 2% slower; doubled, `gfx950/gemm-f16-nt-256-4096` 2%."""
 _MOST_VECTOR_WORK = 1.05
 """An iteration's cycles over its MFMAs', for ping-pong with prefetch through registers. At 1,
-`gfx942/256x128-scaled` is estimated 13% slower; at 2.1, `gfx942/attention-8-waves-usual` 6%."""
-_SPACINGS = (
-    (1, 0.4, True),
-    (1, 0.4, False),
-    (0.5, 0.4, False),
-    (0.5, 0.25, False),
-    (0.5, 0, False),
-)
-"""From the quickest to the leanest: a read's share of the latency, then `gap` and `in_turns`.
-`gfx950/256x128-unscaled` is estimated 7% slower without the first, and 25% with only the last."""
+`gfx942/256x128-scaled` is estimated 7% slower; at 2.1, `gfx942/attention-8-waves-usual` 2%."""
+_SPACINGS = ((1, 0.4), (0.5, 0.4), (0.5, 0.25), (0.5, 0))
+"""From the quickest to the leanest: a read's share of the latency, and `gap`.
+`gfx950/256x128-unscaled` is estimated 11% slower with only the last."""
 _ALTERNATING_GAP, _ALTERNATING_REACH = 0.2, 0.5
-"""Of its `Spacing`. `gfx942/attention-128` is estimated 1% slower with twice the gap, and 8% with
-half the reach. With no gap, `gfx950/mla-decode` is estimated 2% slower."""
+"""Of its `Spacing`. `gfx942/attention-128` is estimated 1% slower with twice the gap, and 32% with
+half the reach. With no gap, `gfx950/mla-decode` is estimated 1% slower."""
 _SLOTS_PER_READ = 1.5
 """A read takes an issue slot, and about every other one has a wait that does too.
-`gfx950/256x128-scaled` is estimated 1% slower with half, and 13% with double."""
+`gfx950/256x128-scaled` is estimated 1% slower with half, and 5% with double."""
 
 Options = Iterable[list[Event]] | str
 """One kind's orders from the quickest to the leanest, or why it has none."""
@@ -101,11 +92,11 @@ def _ping_pongs(steps: Sequence[Step], graph: Dependences, simd: Simd, asked: bo
     if any(step.shares for step in steps):
         return "the waves write to memory within an iteration, so they cannot run apart"
     matrix = cycles_in(Unit.MATRIX, steps)
-    # Without this, `gfx950/gemm-mxfp4-nt-256-4096` is estimated 7% slower.
+    # Without this, `gfx950/gemm-mxfp4-nt-256-4096` is estimated 1% slower.
     is_starved = cycles_in(Unit.MEMORY, steps) > 2 * matrix
     # A spare buffer can be filled at leisure, so the reads need less hurry.
     relaxed = not is_starved and _is_multi_buffered(steps)
-    shapes = [Clusters(_UNEVEN, hurried, is_starved) for hurried in (1, 2, 3)[relaxed:]]
+    shapes = [Clusters(_QUARTERS, hurried, is_starved) for hurried in (1, 2, 3)[relaxed:]]
     halves = Clusters(_HALVES, 1, is_starved)
     if cycles_in(Unit.VECTOR, steps):
         shapes = [halves, *(Clusters(_QUARTERS, hurried, is_starved) for hurried in (2, 3))]
@@ -165,5 +156,5 @@ def _interleavings(steps: Sequence[Step], graph: Dependences, simd: Simd, _: boo
     others = slots / sum(step.unit is Unit.MATRIX for step in steps)
     timeline = overlap(steps, graph, simd, max(simd.pace.mfma_hold, ISSUE_CYCLES * (1 + others)))
     flight = MEMORY_LATENCY / (ceil_div(simd.waves, SIMDS_PER_CU) * (1 + simd.has_neighbour))
-    spacings = (Spacing(s * LDS_LATENCY, flight, gap, in_turns=t) for s, gap, t in _SPACINGS)
+    spacings = (Spacing(s * LDS_LATENCY, flight, gap) for s, gap in _SPACINGS)
     return (Interleaver(steps, graph, timeline, spacing).events() for spacing in spacings)

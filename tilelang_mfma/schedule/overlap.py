@@ -25,10 +25,10 @@ from tilelang_mfma.schedule.steps import Cell, Do, Event, Simd, Step, Unit, peak
 _CUTS = 16
 _CHOICES = 4
 """The cuts that are tried, and the most urgent steps among which one may fit an MFMA's shadow.
-`gfx942/256x128-scaled` is estimated 7% slower with 2 cuts (8 do as well), and 4% with 1 choice."""
+`gfx942/256x128-scaled` is estimated 4% slower with 2 cuts (8 do as well), and 1% with 1 choice."""
 _WORTHWHILE = 1.03
 """Computing ahead needs a prologue and an epilogue, so it must save more than this.
-`gfx942/256x128-scaled` is the same at 1, and is estimated 16% slower at 2."""
+`gfx942/256x128-scaled` is the same at 1, and is estimated 7% slower at 2."""
 _FOR_READS = 16
 """Registers. Unproven: `gfx950/attention-8-waves-usual` is the same at 0 and 32."""
 
