@@ -42,7 +42,7 @@ _MEMORY = Cell(-1)
 """All that the loop writes in global memory."""
 _AFTER_AN_MFMA = 16
 """Cycles from the end of an MFMA until the vector unit may read its result. `gfx942/256x128-scaled`
-is estimated 2% slower at 0, and 1% faster at 32."""
+is estimated 1% slower at 0, and 1% faster at 32."""
 
 
 @dataclass(frozen=True, eq=False)

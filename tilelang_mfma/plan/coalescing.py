@@ -33,7 +33,7 @@ from tilelang_mfma.program.nodes import Block, Convert, Exchange, Loop, Map, Nod
 _LINE_CYCLES = 2
 _BYTES_A_CYCLE = 36
 """L1's time for a line, and the most that global memory moves for a compute unit, as in the cycle
-model. With either halved, `gfx950/gemm-mxfp4-nt-128-4096` is estimated 3% slower."""
+model. Unproven: `gfx950/gemm-mxfp4-nt-128-4096` is the same with either halved."""
 _ROUND_CYCLES = LDS_LATENCY
 """For two barriers, and the wait between them."""
 _SPARE_REGISTERS = 32

@@ -34,7 +34,7 @@ from tilelang_mfma.program.nodes import (
 
 _USUAL_SCRATCH = 16 << 10
 """Bytes by which a conversion may grow the kernel's LDS. More could cost it a workgroup. At 0,
-`gfx950/mla-decode` is estimated 53% slower."""
+`gfx950/mla-decode` is estimated 36% slower."""
 
 
 @dataclass(frozen=True)

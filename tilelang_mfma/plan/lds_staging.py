@@ -30,7 +30,7 @@ def through_lds(
     """Gives the new loop and its copies, or None unless the fragments are the smaller part."""
     small = {node: copy for node, copy in copies.items() if copy.target.in_registers}
     size = sum(copy.bytes for copy in small.values())
-    # With none staged, `gfx950/w4a16-f16` is estimated 20% slower.
+    # With none staged, `gfx950/w4a16-f16` is estimated 11% slower.
     if not small or 2 * size > sum(copy.bytes for copy in copies.values()):
         return None
     body: list[Node] = []

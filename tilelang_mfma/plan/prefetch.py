@@ -47,10 +47,10 @@ COMPILER = "compiler"
 
 _SHORT_LOOP = 2
 """Iterations. A schedule works so many ahead, so such a loop would be all prologue. At 0,
-`gfx950/kkt` is estimated 3% slower. At 4, `gfx950/ops/linear-bf16-1` is estimated 4% faster."""
+`gfx950/kkt` is estimated 2% slower. At 4, `gfx950/ops/linear-bf16-1` is estimated 1% faster."""
 _FOR_MASKS = 12
 """Registers that a copy may need to mask vectors beyond its rows' ends.
-`gfx950/gemm-f16-nt-256-ragged` is the same at 0 and 24, and is estimated 4% slower at 1000."""
+`gfx950/gemm-f16-nt-256-ragged` is the same at 0 and 24, and is estimated 2% slower at 1000."""
 _INTERRUPTIONS = {*BREAKS, RETURN, "tl.sync_grid", "tl.atomic_load_elem_op"}
 
 

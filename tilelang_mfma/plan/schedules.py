@@ -28,10 +28,10 @@ from tilelang_mfma.schedule.steps import (
 )
 
 _MOST_UNROLLED = 3
-"""The most buffers to unroll a loop for. At 1, `gfx950/attention-128` is estimated 3% slower."""
+"""The most buffers to unroll a loop for. At 1, `gfx950/attention-128` is estimated 2% slower."""
 _SHORT_LOOP = 1 << 15
 """Cycles of MFMA up to which the last iteration is peeled. At 0, `gfx950/mxfp4-128-rows` is
-estimated 2% slower. Peeling `gfx950/gemm-f16-nt-256-4096` too would gain it 0.1%."""
+estimated 1% slower. Peeling `gfx950/gemm-f16-nt-256-4096` too would gain it nothing."""
 
 
 @dataclass(frozen=True)

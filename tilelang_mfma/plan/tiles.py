@@ -25,8 +25,8 @@ from tilelang_mfma.program.nodes import Gemm, Map, Node, Opaque, effects_of, exp
 from tilelang_mfma.tileop.tilings import operand_uses
 
 _MOST_COPY_BYTES = 512
-"""For each thread. A larger tile that is not prefetched is filled by a plain loop. Unproven: at 0,
-`gfx950/ops/attention-72` is estimated 0.5% faster."""
+"""For each thread. A larger tile that is not prefetched is filled by a plain loop. At 0,
+`gfx950/ops/attention-72` is estimated 2% slower."""
 _MOST_ELEMENTS = 1 << 16
 """Bounds compile time: the largest loop whose accesses are looked at one by one."""
 

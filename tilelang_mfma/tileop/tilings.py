@@ -35,24 +35,25 @@ from tilelang_mfma.layout.tiles import TileUse
 from tilelang_mfma.program.call import GemmCall
 
 _LDS_READ = 2.0
-"""The part of a read's time in the shared LDS pipe that MFMAs are not expected to hide. Halved,
-`gfx950/gemm-mxfp4-nt-128-4096` is estimated 1% slower; doubled, so is `gfx950/mla-decode`."""
+"""The part of a read's time in the shared LDS pipe that MFMAs are not expected to hide. Unproven:
+`gfx950/gemm-mxfp4-nt-128-4096` is the same with half, and `gfx950/mla-decode` with double."""
 _REGISTER_OPERAND = 4.0
 """Elementwise work spent on each element that arrives in registers. At 0, `gfx942/mla-decode` is
-estimated 7% slower; doubled, `gfx950/mla-decode` 1%."""
+estimated 8% slower."""
 _WIDE, _WIDE_IN_STEP = 3 / 8, 1 / 8
 """On top of a 32×32 MFMA's cycles, for the power that it draws. The second is for waves that share
-a SIMD with their own workgroup's, and need its long shadow for vector work. With the first at 1/4,
-`gfx950/attention-128` is estimated 5% slower. With the second at 1/32, so is
-`gfx950/gemm-mxfp4-nt-256-4096` by 10%, and at 1/4 `gfx942/attention-8-waves-usual` by 3%."""
+a SIMD with their own workgroup's, and need its long shadow for vector work. With the first at 1/8,
+`gfx950/attention-128` is estimated 5% slower, and at 1/2 so is `gfx950/attention-64`. With the
+second at 1/32, `gfx950/gemm-mxfp4-nt-256-4096` loses 9%, and at 1/4
+`gfx942/attention-8-waves-usual` 2%."""
 _SPILL = 64.0
 """For each register. Unproven: `gfx942/gemm-bf16-nt-256-4-waves` is the same at 0."""
 _EXCHANGE = 32.0
 """One step of a reduction across lanes, with its share of the work on each result.
-`gfx950/attention-64` is the same at 64, and is estimated 22% slower at 0."""
+`gfx950/attention-64` is the same at 64, and is estimated 5% slower at 0."""
 _SUM, _PARTIAL = 450.0, 12.0
 """A sum across waves along K: its pass through LDS, and each register read back. The first doubled,
-`gfx942/mla-decode` is estimated 7% slower; the second at 0, `gfx950/mla-decode` 3%."""
+`gfx942/mla-decode` is estimated 8% slower; the second at 0, `gfx950/mla-decode` 1%."""
 SMALLEST_MFMA = min(i.m for i in INSTRUCTIONS if i.blocks == 1)
 
 
