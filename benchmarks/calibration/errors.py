@@ -20,8 +20,9 @@ PriceList = Mapping[str, Prices]
 
 _NOISE = 0.05
 """An error beyond this weighs by its size, not its square: the tables have stray measurements."""
-_LEAST = Prices(*[0] * len(Prices._fields))._replace(store=1, atomic=1, throttling=1, overlap=1)
-_OWN = ("matrix_cycle", "multiply_adds", "l2_kib")
+_NORMS = ("queueing", "throttling", "overlap")
+_LEAST = Prices(*(name in ("store", "atomic", *_NORMS) for name in Prices._fields))
+_OWN = ("load_cycles", "miss_cycles", "matrix_cycle", "multiply_adds", "l2_kib")
 """The prices in which gfx950 may differ from gfx942."""
 _STEP_INSTRUCTIONS = 100
 """Taken for a launch that only streams through memory."""
@@ -124,8 +125,7 @@ def terms(cases: Sequence[Case]) -> Iterator[str]:
     yield "|---|--:|--:|--:|"
     for name in Prices._fields:
         values = " | ".join(f"{getattr(prices, name):g}" for prices in best.values())
-        is_norm = name in ("throttling", "overlap")
-        yield f"| `{name}` | {values} | {'' if is_norm else error(fit(cases, name))} |"
+        yield f"| `{name}` | {values} | {'' if name in _NORMS else error(fit(cases, name))} |"
 
 
 def accuracies(

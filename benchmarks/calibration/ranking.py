@@ -1,8 +1,8 @@
 """How often the model ranks first the fp4 tile that AITER's tuner measured fastest.
 
-Simulating every tile for every shape would take hours. So one round of each tile runs at two
-depths, and its work is scaled to the shape's depth and grid. The shape's own order of workgroups,
-and so its cache misses, are lost by that.
+Simulating every tile for every shape would take a day. So the tiles are first put in order by a
+rough time, from one round of workgroups, and each shape's real calls are simulated in that order
+until no other can be the fastest.
 """
 
 from __future__ import annotations
@@ -22,8 +22,14 @@ from tilelang_mfma.sim.timing import Work, price
 
 _DEPTHS = 2048, 4096
 _NEAR = 1.03
+_MARGIN = 1.05
+"""A rough time is taken to be at most this much over the estimate. It lacks the misses of the
+shape's own order of workgroups, so it is mostly under."""
 _FEWEST_ROWS = 16
 _UNITS = GFX950.compute_units
+
+Times = dict[str, float]
+"""Microseconds, by the kernel's name."""
 
 
 def _power_of_two(least: int) -> int:
@@ -67,16 +73,37 @@ def _scaled(name: str, row: Row, outcomes: Mapping[Job, Outcome]) -> Work:
     )
 
 
+def _job(name: str, row: Row) -> Job:
+    return Job(aiter.fp4_gemm(name, *(int(row.problem[size]) for size in "MNK")), _UNITS)
+
+
+def _estimates(rough: Mapping[Row, Times], processes: int) -> dict[Row, Times]:
+    """Estimates each row's tiles, roughly fastest first, while another could be the fastest."""
+    found: dict[Row, Times] = {row: {} for row in rough}
+    while True:
+        jobs = {}
+        for row, times in found.items():
+            bound = _MARGIN * min(times.values(), default=inf)
+            left = {n: time for n, time in rough[row].items() if n not in times and time <= bound}
+            if left:
+                name = min(left, key=left.__getitem__)
+                jobs[row, name] = _job(name, row)
+        if not jobs:
+            return found
+        outcomes = outcomes_of(jobs.values(), processes)
+        for (row, name), job in jobs.items():
+            found[row][name] = price(outcomes[job].work)
+
+
 def table(rows: Sequence[Row], processes: int) -> Iterator[str]:
     rows = [r for r in rows if r.calls and r.kind == "fp4 assembly" and not r.problem["splitK"]]
     names = [name for name in aiter.fp4_kernels() if aiter.fp4.describe(name).preshuffled]
     heights = {int(row.problem["M"]) for row in rows}
     jobs = (job for name in names for m in heights for job in _one_round(name, m))
     outcomes = outcomes_of(jobs, processes)
+    rough = {row: {name: price(_scaled(name, row, outcomes)) for name in names} for row in rows}
     firsts: dict[str, list[list[bool]]] = {}
-    for row in rows:
-        tiles = {name: _scaled(name, row, outcomes) for name in names}
-        times = {name: price(work) for name, work in tiles.items()}
+    for row, times in _estimates(rough, processes).items():
         winner, least = times.get(str(row.problem["kernelName"]), inf), min(times.values())
         for group in ("all", "fitted" if is_fitted(row) else "held back"):
             firsts.setdefault(group, []).append([winner == least, winner <= _NEAR * least])

@@ -96,6 +96,15 @@ def test_a_sampled_grid_ends_when_the_counted_one_does(monkeypatch, grid, iterat
     assert sampled.work.cycles == pytest.approx(counted.work.cycles, rel=tolerance)
 
 
+def test_loads_take_longer_on_few_compute_units_than_spread_over_all():
+    def microseconds(units):
+        return price(Work("gfx950", 256, mean_cycles=units, cycles=256, requested_bytes=2**26))
+
+    alone = 2**16 * PRICES["gfx950"].load_cycles / 2400
+    assert microseconds(1) == pytest.approx(alone, rel=0.01)
+    assert microseconds(256) < alone / 100
+
+
 def test_one_long_workgroup_among_idle_ones_sets_the_time():
     a, c = torch.zeros(128, 256).half(), torch.zeros(128, 128)
     function = multiplying((1, 9), lambda x, y, table: table[y])

@@ -81,7 +81,8 @@ class _Weight:
     def microseconds(self, m: int, tile: GemmTile) -> float:
         n, k = self.n, self.k
         sketch, unsplit = self._sketch(m, tile.split_k), tile._replace(split_k=1)
-        cycles = sketch.rounds(unsplit) * sketch.cycles(unsplit)
+        each, share = sketch.cycles(unsplit), sketch.workgroups(unsplit) / self.arch.compute_units
+        cycles = share * each, sketch.rounds(unsplit) * each
         flops = 2 * m * n * k / sketch.useful(unsplit)
         requested = (
             sketch.workgroups(unsplit) * sketch.iterations(unsplit) * sketch.fetched(unsplit)
@@ -90,19 +91,21 @@ class _Weight:
         partials = F32.size * m * n * tile.split_k
         if tile.split_k == 1:
             return self._price(cycles, flops, requested, read, result)
-        reduction = self._price(_REDUCTION_CYCLES, 0, partials, partials, result)
+        reduction = self._price((_REDUCTION_CYCLES,) * 2, 0, partials, partials, result)
         return self._price(cycles, flops, requested, read, partials) + reduction
 
     def _price(
-        self, cycles: float, flops: float, requested: float, read: float, written: float
+        self, cycles: Sequence[float], flops: float, requested: float, read: float, written: float
     ) -> float:
+        """Prices a launch, from the `cycles` of the mean compute unit and of the last."""
         arch = self.arch
         work = timing.Work(
             arch.name,
             arch.compute_units,
             flops,
             matrix_cycles=flops / 2 / _rate(arch) / arch.compute_units,
-            cycles=cycles,
+            mean_cycles=cycles[0],
+            cycles=cycles[1],
             requested_bytes=requested,
             missed_bytes=read,
             loaded_bytes=read,

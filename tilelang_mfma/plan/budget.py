@@ -22,19 +22,19 @@ LIMIT = "TILELANG_MFMA_MAX_REGISTERS"
 _MOST_IN_A_FRAGMENT = 4 * REGISTERS_PER_LANE
 """Bounds compile time."""
 FOR_ADDRESSES = 24
-"""Registers. `gfx942/gated-mlp` is estimated 1% slower with half, and 4% with double."""
+"""Registers. `gfx942/gated-mlp` is estimated 2% slower with half, and 4% with double."""
 _FOR_OPERANDS = 24
 """The least that a GEMM reads ahead. `gfx950/gemm-f16-nt-256-ragged` is the same at 12 and 48, and
 is estimated 1% slower at 96."""
 FOR_VALUES = 16
 """For what a loop's elementwise statements load an iteration ahead. `gfx950/256x128-scaled` is the
-same at 8, and is estimated 29% slower at 0."""
+same at 8, and is estimated 27% slower at 0."""
 _ITERATIONS_PER_TILE = 4
 """A loop needs so many for each tile that it keeps in flight in registers. Halved,
 `gfx950/ops/linear-awq-64` is estimated 12% slower."""
 _SHORT_ITERATION = 1 << 19
 """Multiply-adds that a compute unit gets through in about half the latency of global memory.
-`gfx950/decode` is the same with half or double, and is estimated 74% slower at 0."""
+`gfx950/decode` is the same with half or double, and is estimated 63% slower at 0."""
 
 
 class Concession(Enum):

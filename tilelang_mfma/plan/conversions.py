@@ -38,7 +38,7 @@ from tilelang_mfma.tileop.tilings import reasons
 
 _FEW_PARTS = 8
 """Reading so many from LDS takes less time than combining them by shuffles that use LDS too. At 0,
-`gfx942/mla-decode` is estimated 3% slower."""
+`gfx942/mla-decode` is estimated 2% slower."""
 _MOST_GROWTH = 4
 """A fragment is copied to LDS rather than converted, if its registers would grow more. At 1,
 `gfx950/ops/attention-backward-80` is estimated only 0.4% slower."""

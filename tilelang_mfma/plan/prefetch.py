@@ -47,7 +47,7 @@ COMPILER = "compiler"
 
 _SHORT_LOOP = 2
 """Iterations. A schedule works so many ahead, so such a loop would be all prologue. At 0,
-`gfx950/kkt` is estimated 2% slower. At 4, `gfx950/ops/linear-bf16-1` is estimated 1% faster."""
+`gfx950/kkt` is estimated 2% slower. At 4, `gfx950/ops/linear-bf16-1` is estimated 6% slower."""
 _FOR_MASKS = 12
 """Registers that a copy may need to mask vectors beyond its rows' ends.
 `gfx950/gemm-f16-nt-256-ragged` is the same at 0 and 24, and is estimated 2% slower at 1000."""

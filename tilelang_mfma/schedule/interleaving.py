@@ -36,7 +36,7 @@ class Spacing:
     """The share of a period for which no wave reads a tile."""
     reach: float = 0.25
     """The share of a period by which a tile may be published early, to save a barrier. At 0,
-    `gfx950/256x128-unscaled` is estimated 2% slower; doubled, `gfx950/256x128-scaled` 6%."""
+    `gfx950/256x128-unscaled` is estimated 2% slower; doubled, `gfx950/256x128-scaled` 5%."""
 
 
 @dataclass

@@ -36,19 +36,19 @@ _HALVES, _QUARTERS = (0.5, 1.0), (0.25, 0.5, 0.75, 1.0)
 slower with quarters."""
 _SHORTEST_CLUSTER = 2 * LDS_LATENCY
 """Cycles of MFMA that hide a cluster of memory instructions. Halved, `gfx950/256x128-scaled` is
-estimated 2% slower; doubled, `gfx950/gemm-f16-nt-256-4096` 2%."""
+estimated 1% slower; doubled, `gfx950/gemm-f16-nt-256-4096` 2%."""
 _MOST_VECTOR_WORK = 1.05
 """An iteration's cycles over its MFMAs', for ping-pong with prefetch through registers. At 1,
-`gfx942/256x128-scaled` is estimated 7% slower; at 2.1, `gfx942/attention-8-waves-usual` 2%."""
+`gfx942/256x128-scaled` is estimated 1% slower; at 2.1, `gfx942/attention-8-waves-usual` 2%."""
 _SPACINGS = ((1, 0.4), (0.5, 0.4), (0.5, 0.25), (0.5, 0))
 """From the quickest to the leanest: a read's share of the latency, and `gap`.
-`gfx950/256x128-unscaled` is estimated 11% slower with only the last."""
+`gfx950/256x128-unscaled` is estimated 10% slower with only the last."""
 _ALTERNATING_GAP, _ALTERNATING_REACH = 0.2, 0.5
-"""Of its `Spacing`. `gfx942/attention-128` is estimated 1% slower with twice the gap, and 32% with
+"""Of its `Spacing`. `gfx942/attention-128` is estimated 1% slower with twice the gap, and 30% with
 half the reach. With no gap, `gfx950/mla-decode` is estimated 1% slower."""
 _SLOTS_PER_READ = 1.5
 """A read takes an issue slot, and about every other one has a wait that does too.
-`gfx950/256x128-scaled` is estimated 1% slower with half, and 5% with double."""
+`gfx950/256x128-scaled` is estimated 1% slower with half, and 4% with double."""
 
 Options = Iterable[list[Event]] | str
 """One kind's orders from the quickest to the leanest, or why it has none."""

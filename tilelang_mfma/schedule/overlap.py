@@ -28,7 +28,7 @@ _CHOICES = 4
 `gfx942/256x128-scaled` is estimated 4% slower with 2 cuts (8 do as well), and 1% with 1 choice."""
 _WORTHWHILE = 1.03
 """Computing ahead needs a prologue and an epilogue, so it must save more than this.
-`gfx942/256x128-scaled` is the same at 1, and is estimated 7% slower at 2."""
+`gfx942/256x128-scaled` is the same at 1, and is estimated 4% slower at 2."""
 _FOR_READS = 16
 """Registers. Unproven: `gfx950/attention-8-waves-usual` is the same at 0 and 32."""
 

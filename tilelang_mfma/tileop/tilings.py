@@ -39,7 +39,7 @@ _LDS_READ = 2.0
 `gfx950/gemm-mxfp4-nt-128-4096` is the same with half, and `gfx950/mla-decode` with double."""
 _REGISTER_OPERAND = 4.0
 """Elementwise work spent on each element that arrives in registers. At 0, `gfx942/mla-decode` is
-estimated 8% slower."""
+estimated 7% slower."""
 _WIDE, _WIDE_IN_STEP = 3 / 8, 1 / 8
 """On top of a 32×32 MFMA's cycles, for the power that it draws. The second is for waves that share
 a SIMD with their own workgroup's, and need its long shadow for vector work. With the first at 1/8,
@@ -53,7 +53,7 @@ _EXCHANGE = 32.0
 `gfx950/attention-64` is the same at 64, and is estimated 5% slower at 0."""
 _SUM, _PARTIAL = 450.0, 12.0
 """A sum across waves along K: its pass through LDS, and each register read back. The first doubled,
-`gfx942/mla-decode` is estimated 8% slower; the second at 0, `gfx950/mla-decode` 1%."""
+`gfx942/mla-decode` is estimated 7% slower; the second at 0, `gfx950/mla-decode` 1%."""
 SMALLEST_MFMA = min(i.m for i in INSTRUCTIONS if i.blocks == 1)
 
 

@@ -18,7 +18,7 @@ from tilelang_mfma.layout.moves import WIDEST
 from tilelang_mfma.runtime.tuning.tiles import BLOCK, GemmTile, TileSpace, operand_bytes
 from tilelang_mfma.sim.timing.parameters import PARAMETERS, Parameters
 
-# Round figures. With them `ops.linear`'s formula is off the time model by 6% on average, and 34% at
+# Round figures. With them `ops.linear`'s formula is off the time model by 5% on average, and 34% at
 # most, on 302 bfloat16 tiles of 36 shapes for gfx942 and gfx950. Its best tile is within 2% of the
 # model's on average, and halving or doubling a figure does not better that. The sample does not
 # test `_ATOMIC` or `_IN_FLIGHT`.

@@ -30,14 +30,14 @@ class Accuracy(NamedTuple):
 
 MEASURED: Mapping[tuple[str, str], Accuracy] = MappingProxyType(
     {
-        ("gfx942", MEMORY): Accuracy(5, 0.034, 0.058, 0.003),
-        ("gfx942", SHORT): Accuracy(10, 0.08, 0.165, 0.007),
-        ("gfx942", ALONE): Accuracy(35, 0.07, 0.132, 0.045),
-        ("gfx942", SHARING): Accuracy(78, 0.034, 0.101, -0.009),
-        ("gfx950", MEMORY): Accuracy(22, 0.029, 0.102, 0.02),
-        ("gfx950", SHORT): Accuracy(57, 0.043, 0.131, 0.027),
-        ("gfx950", ALONE): Accuracy(97, 0.054, 0.162, 0.007),
-        ("gfx950", SHARING): Accuracy(85, 0.075, 0.172, 0.047),
+        ("gfx942", MEMORY): Accuracy(5, 0.034, 0.063, 0.011),
+        ("gfx942", SHORT): Accuracy(10, 0.076, 0.161, 0.005),
+        ("gfx942", ALONE): Accuracy(35, 0.059, 0.127, 0.041),
+        ("gfx942", SHARING): Accuracy(78, 0.036, 0.1, -0.01),
+        ("gfx950", MEMORY): Accuracy(22, 0.044, 0.08, 0.026),
+        ("gfx950", SHORT): Accuracy(57, 0.032, 0.131, 0.009),
+        ("gfx950", ALONE): Accuracy(97, 0.05, 0.141, -0.011),
+        ("gfx950", SHARING): Accuracy(85, 0.076, 0.169, 0.039),
     }
 )
 """By chip and kind, from `python -m benchmarks.calibration`."""

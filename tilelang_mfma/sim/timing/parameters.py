@@ -98,6 +98,10 @@ class Prices(NamedTuple):
     atomic: float
     """A byte of each, in bytes at the peak bandwidth. At least 1."""
 
+    load_cycles: float
+    miss_cycles: float
+    """For which a KiB occupies a compute unit's way to L2, and on top if it misses there."""
+
     # Energy: the cycles at the peak clock in which a compute unit's share of the power supplies it.
     matrix_cycle: float
     multiply_adds: float
@@ -108,30 +112,36 @@ class Prices(NamedTuple):
     missed_kib: float
     """For each KiB that is loaded, and on top for each that misses L2."""
 
+    queueing: float
     throttling: float
     overlap: float
-    """The norms that join cycles with energy, and both with memory: 1 adds, ∞ takes the most."""
+    """The norms that join cycles with loads, then energy, then memory: 1 adds, ∞ takes the most."""
 
 
 _FITTED = Prices(
     launch=1.25,
-    instruction=1.98,
-    store=2.36,
-    atomic=3.39,
-    matrix_cycle=0.7,
-    multiply_adds=0.57,
+    instruction=1.87,
+    store=2.41,
+    atomic=3.19,
+    load_cycles=5.17,
+    miss_cycles=36.12,
+    matrix_cycle=0.77,
+    multiply_adds=0.59,
     wide_cycle=0.38,
-    l2_kib=14.59,
-    missed_kib=35.19,
-    throttling=1.85,
-    overlap=1.68,
+    l2_kib=14.46,
+    missed_kib=31.67,
+    queueing=3.54,
+    throttling=2.0,
+    overlap=1.62,
 )
 
 PRICES: Mapping[str, Prices] = MappingProxyType(
     {
         "gfx90a": _FITTED,  # Nothing was measured on it.
         "gfx942": _FITTED,
-        "gfx950": _FITTED._replace(matrix_cycle=0.73, multiply_adds=0.0, l2_kib=13.85),
+        "gfx950": _FITTED._replace(
+            load_cycles=22.38, miss_cycles=12.82, matrix_cycle=0.93, multiply_adds=0.01, l2_kib=5.15
+        ),
     }
 )
 """Fitted by `python -m benchmarks.calibration --fit`."""

@@ -63,9 +63,10 @@ def parts(work: Work, prices: Prices | None = None) -> dict[str, float]:
         "idle compute units": clock * max(0.0, work.cycles - occupied),
     }
     energy = _energy(work, prices)
-    at_peak, supplied = sum(cycles.values()), sum(energy.values())
+    unloaded, supplied = sum(cycles.values()), sum(energy.values())
+    at_peak = _norm(prices.queueing, unloaded, clock * _loading(work, prices))
     compute = _norm(prices.throttling, at_peak, supplied)
-    computing = {"memory": 0.0, **cycles}
+    computing = {"memory": max(0.0, at_peak - unloaded), **cycles}
     for cause, share in energy.items():
         computing[cause] += (compute - at_peak) * share / (supplied or 1)
 
@@ -75,6 +76,13 @@ def parts(work: Work, prices: Prices | None = None) -> dict[str, float]:
     found = {cause: time * (compute / both) ** power for cause, time in computing.items()}
     found["memory"] += moving * (moving / both) ** power
     return {"launch": prices.launch + prices.instruction * work.instructions / 1000, **found}
+
+
+def _loading(work: Work, prices: Prices) -> float:
+    """Gives the cycles that the last compute unit's loads take. Its share is that of the cycles."""
+    every = prices.load_cycles * work.requested_bytes + prices.miss_cycles * work.missed_bytes
+    imbalance = work.cycles / work.mean_cycles if work.mean_cycles else 1
+    return imbalance * every / _KIB / work.compute_units
 
 
 def _energy(work: Work, prices: Prices) -> dict[str, float]:
@@ -91,4 +99,5 @@ def _energy(work: Work, prices: Prices) -> dict[str, float]:
 
 
 def _norm(order: float, a: float, b: float) -> float:
-    return (a**order + b**order) ** (1 / order)
+    least, most = sorted((a, b))
+    return most and most * (1 + (least / most) ** order) ** (1 / order)
