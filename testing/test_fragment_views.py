@@ -1,5 +1,6 @@
 """Fragments and integers that a kernel reads as another shape or type."""
 
+import pytest
 import tilelang
 import tilelang.language as T
 import torch
@@ -56,3 +57,39 @@ def test_narrow_integer_arithmetic_can_be_reinterpreted():
     a, b = torch.randint(-9, 9, (16, 32)), torch.randint(0, 256, (16, 32))
     got = tilelang.compile(low_nibbles, [2], target=GFX942)(a.to(torch.int8), b.to(torch.uint8))
     assert torch.equal(got.long(), a @ ((b + 8) % 16 - 8).T)
+
+
+def adding_to_rows(declared, columns=64):
+    """Stores 64 rows of `bias`, and `columns` of `c`, whatever their shapes."""
+
+    @T.prim_func
+    def main(
+        A: T.Tensor((64, 32), "float16"),
+        Bias: T.Tensor((64,), "float32"),
+        C: T.Tensor((64, 64), "float32"),
+    ):
+        with T.Kernel(1, threads=128):
+            a = T.alloc_shared((64, 32), "float16")
+            c = T.alloc_fragment((64, 64), "float32")
+            bias = T.alloc_fragment((declared,), "float32")
+            T.copy(A, a)
+            for i in T.Parallel(64):
+                bias[i] = Bias[i]
+            for i, j in T.Parallel(64, columns):
+                c[i, j] = bias[i]
+            T.gemm(a, a, c, transpose_B=True, policy=T.GemmWarpPolicy.FullRow)
+            T.copy(c, C)
+
+    return main
+
+
+@pytest.mark.parametrize("declared", [1, 2, 48])
+def test_a_fragment_holds_all_that_a_parallel_loop_stores_past_its_end(declared):
+    a, bias = torch.randint(-3, 4, (64, 32)).float(), torch.arange(64.0)
+    got = tilelang.compile(adding_to_rows(declared), [2], target=GFX942)(a.half(), bias)
+    assert torch.equal(got, a @ a.T + bias[:, None])
+
+
+def test_a_store_past_the_end_of_an_accumulator_is_refused():
+    with pytest.raises(ValueError, match=r"a loop of 96 stores along axis 1 of c, .*\[64, 64\]"):
+        tilelang.compile(adding_to_rows(64, columns=96), [2], target=GFX942)

@@ -44,6 +44,7 @@ def read_program(kernel: Kernel) -> Program:
     _check_tile_layouts(kernel)
     kernel, nodes = as_bytes(*parse(kernel, canonical(kernel)))
     kernel, nodes = with_flat_tiles(kernel, without_reducers(kernel, nodes))
+    nodes = redirected(nodes, views.grown(kernel, nodes))
     if kernel.asked_threads < kernel.threads:
         nodes = tuple(fragments.only_asked_threads(kernel, nodes, Uniformity.of(kernel, nodes)))
     nodes = fragments.assign_storage(kernel, nodes)

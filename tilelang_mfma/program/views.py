@@ -2,16 +2,56 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from tvm import tirx
 
 from tilelang_mfma.device import ir
 from tilelang_mfma.layout.distribution import Index
 from tilelang_mfma.program.effects import Effects
+from tilelang_mfma.program.errors import blaming
 from tilelang_mfma.program.facts import Facts
 from tilelang_mfma.program.kernel import Kernel
 from tilelang_mfma.program.nodes import Gemm, Map, Node, effects_of, walk
+
+
+def grown(kernel: Kernel, nodes: Sequence[Node]) -> dict[tirx.Buffer, ir.Redirect]:
+    """Redirects each fragment that a parallel loop stores past the end of to one that is as large.
+
+    TileLang does not check these subscripts, and its layouts can hide the overrun.
+    """
+    shapes: dict[tirx.Buffer, list[int]] = {}
+    for node in walk(nodes):
+        for buffer, dim, extent in _overruns(node):
+            if buffer.data in kernel.layouts or not _is_only_subscripted(buffer, nodes):
+                with blaming(node.place.source, [buffer]):
+                    raise ValueError(
+                        f"a loop of {extent} stores along axis {dim} of {buffer.name}, whose shape "
+                        f"is {list(ir.shape_of(buffer))}: shorten the loop, or allocate it larger"
+                    )
+            shape = shapes.setdefault(buffer, list(ir.shape_of(buffer)))
+            shape[dim] = max(shape[dim], extent)
+    return {
+        old: ir.onto(tirx.decl_buffer(shape, old.dtype, old.name, scope=old.scope()))
+        for old, shape in shapes.items()
+    }
+
+
+def _overruns(node: Node) -> Iterator[tuple[tirx.Buffer, int, int]]:
+    """Yields the fragment, axis and loop extent of each unguarded store that surely overruns."""
+    if isinstance(node, Map):
+        spans = dict(zip(node.variables, map(ir.plain, node.extents), strict=True))
+        for store in ir.statements(node.body):
+            if isinstance(store, tirx.BufferStore) and ir.is_fragment(store.buffer):
+                for dim, size in enumerate(ir.shape_of(store.buffer)):
+                    if isinstance(extent := spans.get(store.indices[dim]), int) and extent > size:
+                        yield store.buffer, dim, extent
+
+
+def _is_only_subscripted(buffer: tirx.Buffer, nodes: Iterable[Node]) -> bool:
+    """Whether no GEMM, pointer or other view depends on its shape."""
+    accesses = effects_of(nodes).on(buffer.data)
+    return all(access.indices is not None and access.buffer.same_as(buffer) for access in accesses)
 
 
 def bases(kernel: Kernel, nodes: Iterable[Node]) -> dict[tirx.Var, tirx.Buffer]:
