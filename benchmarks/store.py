@@ -15,6 +15,7 @@ from pathlib import Path
 
 import tilelang_mfma
 from benchmarks.files import write_whole
+from benchmarks.model_files import counting_files
 from benchmarks.results import FORMAT_VERSION, Result
 from benchmarks.rows import Row
 from compatibility.download import cache_folder
@@ -23,7 +24,6 @@ from tilelang_mfma.sim.timing.parameters import PARAMETERS, PRICES
 
 _HERE = Path(__file__).parent
 _PACKAGE = Path(tilelang_mfma.__file__).parent
-_PRICING = ("parameters", "prices", "accuracy")
 _CHOICE = ("row", "compiler", "config", "correct", "problem")
 
 
@@ -54,8 +54,8 @@ def _key(row: Row, compiler: str, options: object) -> str:
 
 
 def _judge(row: Row) -> str:
-    model = (path for path in _PACKAGE.glob("sim/timing/*.py") if path.stem not in _PRICING)
-    return _digest([get_arch(row.arch)], [_HERE / "results.py", _HERE / "launches.py", *model])
+    files = [_HERE / "results.py", _HERE / "launches.py", *counting_files()]
+    return _digest([get_arch(row.arch)], files)
 
 
 def kept(

@@ -17,6 +17,7 @@ from tqdm import tqdm
 from benchmarks import aiter
 from benchmarks.calibration.tables import Call
 from benchmarks.files import write_whole
+from benchmarks.model_files import counting_files
 from compatibility.download import cache_folder
 from tilelang_mfma import sim
 from tilelang_mfma.arch import PRODUCTS, Arch
@@ -26,8 +27,6 @@ from tilelang_mfma.toolchain.store import digest
 
 _DOCSTRING = re.compile(r"""Expr\(value=Constant\(value=(['"]).*?\1\)\),? ?""")
 _SLICING = ("flow", "slices", "sliced", "traffic")
-_PRICING = ("parameters", "prices", "accuracy", "__init__")
-"""The model's files that no work depends on, once `PARAMETERS` is known."""
 
 
 class Job(NamedTuple):
@@ -55,8 +54,8 @@ def outcomes_of(jobs: Iterable[Job], processes: int) -> dict[Job, Outcome]:
 def _model() -> str:
     """Hashes the model's code, but not its comments or layout."""
     folder = Path(timing.__file__).parent
-    files = [*folder.glob("*.py"), *(folder.with_name(f"{name}.py") for name in _SLICING)]
-    trees = (ast.parse(path.read_text()) for path in sorted(files) if path.stem not in _PRICING)
+    files = [*counting_files(), *(folder.with_name(f"{name}.py") for name in _SLICING)]
+    trees = (ast.parse(path.read_text()) for path in sorted(files) if path.stem != "__init__")
     rules = [_DOCSTRING.sub("", ast.dump(tree)) for tree in trees]
     return digest(rules, repr([*PARAMETERS.values(), *PRODUCTS]), aiter.wheel.VERSION)
 
