@@ -15,9 +15,9 @@ from tvm import tirx
 from tilelang_mfma.device import helpers, ir
 from tilelang_mfma.device.constants import converted
 from tilelang_mfma.program.effects import POINTERS, Effects, gives_a_value
-from tilelang_mfma.program.facts import within
+from tilelang_mfma.program.facts import Facts, within
 from tilelang_mfma.program.kernel import Kernel, safe_values
-from tilelang_mfma.program.launch import ROOT
+from tilelang_mfma.program.launch import ROOT, axes_of
 
 UNCHECKED = "tl.disable_safe_memory_legalize"
 
@@ -32,6 +32,18 @@ def check_bounds(function: tirx.PrimFunc) -> tirx.PrimFunc:
         return _Guard(safe_values(root)).visit(root) if root.name_hint == ROOT else None
 
     return ir.rewrite(function, guarded, "SBlock", outermost=True)
+
+
+def without_certain_guards(function: tirx.PrimFunc) -> tirx.PrimFunc:
+    """Drops the tests that the grid or a loop's extent rules out, ours and the user's."""
+
+    def pruned(launch: tirx.AttrStmt) -> tirx.Stmt | None:
+        if not ir.is_launch(launch):
+            return None
+        grid = {axis.variable: (0, axis.extent - 1) for axis in axes_of(launch).values()}
+        return Facts((), grid).with_code(launch).without_certain_tests(launch)
+
+    return ir.rewrite(function, pruned, "AttrStmt", outermost=True)
 
 
 @dataclass(frozen=True)

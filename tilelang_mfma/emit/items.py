@@ -11,8 +11,7 @@ from tvm import tirx
 
 from tilelang_mfma.device import helpers, ir
 from tilelang_mfma.program.effects import BREAKS, Access
-from tilelang_mfma.program.nodes import with_bodies
-from tilelang_mfma.program.thread_group import ThreadGroup
+from tilelang_mfma.program.nodes import Node, with_bodies
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,8 +20,8 @@ class Work:
 
     code: tirx.Stmt
     touches: Sequence[Access] = ()
-    each_of: ThreadGroup | None = None
-    """The threads, if each of them touches just the elements that the accesses' indices name."""
+    exactly: Node | None = None
+    """Its node, if each thread touches just the elements that the indices name for it."""
 
     @property
     def breaks(self) -> bool:

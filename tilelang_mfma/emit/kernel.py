@@ -73,7 +73,7 @@ class _Emitter:
         diverges, facts = program.uniformity.diverges(node), program.kernel.facts
         certain = isinstance(header, tirx.For) and not facts.unproved(header.extent > 0)
         item = Nested(header, tuple(map(self.block, node.bodies)), diverges, certain)
-        test = Work(tirx.Evaluate(0), node.effects.accesses, node.place.group)
+        test = Work(tirx.Evaluate(0), node.effects.accesses, node)
         if diverges and isinstance(node, Loop):
             # Threads that have trip counts of their own, and do nothing together, may drift apart.
             together = barriers([item]) or any(map(is_tile_level, walk([node])))

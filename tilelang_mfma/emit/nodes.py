@@ -8,7 +8,7 @@ from dataclasses import replace
 from tvm import tirx
 from tvm.ir import Range
 
-from tilelang_mfma.device import ir
+from tilelang_mfma.device import helpers, ir
 from tilelang_mfma.emit.copies import emit_copy
 from tilelang_mfma.emit.exchanges import emit_exchange
 from tilelang_mfma.emit.items import Work, under
@@ -26,9 +26,7 @@ from tilelang_mfma.tileop.gemm_mfma import GemmPlan
 def emit_leaf(storage: Storage, node: Node) -> list[Work]:
     place = node.place
     if isinstance(node, Opaque):
-        works = [
-            Work(storage.in_own_registers(node, node.stmt), node.effects.accesses, place.group)
-        ]
+        works = [Work(storage.in_own_registers(node, node.stmt), node.effects.accesses, node)]
     else:
         members = place.group.has(storage.kernel.thread)
         with blaming(place.source, node.effects.buffers):
@@ -57,8 +55,12 @@ def _tile_level(storage: Storage, node: Node) -> list[Work]:
     if isinstance(node, Reduce):
         return emit_reduction(storage, node)
     assert isinstance(node, Map)
-    code = emit_copy(storage, node) if isinstance(node, Copy) else emit_map(storage, node)
-    return [Work(code, (*node.effects.accesses, *_in_place_reads(storage, node)))]
+    touches = *node.effects.accesses, *_in_place_reads(storage, node)
+    if isinstance(node, Copy):
+        return [Work(emit_copy(storage, node), touches)]
+    code, is_static = emit_map(storage, node), all(isinstance(n, int) for n in node.extents)
+    for_others = any(map(helpers.LDS_READ_TRANSPOSED.is_called_by, ir.statements(code)))
+    return [Work(code, touches, node if is_static and not for_others else None)]
 
 
 def _in_place_reads(storage: Storage, node: Map) -> Iterator[Access]:

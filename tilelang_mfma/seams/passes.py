@@ -21,7 +21,7 @@ from tilelang_mfma.device.constants import with_printable_constants, with_rounde
 from tilelang_mfma.device.divisions import with_opaque_divisors
 from tilelang_mfma.device.names import with_legal_names
 from tilelang_mfma.emit.bodies import LoopBodies
-from tilelang_mfma.emit.bounds import UNCHECKED, check_bounds
+from tilelang_mfma.emit.bounds import UNCHECKED, check_bounds, without_certain_guards
 from tilelang_mfma.emit.kernel import emit_kernel
 from tilelang_mfma.emit.storage import fold_lds_addresses
 from tilelang_mfma.plan.planner import Plan, make_plan, with_schedules
@@ -93,6 +93,7 @@ def _middle(target: Target) -> list[Pass]:
         tl.DecoupleTypeCast(),
         tl.LegalizeVectorizedLoop(),
         *[each(check_bounds)] * (not _settings().get(UNCHECKED)),
+        each(without_certain_guards),
     ]
 
 
