@@ -12,7 +12,7 @@ from tvm.target import Target
 from examples.mla_decode import mla_decode
 from tilelang_mfma.layout.moves import Pattern
 from tilelang_mfma.plan.layouts import Fragment, Sweep, Use, plan_layouts
-from tilelang_mfma.plan.prefetch import Pipeline
+from tilelang_mfma.plan.pipelines import Pipeline
 from tilelang_mfma.plan.record import record
 from tilelang_mfma.plan.subscripts import Subscript, Term
 from tilelang_mfma.program.nodes import Convert, Gemm, Reduce, walk

@@ -12,7 +12,7 @@ import tilelang  # noqa: F401 (It makes `tvm` importable.)
 
 import tilelang_mfma
 from benchmarks.simulations import Simulations
-from tilelang_mfma.plan.prefetch import COMPILER
+from tilelang_mfma.plan.pipelines import COMPILER
 from tilelang_mfma.schedule.orders import KINDS
 from tilelang_mfma.seams.stages import watching
 from tilelang_mfma.tools.stages import verify

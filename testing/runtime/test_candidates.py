@@ -11,7 +11,7 @@ from examples.gemm import matmul
 from examples.split_k import split_k
 from tilelang_mfma import gemm_configs
 from tilelang_mfma.arch import ARCHS
-from tilelang_mfma.plan.prefetch import Pipeline
+from tilelang_mfma.plan.pipelines import Pipeline
 from tilelang_mfma.runtime import executable_of
 from tilelang_mfma.runtime.tuning.tiles import GemmTile, TileRanges, TileSpace
 from tilelang_mfma.seams import passes

@@ -30,8 +30,8 @@ from tilelang_mfma.emit.storage import Storage
 from tilelang_mfma.intrinsics.nest import Nest, Packing, Read
 from tilelang_mfma.intrinsics.transfer import Transfer
 from tilelang_mfma.plan.budget import registers
+from tilelang_mfma.plan.pipelines import Pipeline
 from tilelang_mfma.plan.planner import Plan
-from tilelang_mfma.plan.prefetch import Pipeline
 from tilelang_mfma.plan.schedules import Iteration
 from tilelang_mfma.program.copies import Copy
 from tilelang_mfma.program.effects import Access, Effects

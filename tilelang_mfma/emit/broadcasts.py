@@ -19,9 +19,8 @@ from tvm import tirx
 
 from tilelang_mfma.device import ir
 from tilelang_mfma.device.arithmetic import RECIPROCAL, asks_for_fast_math
-from tilelang_mfma.emit.vectors import may_divide_by_zero
 from tilelang_mfma.layout.distribution import Distribution, Index
-from tilelang_mfma.program.effects import POINTERS, Effects
+from tilelang_mfma.program.effects import POINTERS, Effects, may_divide_by_zero
 from tilelang_mfma.program.facts import within
 from tilelang_mfma.program.kernel import Kernel
 from tilelang_mfma.program.nodes import Map

@@ -16,7 +16,7 @@ from tilelang_mfma.emit.storage import Storage
 from tilelang_mfma.layout.distribution import Index
 from tilelang_mfma.layout.tir import as_expr
 from tilelang_mfma.plan import narrow
-from tilelang_mfma.plan.prefetch import Pipeline
+from tilelang_mfma.plan.pipelines import Pipeline
 from tilelang_mfma.plan.tiles import copy_pattern
 from tilelang_mfma.program.copies import Copy
 

@@ -15,8 +15,8 @@ from tilelang_mfma.emit.hazards import MemoryHazards
 from tilelang_mfma.emit.items import Barrier, Item, Nested, Work, barriers, leaves
 from tilelang_mfma.emit.loops import in_written_order
 from tilelang_mfma.emit.nodes import emit_leaf
+from tilelang_mfma.plan.pipelines import Pipeline
 from tilelang_mfma.plan.planner import Plan
-from tilelang_mfma.plan.prefetch import Pipeline
 from tilelang_mfma.plan.record import PLAN, record
 from tilelang_mfma.program.effects import BARRIER
 from tilelang_mfma.program.errors import blaming

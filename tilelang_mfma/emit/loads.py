@@ -17,7 +17,7 @@ from tilelang_mfma.emit.items import Item, Work
 from tilelang_mfma.emit.storage import Storage
 from tilelang_mfma.layout.distribution import Index
 from tilelang_mfma.layout.tir import as_expr
-from tilelang_mfma.plan.prefetch import Pipeline
+from tilelang_mfma.plan.pipelines import Pipeline
 from tilelang_mfma.program.copies import Copy
 
 

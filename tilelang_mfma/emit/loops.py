@@ -15,7 +15,7 @@ from tilelang_mfma.emit.items import Barrier, Item, Nested, Work
 from tilelang_mfma.emit.loads import Loads
 from tilelang_mfma.emit.storage import Storage
 from tilelang_mfma.layout.distribution import Index
-from tilelang_mfma.plan.prefetch import Pipeline, Remainder
+from tilelang_mfma.plan.pipelines import Pipeline, Remainder
 from tilelang_mfma.plan.schedules import LoopSchedule
 from tilelang_mfma.program.copies import Copy
 from tilelang_mfma.program.nodes import Node, effects_of

@@ -15,12 +15,12 @@ from tilelang_mfma.emit.bounds import speculative
 from tilelang_mfma.emit.broadcasts import Lines
 from tilelang_mfma.emit.elements import Element, for_each, unshared
 from tilelang_mfma.emit.storage import Storage
-from tilelang_mfma.emit.vectors import may_divide_by_zero, vector_loop
+from tilelang_mfma.emit.vectors import vector_loop
 from tilelang_mfma.intrinsics.transfer import Transfer
 from tilelang_mfma.layout.distribution import Distribution, Index
 from tilelang_mfma.layout.moves import Pattern
 from tilelang_mfma.program.call import Region
-from tilelang_mfma.program.effects import Effects
+from tilelang_mfma.program.effects import Effects, may_divide_by_zero
 from tilelang_mfma.program.nodes import Map
 
 _MOST_UNROLLED = 256

@@ -9,6 +9,7 @@ from tvm import tirx
 from tvm.ir import Range
 
 from tilelang_mfma.device import helpers, ir
+from tilelang_mfma.emit.bounds import speculative
 from tilelang_mfma.emit.copies import emit_copy
 from tilelang_mfma.emit.exchanges import emit_exchange
 from tilelang_mfma.emit.items import Work, under
@@ -19,14 +20,16 @@ from tilelang_mfma.intrinsics.nest import Arrangement, Nest
 from tilelang_mfma.program.copies import Copy
 from tilelang_mfma.program.effects import Access
 from tilelang_mfma.program.errors import blaming
-from tilelang_mfma.program.nodes import Convert, Gemm, Map, Node, Opaque, Reduce, walk
+from tilelang_mfma.program.nodes import Convert, Gemm, Map, Node, Opaque, Reduce, Table, walk
 from tilelang_mfma.tileop.gemm_mfma import GemmPlan
 
 
 def emit_leaf(storage: Storage, node: Node) -> list[Work]:
     place = node.place
     if isinstance(node, Opaque):
-        works = [Work(storage.in_own_registers(node, node.stmt), node.effects.accesses, node)]
+        code = storage.in_own_registers(node, node.stmt)
+        code = speculative(storage.kernel, code) if isinstance(node, Table) else code
+        works = [Work(code, node.effects.accesses, node)]
     else:
         members = place.group.has(storage.kernel.thread)
         with blaming(place.source, node.effects.buffers):

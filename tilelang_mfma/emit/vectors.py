@@ -21,14 +21,8 @@ from tilelang_mfma.emit.storage import Storage
 from tilelang_mfma.layout.distribution import Index
 from tilelang_mfma.layout.moves import WIDEST
 from tilelang_mfma.layout.tir import as_expr
-from tilelang_mfma.program.effects import Effects
+from tilelang_mfma.program.effects import Effects, may_divide_by_zero
 from tilelang_mfma.program.facts import within
-
-
-def may_divide_by_zero(root: Any) -> bool:
-    """Whether it divides an integer by anything but a constant."""
-    divisions = ir.nodes(root, tirx.Div | tirx.Mod | tirx.FloorDiv | tirx.FloorMod)
-    return any("int" in str(d.dtype) and not isinstance(d.b, tirx.IntImm) for d in divisions)
 
 
 def vector_loop(storage: Storage, count: int, element: Callable[[Index], tirx.Stmt]) -> tirx.Stmt:

@@ -15,7 +15,7 @@ from tilelang_mfma.layout.distribution import ceil_div
 from tilelang_mfma.layout.exchange import Rounds, rounds, shuffle
 from tilelang_mfma.layout.moves import WIDEST
 from tilelang_mfma.plan.budget import Budget
-from tilelang_mfma.plan.prefetch import Pipeline
+from tilelang_mfma.plan.pipelines import Pipeline
 from tilelang_mfma.program.kernel import Kernel
 from tilelang_mfma.program.nodes import (
     Block,

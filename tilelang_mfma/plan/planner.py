@@ -23,7 +23,8 @@ from tilelang_mfma.plan.graph import Graph
 from tilelang_mfma.plan.hoisting import with_hoisted_operands
 from tilelang_mfma.plan.layouts import plan_layouts
 from tilelang_mfma.plan.partial_sums import runs_per_sum, with_sums
-from tilelang_mfma.plan.prefetch import Pipeline, Prefetcher, Verdict
+from tilelang_mfma.plan.pipelines import Pipeline, Verdict
+from tilelang_mfma.plan.prefetch import Prefetcher
 from tilelang_mfma.plan.schedules import Describe, LoopSchedule, schedule_loop
 from tilelang_mfma.plan.tiles import LdsTile, plan_tiles, to_transpose, with_copies
 from tilelang_mfma.program.call import GEMMS

@@ -9,23 +9,23 @@ when; that needs a tile which the loop owns (see `_owns`).
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from math import prod
 
-from tvm import arith, tirx
+from tvm import tirx
 
-from tilelang_mfma.arch import WAVE
 from tilelang_mfma.device import ir
 from tilelang_mfma.layout.distribution import Index, ceil_div
-from tilelang_mfma.layout.moves import WIDEST
 from tilelang_mfma.layout.tir import as_expr
 from tilelang_mfma.plan import narrow
 from tilelang_mfma.plan.budget import Budget, Concession, registers
-from tilelang_mfma.plan.fills import direct_width
 from tilelang_mfma.plan.lds_staging import through_lds
-from tilelang_mfma.program.copies import Copy, TileRead, as_copy
-from tilelang_mfma.program.effects import ATOMICS, BREAKS, RETURN, Effects
+from tilelang_mfma.plan.pipelines import COMPILER, Pipeline, Remainder, Verdict, why_in_order
+from tilelang_mfma.plan.routes import served, served_directly
+from tilelang_mfma.program.copies import Copy, as_copy
+from tilelang_mfma.program.effects import BREAKS
+from tilelang_mfma.program.feeding import Feeding
 from tilelang_mfma.program.gemms import cleared
 from tilelang_mfma.program.model import Program
 from tilelang_mfma.program.nodes import (
@@ -35,69 +35,15 @@ from tilelang_mfma.program.nodes import (
     Loop,
     Map,
     Node,
-    Opaque,
     effects_of,
     expand,
     redirected,
     walk,
 )
 
-COMPILER = "compiler"
-"""The schedule that keeps the statements in the user's order, and leaves the rest to LLVM."""
-
-_SHORT_LOOP = 2
-"""Iterations. A schedule works so many ahead, so such a loop would be all prologue. At 0,
-`gfx950/kkt` is estimated 2% slower. At 4, `gfx950/ops/linear-bf16-1` is estimated 6% slower."""
 _FOR_MASKS = 12
 """Registers that a copy may need to mask vectors beyond its rows' ends.
 `gfx950/gemm-f16-nt-256-ragged` is the same at 0 and 24, and is estimated 2% slower at 1000."""
-_INTERRUPTIONS = {*BREAKS, RETURN, "tl.sync_grid", "tl.atomic_load_elem_op"}
-
-
-@dataclass(frozen=True)
-class Verdict:
-    """What became of one copy in a pipelined loop."""
-
-    buffer: str
-    route: str | None
-    reason: str
-
-
-@dataclass(frozen=True, eq=False)
-class Pipeline(Loop):
-    """A loop with prefetched copies among the nodes of its body."""
-
-    buffers: int = 1
-    """Of each tile that is loaded straight into LDS: 2 for double buffering."""
-    obstacle: str | None = "it is a fallback for iterations that the main loop cannot serve"
-    """Why its statements must keep their order, if they must."""
-
-    @property
-    def copies(self) -> list[Copy]:
-        return [node for node in self.bodies[0] if isinstance(node, Copy) and node.prefetched]
-
-    @property
-    def is_short(self) -> bool:
-        """Whether it is unrolled completely, and not scheduled."""
-        count, is_free = self.header.extent, self.asked in (None, COMPILER)
-        return is_free and isinstance(count, tirx.IntImm) and count.value <= _SHORT_LOOP
-
-
-@dataclass(frozen=True, eq=False)
-class Remainder(Pipeline):
-    """The iterations that a pipeline cannot serve. Each makes all of its loads before it waits."""
-
-
-def _why_fixed(node: Node) -> str | None:
-    """Says why a statement cannot move: its accesses must tell all, and its values be scalars."""
-    if isinstance(node, Block):
-        return "it has a branch or an inner loop"
-    if calls := node.effects.calls - ATOMICS:
-        return f"it calls {min(calls)}, whose effects are unknown"
-    if isinstance(node, Opaque) and isinstance(node.stmt, tirx.Bind):
-        is_scalar = str(node.stmt.var.dtype) != "handle" and node.stmt.var.dtype.lanes == 1
-        return None if is_scalar else "it names a pointer or a vector"
-    return None if node.place.group.everyone else "only some threads run one of its statements"
 
 
 class Prefetcher:
@@ -127,14 +73,12 @@ class Prefetcher:
         verdicts = self.verdicts[loop.header.loop_var] = []
         if self._facts.bounds(loop.header.extent)[1] <= 1:
             return [loop]
-        bindings: dict[tirx.Var, Index] = {}
         copies: dict[Node, Copy] = {}
+        feeding = Feeding(self._kernel, self._program.uniformity, loop, apart)
         for node in loop.bodies[0]:
-            if isinstance(node, Opaque) and isinstance(node.stmt, tirx.Bind):
-                bindings[node.stmt.var] = ir.substitute(node.stmt.value, bindings)
-            if (copy := as_copy(self._program, node, bindings)) is None:
+            if (copy := as_copy(self._program, node)) is None:
                 verdicts += _unrecognised(node, apart)
-            elif reason := self._why_not_ahead(loop, copy, apart):
+            elif reason := feeding.why_fed(copy.body.value, copy.variables) or feeding.obstacle:
                 verdicts.append(Verdict(copy.target.buffer.name, None, reason))
             else:
                 copies[node] = copy
@@ -148,26 +92,9 @@ class Prefetcher:
         """Whether every copy would go straight into LDS, and be multi-buffered."""
         fits = loop.stages > 1 and sum(copy.bytes for copy in copies.values()) <= room
         return fits and all(
-            self._owns(loop, node, copy) and self._direct(loop.header, copy, True)
+            self._owns(loop, node, copy) and served_directly(self._program, loop.header, copy, True)
             for node, copy in copies.items()
         )
-
-    def _why_not_ahead(self, loop: Loop, copy: Copy, apart: bool) -> str | None:
-        inside = loop.inner_effects
-        sources = effects_of([Opaque(copy.place, tirx.Evaluate(copy.body.value))])
-        if clash := [buffer.name for buffer in sources.buffers if buffer.data in inside.writes]:
-            return f"the loop writes {clash[0]}, which this load depends on"
-        if sources.reads & self._kernel.changed_by(inside):
-            return "the loop writes a tensor, and tensors may overlap"
-        named = {v for n in loop.bodies[0] if isinstance(n, Opaque) for v in ir.defined(n.stmt)}
-        if any(access.storage in named for access in sources.accesses):
-            return "the loop finds the tensor's address"
-        waits = any(isinstance(n, Loop) and isinstance(n.header, tirx.While) for n in walk([loop]))
-        if waits or inside.calls & _INTERRUPTIONS:
-            return "the loop may leave early, or wait for another workgroup"
-        if apart or self._kernel.rows:
-            return "only some of the workgroup's threads run the loop"
-        return None
 
     def _pipeline(
         self, loop: Loop, copies: dict[Node, Copy], verdicts: list[Verdict]
@@ -182,7 +109,11 @@ class Prefetcher:
         routes = self._routes(header, copies, to_the_edge)
         staged = [copy for copy, _ in routes.values()]
         owned = {node for node, copy in copies.items() if self._owns(loop, node, copy)}
-        ways = {n: self._direct(header, c, to_the_edge) for n, c in copies.items() if n in owned}
+        ways = {
+            n: served_directly(self._program, header, c, to_the_edge)
+            for n, c in copies.items()
+            if n in owned
+        }
         direct = {node: way for node, way in ways.items() if way}
         tiles = {node: copy for node, copy in copies.items() if not copy.target.in_registers}
         if fits and direct.keys() != tiles.keys():
@@ -219,12 +150,12 @@ class Prefetcher:
 
         body = redirected((chosen.get(node, node) for node in loop.bodies[0]), multi_buffered)
         shorter = self._shortened(header, counts)
-        main = Pipeline(loop.place, shorter, (body,), loop.stages, buffers, asked=loop.asked)
+        main = replace(Pipeline.of(loop), header=shorter, bodies=(body,), buffers=buffers)
         shared = [tiles[node].target.buffer.name for node in tiles if node in chosen.keys() - owned]
         obstacle = f"it keeps {depth} tiles in flight in registers" if depth > 1 else None
         if shared:
             obstacle = f"{shared[0]} is used beyond the iteration that loads it, or only in part"
-        obstacle = obstacle or self._why_in_order(main)
+        obstacle = obstacle or why_in_order(main)
         nodes: list[Node]
         nodes = [replace(main, obstacle=obstacle)] if obstacle else self._reorderable(main)
         reads = (read for copy in main.copies if copy.direct for read in copy.reads)
@@ -242,7 +173,7 @@ class Prefetcher:
         self, header: tirx.For, copies: dict[Node, Copy], to_the_edge: bool
     ) -> dict[Node, tuple[Copy, Index]]:
         return {
-            node: self._served(header, copy, False, to_the_edge)
+            node: served(self._facts, header, copy, False, to_the_edge)
             or (copy.gathering(), header.extent)
             for node, copy in copies.items()
         }
@@ -297,19 +228,6 @@ class Prefetcher:
         self._room -= extra
         return span
 
-    def _why_in_order(self, loop: Pipeline) -> str | None:
-        """Says why the statements of a loop that owns its tiles still cannot be scheduled."""
-        gemms = [node for node in loop.bodies[0] if isinstance(node, Gemm)]
-        if reason := next(filter(None, map(_why_fixed, loop.bodies[0])), None):
-            return reason
-        stacks = {copy.target.buffer for copy in loop.copies if copy.direct}
-        named = [v for n in loop.bodies[0] if isinstance(n, Opaque) for v in ir.defined(n.stmt)]
-        for region in (region for gemm in gemms for region in gemm.call.operands):
-            start = Effects.of(*region.origin[region.buffer in stacks :])
-            if start.variables & {loop.header.loop_var, *named} or start.accesses:
-                return f"a GEMM reads another part of {region.buffer.name} on each iteration"
-        return None if gemms else "it has no GEMM"
-
     def _reorderable(self, loop: Pipeline) -> list[Node]:
         """Marks a loop as free to schedule, and hoists a first iteration's `clear_accum`."""
         header, facts, body = loop.header, self._facts, list(loop.bodies[0])
@@ -320,63 +238,6 @@ class Prefetcher:
                 body[at] = replace(gemm, call=replace(gemm.call, clear=False))
                 before += cleared(gemm.call.c, facts.simplify(header.extent > 0), loop.place)
         return [*before, replace(loop, bodies=(tuple(body),), obstacle=None)]
-
-    def _served(
-        self, header: tirx.For, copy: Copy, direct: bool, to_the_edge: bool
-    ) -> tuple[Copy, Index] | None:
-        """Makes the copy whole-vector buffer loads, and counts the leading iterations they serve.
-
-        With `to_the_edge`, that includes a last one in which each vector is in its row or beyond.
-        """
-        facts, count, reads = self._facts, header.extent, []
-        for read in copy.reads:
-            conditions = read.reachable(facts) + (read.dword_aligned(facts) if direct else [])
-            edge = read.edge_is_clean(facts)
-            if not any(ir.mentions(condition, [header.loop_var]) for condition in edge):
-                conditions += edge
-            elif (until_edge := self._count_inside(header, read)) is not None:
-                inside = tirx.min(count, until_edge.astype(count.dtype))
-                room = ir.substitute(as_expr(read.room), {header.loop_var: header.min})
-                whole = facts.unproved(to_the_edge and room % read.width == 0)
-                count = tirx.Select(whole[0], count, inside) if whole else count
-                read = replace(read, within_rows=any(map(ir.is_zero, whole)))
-            else:
-                return None
-            if any(ir.mentions(condition, [header.loop_var]) for condition in conditions):
-                return None
-            count = tirx.Select(tirx.all(*conditions), count, count * 0) if conditions else count
-            reads.append(read)
-        count = facts.simplify(count)
-        return None if ir.is_zero(count) else (replace(copy, reads=tuple(reads)), count)
-
-    def _count_inside(self, header: tirx.For, read: TileRead) -> tirx.PrimExpr | None:
-        """Counts the iterations until a tile that moves along the rows meets their end."""
-        linear = arith.detect_linear_equation(as_expr(read.origin[-1]), [header.loop_var])
-        step = self._facts.simplify(linear[0]) if linear else None
-        if not isinstance(step, int) or step <= 0 or step % read.width:
-            return None
-        room = ir.substitute(read.room, {header.loop_var: header.min})
-        return tirx.max((room - read.extents[-1] + step) // step, 0)
-
-    def _direct(self, header: tirx.For, copy: Copy, to_the_edge: bool) -> tuple[Copy, Index] | None:
-        tile, (rows, columns) = copy.target.buffer, copy.extents
-        size = ir.element_size(tile)
-        width = direct_width((rows, columns), size, self._kernel.arch)
-        if not (copy.is_verbatim and width and len(tile.shape) == 2) or self._kernel.threads % WAVE:
-            return None
-        read, column = copy.reads[0], copy.variables[1]
-        if read.buffer.data not in self._kernel.aligned:
-            return None
-        by_threads = effects_of(n for n in walk(self._program.nodes) if isinstance(n, Opaque))
-        if tile.data in self._program.fixed_tiles | by_threads.touches:
-            return None
-        if width < WIDEST and read.dword_aligned(self._facts):
-            return None  # So little is not worth losing the loop to a row of odd length.
-        start = self._facts.simplify(read.relative[-1] - column)
-        down = any(ir.mentions(step, [column]) for step in (*read.relative[:-1], start))
-        by_rows = not down and ir.multiple_of(start) * size % width == 0
-        by_rows &= read.width * size >= width
-        return self._served(header, copy, True, to_the_edge) if by_rows else None
 
     def _owns(self, loop: Loop, node: Node, copy: Copy) -> bool:
         """Whether the tile holds nothing but what this copy puts there, for one iteration."""

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from tilelang_mfma.arch import MAX_VGPRS, REGISTERS_PER_LANE, WAVE
 from tilelang_mfma.plan.budget import FOR_ADDRESSES, FOR_VALUES, Budget, fits_vgprs
-from tilelang_mfma.plan.prefetch import COMPILER, Pipeline, Verdict
+from tilelang_mfma.plan.pipelines import COMPILER, Pipeline, Verdict
 from tilelang_mfma.program.kernel import Kernel
 from tilelang_mfma.program.nodes import Gemm, Loop
 from tilelang_mfma.schedule.expansion import Expansion, expanded

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import prod
-from typing import Any
 
 import numpy as np
 from tvm import tirx
@@ -129,7 +127,7 @@ class Copy(Map):
         In a tile of one row, they pick an element.
         """
         row, column = self.variables
-        loads = [x for x in ir.nodes(self.body.value, tirx.BufferLoad) if ir.is_global(x.buffer)]
+        loads = [x for x in ir.nodes(self.body.value, tirx.BufferLoad) if ir.in_memory(x.buffer)]
         if self.extents[0] == 1:
             row, column = column, row
             loads = [y for x in loads for y in _in_subscripts(x)]
@@ -145,7 +143,7 @@ class Copy(Map):
         if self.reads or self.target.in_registers or self.extents[0] == 1:
             return self
         value, conditions = _masked_load(self.value, list(self.variables))
-        loads = _outermost_loads(value, self.variables)
+        loads = tuple(x for x in _outermost_loads(value) if ir.mentions(x, self.variables))
         column, width = self.variables[1], self.extents[1]
         if divides_under_a_choice(self.value) or any(ir.mentions(c, [column]) for c in conditions):
             return self
@@ -154,14 +152,13 @@ class Copy(Map):
         return replace(self, value=value, conditions=conditions, rows=loads)
 
 
-def as_copy(program: Program, node: Node, bindings: Mapping[tirx.Var, Index] = {}) -> Copy | None:
-    """Recognises a node as a `Copy`, with the names in `bindings` replaced by their values."""
+def as_copy(program: Program, node: Node) -> Copy | None:
+    """Recognises a node as a `Copy`, if it sets a whole tile from tensors."""
     if type(node) is not Map or node.given or not node.place.group.everyone:
         return None
     body = one_store(inline_bindings(node.body))
     if body is None or not all(isinstance(extent, int) for extent in node.extents):
         return None
-    body = ir.store(body.buffer, body.indices, ir.substitute(body.value, bindings))
     variables, extents, target = list(node.variables), list(node.extents), body.buffer
     if ir.is_shared(target) and len(variables) == 1 and len(target.shape) > 1:
         other = int(not ir.mentions(body.indices[-1], variables))  # It fills a row, or a column.
@@ -177,25 +174,29 @@ def as_copy(program: Program, node: Node, bindings: Mapping[tirx.Var, Index] = {
     origin = tuple(ir.plain(index - step) for index, step in zip(body.indices, steps, strict=True))
     region = Region(target, origin, (*[1] * (len(origin) - rank), *extents))
     corner, effects = Effects.of(*origin), Effects.of(body.value)
-    scopes = {access.scope for access in effects.accesses}
+    value, conditions = _masked_load(_bits(body), variables)
+    loads = _outermost_loads(value)
+    in_addresses = (a for a in effects.accesses if a.scope != "global" and not a.is_scalar)
     if (
         not (region.whole if ir.is_fragment(target) else ir.is_shared(target) and rank == 2)
         or not corner.variables.isdisjoint(variables)
         or not all(access.is_private for access in corner.accesses)
-        or scopes - {"local.var"} != {"global"}
+        or {"global"} != {load.buffer.scope() for load in loads if not ir.is_private(load.buffer)}
+        or not all(
+            access.in_lds and not access.storage.same_as(target.data) for access in in_addresses
+        )
         or any(access.indices is None for access in effects.accesses)
         or any(b.dtype.lanes > 1 or not ir.is_movable(b) for b in (target, *effects.buffers))
         or program.uniformity.varies(effects | corner)
     ):
         return None
-    value, conditions = _masked_load(_bits(body), variables)
-    loads = [x for x in ir.nodes(value, tirx.BufferLoad) if ir.mentions(x, variables)]
-    found = [_tile_read(program, x, variables, extents) for x in loads]
+    varying = [x for x in ir.nodes(value, tirx.BufferLoad) if ir.mentions(x, variables)]
+    found = [_tile_read(program, x, variables, extents) for x in varying]
     reads = tuple(read for read in found if read is not None)
     copy = Copy(
         node.place, tuple(variables), tuple(extents), body, region, value, reads, conditions
     )
-    return copy if len(reads) == len(loads) else copy.gathering()
+    return copy if len(reads) == len(varying) else copy.gathering()
 
 
 def _masked_load(
@@ -246,11 +247,11 @@ def _in_subscripts(load: tirx.BufferLoad) -> list[tirx.BufferLoad]:
     return ir.nodes(load, tirx.BufferLoad)[:-1]
 
 
-def _outermost_loads(value: tirx.PrimExpr, variables: Sequence[tirx.Var]) -> tuple[Any, ...]:
-    """Finds the loads that vary over the tile, and are not just part of another's subscript."""
+def _outermost_loads(value: tirx.PrimExpr) -> list[tirx.BufferLoad]:
+    """Finds the loads that are not just part of another's subscript."""
     found: dict[int, tirx.BufferLoad] = {}
     ir.rewrite(value, lambda x: found.setdefault(ir.id_of(x), x), "BufferLoad", outermost=True)
-    return tuple(load for load in found.values() if ir.mentions(load, variables))
+    return list(found.values())
 
 
 def _is_in_one_row(kernel: Kernel, load: tirx.BufferLoad, column: tirx.Var, width: int) -> bool:

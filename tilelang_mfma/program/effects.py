@@ -69,6 +69,12 @@ class Access:
     def is_private(self) -> bool:
         return not (self.in_memory or self.in_fragment)
 
+    @property
+    def is_scalar(self) -> bool:
+        """Whether it is to one of a thread's own variables, or a fixed element of its arrays."""
+        at = self.indices
+        return self.is_private and at is not None and all(isinstance(i, tirx.IntImm) for i in at)
+
 
 @dataclass(frozen=True)
 class Effects:
@@ -167,6 +173,12 @@ def is_arithmetic(value: Any) -> bool:
     """Whether the value follows from variables and constants alone."""
     effects = Effects.of(value)
     return not effects.accesses and not effects.calls
+
+
+def may_divide_by_zero(root: Any) -> bool:
+    """Whether it divides an integer by anything but a constant."""
+    divisions = ir.nodes(root, tirx.Div | tirx.Mod | tirx.FloorDiv | tirx.FloorMod)
+    return any("int" in str(d.dtype) and not isinstance(d.b, tirx.IntImm) for d in divisions)
 
 
 def carried(body: tirx.Stmt) -> set[tirx.Var]:

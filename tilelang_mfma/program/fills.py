@@ -9,7 +9,7 @@ from tvm import tirx
 
 from tilelang_mfma.device import ir
 from tilelang_mfma.layout.distribution import Index
-from tilelang_mfma.program.effects import inline_bindings
+from tilelang_mfma.program.effects import inline_bindings, may_divide_by_zero
 from tilelang_mfma.program.nodes import Map, Node, Place, walk
 
 
@@ -72,6 +72,4 @@ def loops_on_tensors(nodes: Sequence[Node]) -> list[Map]:
 def divides_under_a_choice(root: object) -> bool:
     """Whether it may divide an integer by zero if both sides of its choices are evaluated."""
     choices = (call for call in ir.nodes(root, tirx.Call) if ir.op_name(call) == ir.CHOICE)
-    kinds = tirx.Div | tirx.Mod | tirx.FloorDiv | tirx.FloorMod
-    divisions = (division for choice in choices for division in ir.nodes(choice, kinds))
-    return any("int" in str(d.dtype) and not isinstance(d.b, tirx.IntImm) for d in divisions)
+    return any(map(may_divide_by_zero, choices))

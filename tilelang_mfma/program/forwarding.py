@@ -1,7 +1,9 @@
-"""Makes a pipelined loop's fills depend on global memory alone, so that they can be prefetched.
+"""Makes a pipelined loop's fills depend on nothing that it feeds, so that they can be prefetched.
 
-A gather takes its row numbers from where the same iteration copied them, and a branch whose sides
-fill the same tiles becomes one fill of each.
+A load takes its row numbers or scales from where the same iteration copied them. A fill leaves the
+branch around it, and takes the condition along:
+
+    if c: a = X; use(a)    ->    a = X if c else 0; if c: use(a)
 """
 
 from __future__ import annotations
@@ -9,113 +11,127 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 from tvm import tirx
 
 from tilelang_mfma.device import ir
 from tilelang_mfma.layout.distribution import Index
-from tilelang_mfma.program.effects import Access, Effects
+from tilelang_mfma.program.effects import Effects
 from tilelang_mfma.program.facts import Facts, within
+from tilelang_mfma.program.feeding import Feeding, pipelined_loops
 from tilelang_mfma.program.fills import Fill, divides_under_a_choice
 from tilelang_mfma.program.kernel import Kernel
-from tilelang_mfma.program.nodes import Branch, Loop, Map, Node, Opaque, effects_of, expand
-from tilelang_mfma.program.uniformity import Uniformity
+from tilelang_mfma.program.nodes import Branch, Map, Node, effects_of, expand, walk
 
 Fills = Mapping[tirx.Buffer, Fill]
 
 
 def with_plain_fills(kernel: Kernel, nodes: tuple[Node, ...]) -> tuple[Node, ...]:
-    uniformity, read = Uniformity.of(kernel, nodes), effects_of(nodes).reads
-
-    def plain(node: Node) -> list[Node]:
-        if not (isinstance(node, Loop) and node.stages):
-            return [node]
-        body = _LoopBody(kernel.facts, uniformity, kernel.changed_by(node.inner_effects))
-        return [replace(node, bodies=(tuple(body.rewritten(node.bodies[0])),))]
-
-    nodes = expand(nodes, plain)
-    while unread := read - (still := effects_of(nodes).reads):
-        nodes, read = _without_fills(nodes, unread), still
-    return nodes
+    made: dict[Node, Node] = {}
+    for feeding in pipelined_loops(kernel, nodes):
+        body = _LoopBody(kernel.facts, feeding, nodes)
+        plain = body.forwarded(body.unbranched(feeding.loop.bodies[0]))
+        made[feeding.loop] = replace(feeding.loop, bodies=(tuple(plain),))
+    return without_unread(nodes, expand(nodes, lambda node: [made.get(node, node)]))
 
 
-def _without_fills(nodes: Sequence[Node], tiles: frozenset[tirx.Var]) -> tuple[Node, ...]:
-    return expand(nodes, lambda n: [] if n.effects.writes & tiles and Fill.of(n) else [n])
+def without_unread(old: Sequence[Node], new: tuple[Node, ...]) -> tuple[Node, ...]:
+    """Drops the fills of each tile that the old nodes read, and the new ones do not."""
+    read = effects_of(old).reads
+    while unread := read - (still := effects_of(new).reads):
+        new, read = expand(new, partial(_unless_filling, unread)), still
+    return new
+
+
+def _unless_filling(tiles: frozenset[tirx.Var], node: Node) -> list[Node]:
+    return [] if node.effects.writes & tiles and Fill.of(node) else [node]
+
+
+def forwarded(facts: Facts, node: Node, known: Fills) -> Node:
+    """Replaces a loop's reads of these tiles with the values that they were filled with."""
+
+    def value(load: tirx.BufferLoad) -> tirx.PrimExpr | None:
+        if load.buffer not in known or load.dtype.lanes > 1:
+            return None
+        outside = inside.unproved(*within(load.indices, load.buffer.shape))
+        return None if outside else known[load.buffer].at(load.indices)
+
+    if type(node) is not Map or node.effects.calls or known.keys().isdisjoint(node.effects.buffers):
+        return node
+    inside = facts.with_nodes([node])
+    return node.rewritten(lambda code: ir.rewrite(code, value, "BufferLoad"))
 
 
 @dataclass(frozen=True)
 class _LoopBody:
     facts: Facts
-    uniformity: Uniformity
-    changed: frozenset[tirx.Var]
-    """The storage that the loop may write."""
+    feeding: Feeding
+    kernel_nodes: Sequence[Node]
 
-    def rewritten(self, nodes: Sequence[Node]) -> Iterator[Node]:
+    def forwarded(self, nodes: Sequence[Node]) -> Iterator[Node]:
+        """Forwards earlier fills into each fill that loads, if it then needs nothing else."""
         known: dict[tirx.Buffer, Fill] = {}
         for node in nodes:
-            effects = effects_of([node])
-            known = {tile: fill for tile, fill in known.items() if tile.data not in effects.writes}
-            merged = self._merged(node) if isinstance(node, Branch) else {}
-            maps: list[Node] = [fill.node(node.place) for fill in merged.values()]
-            parts = [self._forwarded(part, known) for part in maps or [node]]
-            if not all(map(self._is_hoistable, parts)):
-                yield node
-                continue
-            pays = _gathers(effects, known) or (merged and _loads(effects))
-            yield from parts if pays and not (merged and _is_risky(parts)) else [node]
-            known |= {fill.tile: fill for fill in map(Fill.of, parts) if fill}
+            written = effects_of([node]).writes
+            known = {tile: fill for tile, fill in known.items() if tile.data not in written}
+            if fill := self._unfed(plain := forwarded(self.facts, node, known)):
+                known[fill.tile] = fill
+            yield plain if fill and _loads(node) else node
 
-    def _is_hoistable(self, node: Node) -> bool:
-        """Whether it would compute the same anywhere in the iteration, and in any thread."""
-        effects = node.effects
-        scopes = {access.scope for access in effects.accesses if access.reads}
-        if type(node) is not Map or not scopes <= {"global", "local.var"}:
-            return False
-        return not effects.reads & self.changed and not self.uniformity.varies(effects)
+    def _unfed(self, node: Node, earlier: Mapping[tirx.Buffer, Fill] = {}) -> Fill | None:
+        """Gives the node as a fill, if it would compute the same anywhere and in any thread."""
+        if (fill := Fill.of(node, earlier)) is None:
+            return None
+        at = ir.variables(len(fill.tile.shape))
+        in_registers = any(map(ir.is_fragment, Effects.of(fill.at(at)).buffers))
+        return fill if not in_registers and self.feeding.is_known(fill.at(at)) else None
 
-    def _forwarded(self, node: Node, known: Fills) -> Node:
-        def value(load: tirx.BufferLoad) -> tirx.PrimExpr | None:
-            if load.buffer not in known or load.dtype.lanes > 1:
-                return None
-            outside = facts.unproved(*within(load.indices, load.buffer.shape))
-            return None if outside else known[load.buffer].at(load.indices)
+    def unbranched(self, nodes: Sequence[Node]) -> list[Node]:
+        return [part for n in nodes for part in (self._split(n) if isinstance(n, Branch) else [n])]
 
-        effects = node.effects
-        if type(node) is not Map or effects.calls or known.keys().isdisjoint(effects.buffers):
-            return node
-        facts = self.facts.with_nodes([node])
-        return node.rewritten(lambda code: ir.rewrite(code, value, "BufferLoad"))
-
-    def _merged(self, branch: Branch) -> Fills:
-        """Merges a uniform branch whose sides only fill the same tiles. Else it gives nothing."""
-        yes, no = map(self._side, branch.bodies)
-        if self.uniformity.varies(branch.effects) or yes.keys() != no.keys():
-            return {}
+    def _split(self, branch: Branch) -> list[Node]:
+        """Moves ahead of a branch each fill that both sides make, or that one makes for itself."""
+        test = branch.header.condition
+        if not self.feeding.is_known(test) or branch.effects.fragments:
+            return [branch]
+        sides = list(map(self.unbranched, branch.bodies))
+        (yes, first), (no, second) = map(self._leading_fills, sides)
 
         def either(tile: tirx.Buffer, at: Sequence[Index]) -> tirx.PrimExpr:
             inside = replace(self, facts=self.facts.with_loops(at, tile.shape))
-            return inside._choice(branch.header.condition, yes[tile].at(at), no[tile].at(at))
+            values = (
+                side[tile].at(at) if tile in side else ir.zero(tile.dtype) for side in (yes, no)
+            )
+            return inside._choice(test, *values)
 
-        return {tile: Fill(tile, partial(either, tile)) for tile in yes}
+        moved: dict[tirx.Var, Node] = {}
+        for tile in {**yes, **no}:
+            is_set = (tile in yes and tile in no) or self._is_local(tile, branch, tile in no)
+            if is_set and _loads(node := Fill(tile, partial(either, tile)).node(branch.place)):
+                moved |= {} if divides_under_a_choice(node.body) else {tile.data: node}
+        if not moved:
+            return [branch]
+        gone = {node for node in (*first, *second) if node.effects.writes <= {*moved}}
+        bodies = tuple(tuple(node for node in side if node not in gone) for side in sides)
+        return [*moved.values(), *[replace(branch, bodies=bodies)] * any(bodies)]
 
-    def _side(self, nodes: Sequence[Node]) -> Fills:
-        fills: dict[tirx.Buffer, Fill] = {}
-        names: dict[tirx.Var, Index] = {}
+    def _leading_fills(self, nodes: Sequence[Node]) -> tuple[Fills, list[Node]]:
+        """Finds what the tiles hold when they are first used, and the nodes that put it there."""
+        fills, making, used = dict[tirx.Buffer, Fill](), list[Node](), set[tirx.Var]()
         for node in nodes:
-            if isinstance(node, Opaque) and isinstance(node.stmt, tirx.Bind):
-                if not node.effects.is_pure or str(node.stmt.var.dtype) == "handle":
-                    return {}
-                names[node.stmt.var] = ir.substitute(node.stmt.value, names)
-            elif isinstance(node, Branch):
-                if not (inner := self._merged(_with_values([node], names)[0])):
-                    return {}
-                fills |= inner
-            elif fill := Fill.of(_with_values([node], names)[0], fills):
+            fill = self._unfed(node, fills)
+            viewed = {tile.data for tile in fills if fill and not tile.same_as(fill.tile)}
+            if fill and fill.tile.data not in used | viewed:
                 fills[fill.tile] = fill
+                making.append(node)
             else:
-                return {}
-        return fills
+                used |= effects_of([node]).touches
+        return fills, making
+
+    def _is_local(self, tile: tirx.Buffer, branch: Branch, side: int) -> bool:
+        """Whether nothing touches the tile but that side of the branch."""
+        own = {*walk(branch.bodies[side])}
+        return all(n in own or tile.data not in n.effects.touches for n in walk(self.kernel_nodes))
 
     def _choice(self, test: tirx.PrimExpr, yes: tirx.PrimExpr, no: tirx.PrimExpr) -> tirx.PrimExpr:
         """Selects between two values, with one load where one side only masks the other's."""
@@ -138,22 +154,5 @@ class _LoopBody:
         return first.buffer.same_as(second.buffer) and not self.facts.unproved(*equal)
 
 
-def _with_values(nodes: Sequence[Node], names: Mapping[tirx.Var, Index]) -> tuple[Any, ...]:
-    def change(node: Node) -> list[Node]:
-        named = not node.effects.variables.isdisjoint(names)
-        return [node.rewritten(lambda code: ir.substitute(code, names)) if named else node]
-
-    return expand(nodes, change)
-
-
-def _loads(effects: Effects) -> list[Access]:
-    return [access for access in effects.accesses if access.scope == "global" and access.reads]
-
-
-def _gathers(effects: Effects, known: Fills) -> bool:
-    subscripts = Effects.of(*(index for load in _loads(effects) for index in load.indices or ()))
-    return not known.keys().isdisjoint(subscripts.buffers)
-
-
-def _is_risky(nodes: Sequence[Node]) -> bool:
-    return any(isinstance(node, Map) and divides_under_a_choice(node.body) for node in nodes)
+def _loads(node: Node) -> bool:
+    return any(access.scope == "global" and access.reads for access in node.effects.accesses)

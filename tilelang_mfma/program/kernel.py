@@ -61,6 +61,8 @@ class Kernel:
     """The arguments that it uses."""
     overlapping: frozenset[tirx.Var]
     """Global storage of which any two may be the same memory."""
+    changed: frozenset[tirx.Var]
+    """The storage that it may write."""
     realigned: tuple[tirx.Var, ...]
     """Arguments that it cannot change, and which the host copies if they start within a dword."""
     aligned: frozenset[tirx.Var]
@@ -181,6 +183,7 @@ def read_kernel(
         buffers=[*function.buffer_map.values(), *allocated],
         tensors=tuple(data for data in tensors if data in parameters),
         overlapping=overlapping,
+        changed=changed,
         realigned=realigned,
         aligned=frozenset(parameters - narrow | workspaces | {*realigned}),
         layouts={k: v for a in everywhere for k, v in a.get(LAYOUTS, {}).items()},

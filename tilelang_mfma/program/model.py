@@ -19,12 +19,14 @@ from tilelang_mfma.program.fills import loops_on_tensors
 from tilelang_mfma.program.forwarding import with_plain_fills
 from tilelang_mfma.program.gemms import GemmLegalizer
 from tilelang_mfma.program.kernel import Kernel
+from tilelang_mfma.program.loops import with_implied_stages, with_plain_bodies
 from tilelang_mfma.program.nibbles import as_bytes
 from tilelang_mfma.program.nodes import Node, address_taken, effects_of, expand, redirected
 from tilelang_mfma.program.parse import parse
 from tilelang_mfma.program.pointers import tensors_in_lds
 from tilelang_mfma.program.reducers import without_reducers
 from tilelang_mfma.program.scales import with_usable_scales
+from tilelang_mfma.program.tables import with_tables
 from tilelang_mfma.program.uniformity import Uniformity
 
 
@@ -55,6 +57,7 @@ def read_program(kernel: Kernel) -> Program:
     nodes = redirected(nodes, views.onto_bases(legalizer.bases, kernel, buffers))
     nodes = redirected(nodes, flat_tensors(kernel, buffers) | tensors_in_lds(kernel, nodes))
     nodes = expand(nodes, views.fit_loop_to_fragments)
+    kernel, nodes = with_tables(kernel, with_plain_bodies(kernel, with_implied_stages(nodes)))
     kernel, nodes = reshaping.as_they_are_read(kernel, with_plain_fills(kernel, nodes))
     kernel, nodes = reshaping.lines_as_rows(kernel, nodes)
     # Of the loops that these passes made, the planner needs ranges for those it may prefetch.

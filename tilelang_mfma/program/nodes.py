@@ -78,6 +78,14 @@ class Opaque(Node):
 
 
 @dataclass(frozen=True, eq=False)
+class Table(Opaque):
+    """Sets a variable that is the same for all threads, although each lane may hold a part of it.
+
+    It may read tensors where the user does not.
+    """
+
+
+@dataclass(frozen=True, eq=False)
 class Map(Node):
     """`T.Parallel`, or a tile operator written out as one."""
 
@@ -219,6 +227,8 @@ class Loop(Block):
     stages: int = 0
     asked: str | None = field(default=None, kw_only=True)
     """The schedule that the user asked for."""
+    is_implied: bool = field(default=False, kw_only=True)
+    """Whether its stages are ours, and the user wrote a plain loop."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -298,4 +308,4 @@ def redirected(
         touched = not targets.keys().isdisjoint(node.effects.buffers)
         return [node.rewritten(lambda code: ir.redirect(code, targets)) if touched else node]
 
-    return expand(nodes, change)
+    return expand(nodes, change) if targets else tuple(nodes)

@@ -67,7 +67,7 @@ def tile_operator(kernel: Kernel, call: tirx.Call, place: Place) -> Node:
         case "fill", [target, value, *_]:
             return fill(target, value, place)
         case "im2col", [image, target, *rest]:
-            return _im2col(image, target, place, *rest)
+            return _im2col(kernel, image, target, place, *rest)
         case "reduce", [source, target, kind, dim, clear, *_]:
             keeps_nan = bool(notes.get("nan_propagate"))
             return reduction(source, target, place, kind.value, int(dim), bool(clear), keeps_nan)
@@ -155,7 +155,9 @@ def fill(target: Region, value: Index, place: Place, write: Any = ir.store) -> N
     return Map(place, tuple(at), target.shape, body)
 
 
-def _im2col(image: Region, target: Region, place: Place, *arguments: tirx.PrimExpr) -> Node:
+def _im2col(
+    kernel: Kernel, image: Region, target: Region, place: Place, *arguments: tirx.PrimExpr
+) -> Node:
     """Fills a tile whose rows are the output's pixels, and whose columns are a window's values."""
     down, across, window, stride, dilation, pad = arguments
     _, *sides, channels = image.buffer.shape
@@ -164,7 +166,8 @@ def _im2col(image: Region, target: Region, place: Place, *arguments: tirx.PrimEx
     pixel, number = down * extents[0] + at[0], across * extents[1] + at[1]
     y = pixel % (height * width) // width * stride + number // (window * channels) * dilation
     x = pixel % width * stride + number // channels % window * dilation
-    value = image.buffer[pixel // (height * width), y - pad, x - pad, number % channels]
+    indices = pixel // (height * width), y - pad, x - pad, number % channels
+    value = ir.load(image.buffer, list(map(kernel.facts.with_loops(at, extents).simplify, indices)))
     return Map(place, tuple(at), extents, target.store(at, value))
 
 

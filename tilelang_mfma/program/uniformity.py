@@ -10,7 +10,7 @@ from tvm import tirx
 
 from tilelang_mfma.program.effects import BREAKS, Effects
 from tilelang_mfma.program.kernel import Kernel
-from tilelang_mfma.program.nodes import Block, Loop, Node, Opaque
+from tilelang_mfma.program.nodes import Block, Loop, Node, Opaque, Table
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Uniformity:
                 found |= self._set_by(chain(*node.bodies), masked or self.diverges(node))
             elif not isinstance(node, Opaque):
                 found.update(access.storage for access in written if access.is_private)
-            elif masked or self.varies(node.effects):
+            elif not isinstance(node, Table) and (masked or self.varies(node.effects)):
                 found.update(access.storage for access in written)
                 if isinstance(node.stmt, tirx.Bind) and self.varies(node.effects):
                     found.add(node.stmt.var)

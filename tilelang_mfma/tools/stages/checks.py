@@ -9,8 +9,8 @@ from typing import Any
 from tvm import tirx
 
 from tilelang_mfma.device import helpers, ir
+from tilelang_mfma.plan.pipelines import Pipeline, Remainder
 from tilelang_mfma.plan.planner import Plan
-from tilelang_mfma.plan.prefetch import Pipeline, Remainder
 from tilelang_mfma.program.effects import Effects
 from tilelang_mfma.program.launch import AXES, ROOT, axes_of
 from tilelang_mfma.program.model import Program

@@ -12,8 +12,8 @@ from tilelang_mfma.device import ir
 from tilelang_mfma.layout.distribution import Distribution
 from tilelang_mfma.layout.exchange import Shuffle
 from tilelang_mfma.plan.budget import Concession, registers
+from tilelang_mfma.plan.pipelines import Pipeline, Remainder
 from tilelang_mfma.plan.planner import Plan
-from tilelang_mfma.plan.prefetch import Pipeline, Remainder
 from tilelang_mfma.program.call import Region
 from tilelang_mfma.program.copies import Copy
 from tilelang_mfma.program.kernel import Kernel

@@ -6,8 +6,8 @@ import re
 import textwrap
 from collections.abc import Iterator, Sequence
 
+from tilelang_mfma.plan.pipelines import Pipeline
 from tilelang_mfma.plan.planner import Plan
-from tilelang_mfma.plan.prefetch import Pipeline
 from tilelang_mfma.plan.schedules import LoopSchedule
 from tilelang_mfma.program.nodes import Loop
 from tilelang_mfma.schedule.steps import Do, Event, Step, Unit
