@@ -18,7 +18,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import cache, partial
+from functools import cache
 from importlib import import_module
 from inspect import getsource
 from types import ModuleType
@@ -29,10 +29,10 @@ import tvm_ffi
 from tilelang.engine.callback import register_hip_postproc
 
 import tilelang_mfma
-from benchmarks.corpus import Compiled, kernels
+from benchmarks.call_times import call_time
+from benchmarks.kernels import Compiled, kernels
 from benchmarks.replay.machine_code import MachineCode
 from tilelang_mfma.runtime import executable_of
-from tilelang_mfma.runtime.call_time import time_call
 
 _PACKAGES = ("plan", "schedule", "emit", "tileop")
 _ROOT = "tilelang_mfma."
@@ -138,10 +138,8 @@ def applied(change: Change) -> Iterator[None]:
 def microseconds(compiled: Compiled) -> float:
     """Estimates the time of all of a call's launches."""
     kernel, arguments = compiled
-    executable = executable_of(kernel)
-    inputs = arguments() or executable.signature.made_up_inputs({}, "meta")
-    timed = time_call(partial(executable.sandboxed_launches, inputs))
-    return sum(each.launches * each.time.microseconds for each in timed)
+    inputs = arguments() or executable_of(kernel).signature.made_up_inputs({}, "meta")
+    return call_time(kernel, inputs).microseconds
 
 
 def effect(change: Change, make: Callable[[], Compiled]) -> str | None:

@@ -16,7 +16,8 @@ from functools import partial
 from typing import Any
 
 import tilelang_mfma
-from benchmarks import corpus
+from benchmarks.kernels import Compiled
+from benchmarks.kernels import kernels as named_kernels
 from tilelang_mfma import sim
 from tilelang_mfma.runtime import executable_of
 from tilelang_mfma.toolchain import packed_f32, wait_states
@@ -29,11 +30,11 @@ def kernels() -> Iterator[tuple[str, Callable[[], Any]]]:
 
     Replay calls this in other commits too, so it must keep its name and module.
     """
-    for name, make in corpus.kernels().items():
+    for name, make in named_kernels().items():
         yield name, partial(_kernel, make)
 
 
-def _kernel(make: Callable[[], corpus.Compiled]) -> Any:
+def _kernel(make: Callable[[], Compiled]) -> Any:
     return make()[0]
 
 

@@ -15,6 +15,7 @@ from triton.testing import do_bench
 import tilelang_mfma
 from benchmarks.aiter import DisassemblyError
 from benchmarks.aiter_launch import aiter_launch
+from benchmarks.call_times import call_time
 from benchmarks.launches import Launch, on_gpu
 from benchmarks.results import Result, judge
 from benchmarks.rows import Row
@@ -24,8 +25,6 @@ from benchmarks.tilelang_compiler import compile_tilelang
 from compatibility.download import DownloadError
 from tilelang_mfma.arch import find_arch, get_arch
 from tilelang_mfma.ops.launching import call_of
-from tilelang_mfma.runtime import executable_of
-from tilelang_mfma.runtime.call_time import time_call
 
 _JUDGES = [Path(__file__).with_name(f"{name}.py") for name in ("measure", "results", "launches")]
 
@@ -150,9 +149,7 @@ def _aiter(row: Row) -> Result:
 
 def _operator(row: Row) -> Result:
     tilelang_mfma.enable(row.arch)
-    kernel, arguments = call_of(*row.operator())
-    timed = time_call(partial(executable_of(kernel).sandboxed_launches, arguments))
-    return Result(row.name, "ops", work=tuple(each.time.work for each in timed))
+    return Result(row.name, "ops", work=call_time(*call_of(*row.operator())).work)
 
 
 def _time(call: Callable[[], object]) -> float:

@@ -26,13 +26,12 @@ import torch
 
 import tilelang_mfma
 from benchmarks.aiter import wheel
+from benchmarks.call_times import call_time
 from tilelang_mfma import ops
 from tilelang_mfma.arch import ARCHS
 from tilelang_mfma.layout.distribution import ceil_div
 from tilelang_mfma.ops.launching import Call, call_of
 from tilelang_mfma.ops.weights import VERSION
-from tilelang_mfma.runtime import executable_of
-from tilelang_mfma.runtime.call_time import time_call
 
 Cells = Mapping[str, str]
 
@@ -117,14 +116,14 @@ def _estimate(row: Row) -> dict[str, Any]:
     start = time.perf_counter()
     kernel, arguments = row.call()
     seconds = time.perf_counter() - start
-    timed = list(time_call(partial(executable_of(kernel).sandboxed_launches, arguments)))
+    estimate = call_time(kernel, arguments)
     return {
         "arch": row.arch,
         "problem": row.problem,
-        "kernel": timed[0].launch.symbol,
-        "launches": round(sum(each.launches for each in timed)),
+        "kernel": estimate.timed[0].launch.symbol,
+        "launches": estimate.launches,
         "measured_us": row.measured_us,
-        "estimated_us": sum(each.launches * each.time.microseconds for each in timed),
+        "estimated_us": estimate.microseconds,
         "compile_s": seconds,
     }
 

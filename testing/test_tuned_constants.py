@@ -7,7 +7,7 @@ import pytest
 
 pytest.importorskip("triton", minversion="3.9")
 
-from benchmarks import constants, corpus
+from benchmarks import constants, kernels
 from tilelang_mfma.plan import budget, schedules
 
 OPERATOR = "gfx942/ops/linear-bf16-1"
@@ -27,7 +27,7 @@ def test_another_modules_constant_of_the_same_name_stays():
 
 def test_no_cache_hides_a_change_or_keeps_it():
     """The planner's, the operators' and the cache of lowered kernels all lie on this path."""
-    make = corpus.kernels()[OPERATOR]
+    make = kernels.kernels()[OPERATOR]
     source = make()[0].get_kernel_source()
     with constants.applied(constants.parse_change("tileop.tilings._SUM=1e9")):
         assert make()[0].get_kernel_source() != source
@@ -46,7 +46,7 @@ def test_only_code_that_differs_is_estimated(capsys, monkeypatch):
 
 
 def test_a_value_that_breaks_the_compiler_is_reported_and_undone():
-    make = corpus.kernels()["gfx942/decode"]
+    make = kernels.kernels()["gfx942/decode"]
     found = constants.effect(constants.parse_change("plan.budget._ITERATIONS_PER_TILE=0"), make)
     assert found.startswith("fails with the change")
     assert budget._ITERATIONS_PER_TILE > 0
