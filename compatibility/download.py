@@ -56,12 +56,16 @@ def libraries() -> Path:
     return folder
 
 
-def unpacked_wheel(name: str, version: str, folders: tuple[str, ...]) -> Path:
-    """Downloads and unpacks these folders of a wheel, once. Nothing is installed or run."""
+def unpacked_wheel(name: str, version: str, folders: tuple[str, ...], python: str = "") -> Path:
+    """Downloads and unpacks these folders of a wheel, once. Nothing is installed or run.
+
+    `python` is the version whose wheel to take, such as "3.12". The default is the running one.
+    """
     tree = cache_folder("wheels") / f"{name}-{version}-{zlib.crc32(repr(folders).encode()):08x}"
     if not tree.exists():
         with _scratch() as scratch:
             options = ("--no-deps", "--only-binary", ":all:", "--dest", scratch)
+            options += ("--python-version", python) if python else ()
             done = _pip(scratch, "download", *options, f"{name}=={version}")
             wheel = next(Path(scratch).glob("*.whl"), None)
             if wheel is None:
