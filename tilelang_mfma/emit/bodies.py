@@ -35,7 +35,7 @@ from tilelang_mfma.plan.planner import Plan
 from tilelang_mfma.plan.schedules import Iteration
 from tilelang_mfma.program.copies import Copy
 from tilelang_mfma.program.effects import Access, Effects
-from tilelang_mfma.program.nodes import Gemm, Node, Opaque, effects_of, scratch_of
+from tilelang_mfma.program.nodes import Gemm, Node, Opaque, scratch_of
 from tilelang_mfma.schedule.steps import Cell, Step, Unit
 
 _MEMORY = Cell(-1)
@@ -67,12 +67,12 @@ class LoopBodies:
         self.storage = Storage(plan)
         self.of = cache(partial(Body, self.storage))
 
-    def describe(self, loop: Pipeline, late_values: frozenset[int]) -> Iteration:
-        return self.of(loop, late_values).iteration
+    def describe(self, loop: Pipeline) -> Iteration:
+        return self.of(loop).iteration
 
 
 class Body:
-    def __init__(self, storage: Storage, pipeline: Pipeline, late_values: frozenset[int]) -> None:
+    def __init__(self, storage: Storage, pipeline: Pipeline) -> None:
         # A fragment is loaded into spare registers, and leaves them before the next load.
         spared = {c: replace(c, ahead=2) for c in pipeline.copies if c.target.in_registers}
         body = tuple(spared.get(n, n) if isinstance(n, Copy) else n for n in pipeline.bodies[0])
@@ -86,7 +86,6 @@ class Body:
         self._names: dict[tirx.Var, tirx.PrimExpr] = {}
         self._read: set[Cell] = set()
         self._waves_meet = any(map(_writes_lds, {*pipeline.bodies[0]} - {*pipeline.copies}))
-        self._values, self._late_values = list[int](), late_values
         self.codes: list[StepCode] = []
         self.before: list[tirx.Stmt] = []
         """Declarations, and the loads for the first iteration."""
@@ -98,7 +97,7 @@ class Body:
         self._unpack_interleaved_accumulators()
         copies = [[i for i, s in enumerate(self.codes) if s.copy is c] for c in pipeline.copies]
         staging = sum(each.registers for each in self.loads.staged.values())
-        self.iteration = Iteration(self._steps(), copies, staging, self._values)
+        self.iteration = Iteration(self._steps(), copies, staging)
 
     def _add(self, node: Node) -> None:
         loads = self.loads
@@ -110,7 +109,7 @@ class Body:
             for work in emit_leaf(self._storage, node):
                 self._work(node, work)
         elif node.target.in_registers:
-            self._load(node, ir.sequence(loads.into_registers(node, loads.done + 1)), node)
+            self._load(node, ir.sequence(loads.into_registers(node, loads.done + 1)))
             self._work(node, Work(ir.sequence(loads.staged[node].store(now))))
         else:
             self._prefetches(node)
@@ -182,9 +181,6 @@ class Body:
         accesses = [access for access in work.touches if access.in_memory]
         if any(map(self._changes, accesses)) and any(piece.in_memory for piece in pieces):
             pieces = [joined(pieces)]  # Barriers would come between them.
-        else:
-            for array in (d.buffer for d in declarations if isinstance(d, tirx.AllocBuffer)):
-                pieces = self._loaded_ahead(node, array, pieces)
         self.codes += [self._step_code(node, piece, accesses) for piece in pieces]
 
     def _step_code(self, node: Node, piece: Piece, accesses: Sequence[Access] = ()) -> StepCode:
@@ -203,53 +199,11 @@ class Body:
         )
         return StepCode(step, node.place.source, piece, shared)
 
-    def _loaded_ahead(self, node: Node, array: tirx.Buffer, pieces: list[Piece]) -> list[Piece]:
-        """Sets an array an iteration ahead, if tensors alone decide it. Gives the other pieces."""
-        fills = [
-            p for p in pieces if any(t.writes and t.storage.same_as(array.data) for t in p.touches)
-        ]
-        code = ir.sequence(piece.code for piece in fills)
-        accesses = [a for a in Effects.of(code).accesses if not a.storage.same_as(array.data)]
-        others = (t for piece in fills for t in piece.touches if not t.storage.same_as(array.data))
-        size, header = int(array.shape[0]) * ir.element_size(array), self.loads.header
-        first = pieces.index(fills[0]) if fills else 0
-        if (
-            not any(access.scope == "global" for access in accesses)
-            or any(map(helpers.moves_memory, ir.nodes(code, tirx.Call)))
-            or any(access.in_lds for access in accesses)
-            or any(others)
-            or pieces[first : first + len(fills)] != fills
-        ):
-            return pieces
-        self._values.append(registers([size], 1))
-        if len(self._values) - 1 in self._late_values:
-            return pieces
-        spare = ir.array(f"{array.name}_next", int(array.shape[0]), array.dtype)
-        code = ir.substitute(ir.redirect(code, {array: ir.onto(spare)}), {array.data: spare.data})
-        if self.loads.direct:
-            code = ir.rewrite(code, self._as_scalar, "BufferLoad")
-        following = tirx.min(header.loop_var + 1, header.min + header.extent - 1)
-        self.before += [tirx.AllocBuffer(spare), ir.substitute(code, {header.loop_var: header.min})]
-        later = ir.substitute(code, {header.loop_var: following})
-        self._load(
-            node, ir.sequence([helpers.COPY_NOW[size, ir.element_size(array)](array, spare), later])
-        )
-        return [piece for piece in pieces if piece not in fills]
-
-    def _as_scalar(self, load: tirx.BufferLoad) -> tirx.PrimExpr | None:
-        """Makes a uniform load a scalar one, so that waiting for it leaves direct loads be."""
-        program, tensor = self._storage.plan.program, load.buffer
-        constant = tensor.data not in program.kernel.changed_by(effects_of(program.nodes))
-        whole = program.kernel.is_plain_tensor(tensor) and str(load.dtype) in ("float32", "int32")
-        if constant and whole and not program.uniformity.varies(Effects.of(load)):
-            return helpers.SCALAR_LOAD.value(load.dtype, tirx.address_of(load))
-        return None
-
-    def _load(self, node: Node, code: tirx.Stmt, copy: Copy | None = None) -> None:
+    def _load(self, copy: Copy, code: tirx.Stmt) -> None:
         """Adds a step that takes values out of spare registers, and loads the next iteration's."""
         declarations, pieces = cut(code, self._pace)
         self.before += declarations
-        made = self._step_code(node, joined(pieces))
+        made = self._step_code(copy, joined(pieces))
         self.codes.append(replace(made, step=replace(made.step, loads=True), copy=copy))
 
     def _gemm(self, node: Gemm) -> None:

@@ -264,7 +264,8 @@ class Staging:
     ) -> list[tirx.Stmt]:
         """Lists the address arithmetic, then each load. It looks up the `following` tile's rows."""
         if not self._loads:
-            return [retime(self._each(self._gather)), *self.look_up(following)]
+            gather = speculative(self._storage.kernel, retime(self._each(self._gather)))
+            return [gather, *self.look_up(following)]
         addresses = [loads.compute_addresses(retime, active) for loads in self._loads]
         if entries := self.look_up(following):
             addresses += [helpers.SCHED_BARRIER(), *entries]

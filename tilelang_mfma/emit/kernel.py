@@ -66,7 +66,7 @@ class _Emitter:
         schedule = self._plan.schedules[loop]
         if schedule.order is None:
             return in_written_order(self.storage, loop, schedule, self._node)
-        return Expander(self._bodies.of(loop, schedule.late_values), schedule).items()
+        return Expander(self._bodies.of(loop), schedule).items()
 
     def _control(self, node: Block) -> list[Item]:
         header, program = self.storage.in_own_registers(node, node.header), self._plan.program

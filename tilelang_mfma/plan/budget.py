@@ -117,6 +117,11 @@ class Budget:
         """Adds the least that a GEMM loop needs beside the registers that it holds throughout."""
         return held + FOR_ADDRESSES + _FOR_OPERANDS
 
+    def spare(self, held: int) -> int:
+        """Counts the registers that a loop can add to these, and need no AGPRs if it has none."""
+        most = min(self.registers, MAX_VGPRS) if fits_vgprs(held) else self.registers
+        return most - self.needed(held)
+
     def for_operands(self, held: int) -> int:
         """Gives what is left for LDS reads in flight. AGPRs count only if they are in use."""
         most = min(self.registers, MAX_VGPRS) if fits_vgprs(held) else self.registers

@@ -19,6 +19,7 @@ from tilelang_mfma.plan.balance import longest_first
 from tilelang_mfma.plan.budget import Budget, Concession, check_fragment, held_by, registers
 from tilelang_mfma.plan.coalescing import Coalescer
 from tilelang_mfma.plan.conversions import Conversion, Converter
+from tilelang_mfma.plan.early_loads import EarlyLoads
 from tilelang_mfma.plan.graph import Graph
 from tilelang_mfma.plan.hoisting import with_hoisted_operands
 from tilelang_mfma.plan.layouts import plan_layouts
@@ -153,6 +154,7 @@ def _plan(program: Program, budget: Budget) -> Plan:
     converter = Converter(program, graph, layouts, budget, room)
     nodes, fragments = with_sums(converter.block(nodes)), converter.fragments
     _check_fragments(nodes, fragments)
+    nodes = EarlyLoads(program, budget, fragments, prefetcher.verdicts).block(nodes)
     spaces = lds.pack(kernel, nodes, sharing)
     nodes = Coalescer(program, budget, nodes, fragments, spaces).block(nodes)
 

@@ -51,7 +51,7 @@ def record(plan: Plan) -> str:
             "loops": [
                 {
                     "variable": loop.header.loop_var.name,
-                    "stages": loop.stages,
+                    "stages": _asked_stages(loop),
                     "schedule": plan.schedules[loop].kind,
                     "why": plan.schedules[loop].reason,
                     "fills": list(map(asdict, plan.verdicts[loop.header.loop_var])),
@@ -71,6 +71,10 @@ def record(plan: Plan) -> str:
             "tiles": [_tile(tile, kernel.layouts.get(data)) for data, tile in plan.tiles.items()],
         }
     )
+
+
+def _asked_stages(loop: Loop) -> int:
+    return 0 if loop.is_implied else loop.stages
 
 
 def _gemms(nodes: Sequence[Node], loop: Loop | None) -> Iterator[tuple[Gemm, Loop | None]]:
@@ -109,7 +113,7 @@ def _gemm(plan: Plan, node: Gemm, loop: Loop | None, loops: list[Loop]) -> dict[
         "cycles": tiling.cycles,
         "multiply_adds": tiling.multiply_adds,
         "loop": loops.index(loop) if loop else None,
-        "stages": loop.stages if loop else 0,
+        "stages": _asked_stages(loop) if loop else 0,
         "why": node.reasons,
         "c": {**_buffer(plan, call.c), **_distribution(tiling.c)},
         "operands": [

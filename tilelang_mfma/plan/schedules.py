@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from tilelang_mfma.arch import MAX_VGPRS, REGISTERS_PER_LANE, WAVE
-from tilelang_mfma.plan.budget import FOR_ADDRESSES, FOR_VALUES, Budget, fits_vgprs
+from tilelang_mfma.plan.budget import FOR_ADDRESSES, Budget, fits_vgprs
 from tilelang_mfma.plan.pipelines import COMPILER, Pipeline, Verdict
 from tilelang_mfma.program.kernel import Kernel
 from tilelang_mfma.program.nodes import Gemm, Loop
@@ -43,12 +43,10 @@ class Iteration:
     """The steps that issue the loads of each prefetched copy."""
     staging: int
     """The registers that those loads land in."""
-    values: Sequence[int]
-    """The registers of each row, column or number that elementwise loops read from tensors."""
 
 
-Describe = Callable[[Pipeline, frozenset[int]], Iteration]
-"""Finds a loop's steps, with all of its values loaded an iteration ahead but those given."""
+Describe = Callable[[Pipeline], Iteration]
+"""Finds a loop's steps."""
 
 
 @dataclass(frozen=True)
@@ -65,8 +63,6 @@ class LoopSchedule:
     """Of those steps: the prologue, the steady state and any peeled epilogue."""
     in_agprs: bool = False
     """The accumulators that only MFMAs touch stay in AGPRs."""
-    late_values: frozenset[int] = frozenset()
-    """Those of `Iteration.values` that are loaded where they are used."""
 
 
 def schedule_loop(
@@ -122,8 +118,7 @@ def _as_written(loop: Pipeline, reason: str) -> LoopSchedule:
 def _scheduled(
     loop: Pipeline, kernel: Kernel, budget: Budget, lds_bytes: int, describe: Describe
 ) -> LoopSchedule:
-    late = _late_values(describe(loop, frozenset()).values)
-    iteration = describe(loop, late)
+    iteration = describe(loop)
     steps, staging = iteration.steps, iteration.staging
     computing = (Event(Do.STEP, number) for number, step in enumerate(steps) if step.computes)
     held = staging + int(peak_registers(steps, computing))
@@ -159,16 +154,4 @@ def _scheduled(
         steps,
         expanded(steps, events, peel=can_peel and is_short and not has_vector_work(steps)),
         in_agprs=budget.registers > MAX_VGPRS and not fits_vgprs(held),
-        late_values=late,
     )
-
-
-def _late_values(values: Sequence[int]) -> frozenset[int]:
-    """Hands out the registers for loading values ahead in order, and lists those left without."""
-    room, late = FOR_VALUES, set()
-    for number, registers in enumerate(values):
-        if registers > room:
-            late.add(number)
-        else:
-            room -= registers
-    return frozenset(late)

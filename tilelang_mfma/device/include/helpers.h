@@ -171,11 +171,6 @@ template <class S> TL_DEVICE void row_load(void *array, int at, long long addres
   S::put(array, at, (Bits<S::bytes>)*(const TL_MFMA_GLOBAL V *)((const TL_MFMA_GLOBAL char *)address + distance));
 }
 
-// Loads through the scalar cache. The kernel must never write the element.
-template <class T> TL_DEVICE T scalar_load(const T *element) {
-  return *(const __attribute__((address_space(4))) T *)element;
-}
-
 // Buffer loads. Whatever lies at or beyond `bytes` from the descriptor's base reads as zero.
 typedef Vector<int, 4> Descriptor;
 

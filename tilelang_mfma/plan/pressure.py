@@ -1,0 +1,67 @@
+"""Estimates register pressure, from the fragments that are live at each statement."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+
+from tvm import tirx
+
+from tilelang_mfma.device import ir
+from tilelang_mfma.layout.distribution import Distribution
+from tilelang_mfma.plan.budget import held_by, registers
+from tilelang_mfma.program.nodes import Block, Convert, Gemm, Loop, Map, Node, Reduce
+
+Live = frozenset[tirx.Buffer]
+
+
+class Pressure:
+    """Counts the registers that fragments hold. One with no layout yet takes an even share."""
+
+    def __init__(
+        self, nodes: Sequence[Node], threads: int, layouts: Mapping[tirx.Buffer, Distribution] = {}
+    ) -> None:
+        self._threads, self._layouts, self._peaks = threads, layouts, dict[Node, int]()
+        self._block(nodes, Live())
+        self.peak = max(map(self.at, nodes), default=0)
+
+    def at(self, node: Node) -> int:
+        """Gives the most that are held while the node runs."""
+        return self._peaks[node]
+
+    def _held(self, buffers: Live) -> int:
+        return sum(
+            held_by([b], self._layouts)
+            if b in self._layouts
+            else registers(ir.shape_of(b), ir.element_size(b), self._threads)
+            for b in buffers
+        )
+
+    def _block(self, nodes: Sequence[Node], live: Live) -> Live:
+        """Works backwards from what is live after the nodes, and gives what is live before."""
+        for node in reversed(nodes):
+            used = Live(b for b in node.effects.fragments if b.data in node.effects.reads)
+            if isinstance(node, Block):
+                for _ in range(2 if isinstance(node, Loop) else 1):
+                    entries = [self._block(body, live) for body in node.bodies]
+                    live = used.union(*entries, live if isinstance(node, Loop) else ())
+                inner = (self._peaks[n] for body in node.bodies for n in body)
+                self._peaks[node] = max([self._held(live), *inner])
+                continue
+            after, live = live, live - Live(filter(_sets(node), node.effects.fragments)) | used
+            # An elementwise loop frees what it reads as it goes, and a GEMM does not.
+            moments = [after | live] if isinstance(node, Gemm) else [after, live]
+            self._peaks[node] = max(map(self._held, moments))
+        return live
+
+
+def _sets(node: Node) -> Callable[[tirx.Buffer], bool]:
+    """Makes a test of whether the node leaves nothing of what a fragment held."""
+
+    def sets(buffer: tirx.Buffer) -> bool:
+        if isinstance(node, Map) and not isinstance(node, Reduce):
+            stores = (s for s in ir.statements(node.body) if isinstance(s, tirx.BufferStore))
+            own = (Map(node.place, node.variables, node.extents, store) for store in stores)
+            return any(part.overwrites(buffer) for part in own)
+        return isinstance(node, Gemm | Convert | Reduce) and buffer.data in node.effects.writes
+
+    return sets
