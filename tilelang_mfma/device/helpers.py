@@ -125,6 +125,7 @@ BARRIER_AFTER_LDS = define("barrier_after_lds")
 BARE_BARRIER = define("bare_barrier")
 SET_PRIORITY = define("set_priority")
 WAVES_PER_SIMD = define("waves_per_simd")
+PREFERS_WAVES = define("prefers_waves")
 
 
 def register_slice(size: int, count: int, stride: int = 1) -> Helper:

@@ -21,7 +21,6 @@ from tilelang_mfma.arch import (
 )
 from tilelang_mfma.device import helpers, ir
 from tilelang_mfma.emit.copies import now
-from tilelang_mfma.emit.costs import Cost
 from tilelang_mfma.emit.items import Work
 from tilelang_mfma.emit.loads import Loads
 from tilelang_mfma.emit.nodes import emit_gemm, emit_leaf
@@ -30,6 +29,7 @@ from tilelang_mfma.emit.storage import Storage
 from tilelang_mfma.intrinsics.nest import Nest, Packing, Read
 from tilelang_mfma.intrinsics.transfer import Transfer
 from tilelang_mfma.plan.budget import registers
+from tilelang_mfma.plan.costs import Cost
 from tilelang_mfma.plan.pipelines import Pipeline
 from tilelang_mfma.plan.planner import Plan
 from tilelang_mfma.plan.schedules import Iteration

@@ -13,8 +13,8 @@ from tvm import tirx
 
 from tilelang_mfma.arch import BANK_BYTES, Pace
 from tilelang_mfma.device import helpers, ir
-from tilelang_mfma.emit.costs import Cost, cost_of
 from tilelang_mfma.layout.tir import NotConstant, evaluate
+from tilelang_mfma.plan.costs import Cost, cost_of
 from tilelang_mfma.program.effects import Access, Effects
 
 Values = Mapping[tirx.Var, np.ndarray]

@@ -38,13 +38,20 @@ _SHORT_ITERATION = 1 << 19
 
 
 class Concession(Enum):
-    """What a plan gives up to fit LDS, in the order in which it does so."""
+    """What a plan gives up to fit its share of LDS."""
 
+    DIRECT_READS = "elementwise statements read tensors, not copies of them in LDS"
+    HOISTED_OPERANDS = "operands that a loop leaves alone stay in registers"
     SHARED_BYTES = "a loop's tiles share bytes, with barriers between their uses"
     NO_WAVES_ALONG_K = "no GEMM splits K among its waves"
     SINGLE_BUFFERING = "no tile is multi-buffered"
+    WRITTEN_ORDER = "loops keep the written order, so that prefetched tiles can share bytes too"
     CHUNKED_COPIES = "a fragment's LDS copy lasts for one statement, and goes in chunks"
     NESTED_CHUNKS = "a statement that writes several such copies nests their chunks"
+
+
+IN_ONE_PROGRAM = tuple(Concession)[2:]
+"""Those that leave the program as it is, in the order in which they are made."""
 
 
 def registers(shape: Sequence[int], size: int, threads: int = 1) -> int:
@@ -67,8 +74,10 @@ class Budget:
     arch: Arch
     threads: int
     occupancy: int | None = None
-    """The workgroups on a compute unit, if the user chose. Otherwise one has to fit."""
+    """The workgroups on a compute unit, if the user chose."""
     concessions: frozenset[Concession] = frozenset()
+    target: int = 1
+    """The workgroups that the plan leaves room for, if the user did not choose."""
 
     @staticmethod
     def asked(kernel: Kernel, occupancy: Any) -> Budget:
@@ -87,17 +96,22 @@ class Budget:
             raise budget._refusal("only whole waves' registers can be bounded", "use more threads")
         return budget
 
+    def conceding(self, concession: Concession) -> Budget:
+        return replace(self, concessions=self.concessions | {concession})
+
     @property
     def registers(self) -> int:
-        return self.arch.registers_per_lane(self.threads, self.occupancy or 1)
+        return self.arch.registers_per_lane(self.threads, self.occupancy or self.target)
 
     @property
     def waves_per_simd(self) -> int:
-        return ceil_div((self.occupancy or 1) * ceil_div(self.threads, WAVE), SIMDS_PER_CU)
+        return ceil_div(
+            (self.occupancy or self.target) * ceil_div(self.threads, WAVE), SIMDS_PER_CU
+        )
 
     @property
     def lds_bytes(self) -> int:
-        return self.arch.lds_per_workgroup(self.occupancy or 1)
+        return self.arch.lds_per_workgroup(self.occupancy or self.target)
 
     def workgroups(self, lds_bytes: int, registers: int) -> int:
         """Counts the workgroups that share a compute unit, if each takes so much."""

@@ -26,7 +26,7 @@ from tilelang_mfma.program.copies import Copy, as_copy
 from tilelang_mfma.program.effects import Effects
 from tilelang_mfma.program.feeding import Feeding, pipelined_loops
 from tilelang_mfma.program.model import Program
-from tilelang_mfma.program.nodes import Branch, Map, Node, expand
+from tilelang_mfma.program.nodes import Branch, Map, Node, expand, replaced
 
 Conditions = tuple[tirx.PrimExpr, ...]
 
@@ -69,18 +69,16 @@ class EarlyLoads:
             if is_rare or facts.bounds(loop.header.extent)[1] <= 1:
                 continue
             found = [(n, x) for n in loop.bodies[0] for x in self._loads(feeding, n, ())]
-            held = Pressure(nodes, self._kernel.threads, self._fragments).at(loop) if found else 0
+            held = Pressure(nodes, self._budget, self._fragments).held(loop) if found else 0
             if chosen := self._chosen(feeding, found, held):
                 made[loop] = self._rewritten(feeding, chosen)
-        return expand(nodes, lambda node: made.get(node) or [node]) if made else nodes
+        return replaced(nodes, made)
 
     def _chosen(
         self, feeding: Feeding, found: Sequence[tuple[Node, _Load]], held: int
     ) -> list[tuple[Node, _Load]]:
         """Hands out the loop's spare registers, to the smallest loads first."""
         loop, chosen = feeding.loop, []
-        staged = (c for c in loop.copies if not c.direct) if isinstance(loop, Pipeline) else ()
-        held += sum(c.ahead * registers([c.bytes], 1, self._kernel.threads) for c in staged)
         room, notes = (
             max(self._budget.spare(held), FOR_VALUES),
             self._verdicts[loop.header.loop_var],

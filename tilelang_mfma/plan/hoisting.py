@@ -1,12 +1,12 @@
-"""Hoists a GEMM's A out of a pipelined loop that leaves it alone, from LDS into registers.
+"""Hoists a GEMM's operand out of the loops that leave it alone, from LDS into registers.
 
 That saves its reads on every iteration, and frees its LDS for the loop's own tiles.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 
 from tvm import tirx
@@ -17,59 +17,107 @@ from tilelang_mfma.plan.budget import Budget, registers
 from tilelang_mfma.program.call import Region
 from tilelang_mfma.program.fills import Fill
 from tilelang_mfma.program.model import Program
-from tilelang_mfma.program.nodes import Block, Gemm, Loop, Node
+from tilelang_mfma.program.nodes import Block, Branch, Gemm, Loop, Node, expand, walk
 from tilelang_mfma.tileop.tilings import SMALLEST_MFMA, Policy
 
 
-def with_hoisted_operands(program: Program, budget: Budget) -> Program:
-    def block(nodes: Sequence[Node], filled: frozenset[tirx.Buffer]) -> Iterator[Node]:
+@dataclass(frozen=True)
+class Operand:
+    """A whole tile in LDS that a GEMM reads, and the outermost loop that leaves it alone."""
+
+    gemm: Gemm
+    side: int
+    loop: Loop
+
+    @property
+    def tile(self) -> tirx.Buffer:
+        return self.gemm.call.operands[self.side].buffer
+
+
+def steady_operands(program: Program) -> list[Operand]:
+    """Finds those that can be hoisted. A tile must have been filled, in case its loop is empty."""
+    found: dict[tuple[Gemm, int], Operand] = {}
+
+    def visit(nodes: Sequence[Node], filled: frozenset[tirx.Buffer]) -> frozenset[tirx.Buffer]:
         for node in nodes:
-            if isinstance(node, Loop) and node.stages and node.place.group.everyone:
-                yield from _hoisted(program, budget, node, filled)
-            elif isinstance(node, Block):
-                yield replace(node, bodies=tuple(tuple(block(b, filled)) for b in node.bodies))
-            else:
-                filled |= {fill.tile} if (fill := Fill.of(node)) else set()
-                yield node
+            if isinstance(node, Loop) and node.place.group.everyone:
+                for operand in _left_alone(program, node, filled):
+                    found.setdefault((operand.gemm, operand.side), operand)
+            if isinstance(node, Block):
+                after = [visit(body, filled) for body in node.bodies]
+                is_even = isinstance(node, Branch) and not program.uniformity.diverges(node)
+                filled = frozenset.intersection(*after) if is_even else filled
+            elif fill := Fill.of(node):
+                filled |= {fill.tile}
+        return filled
 
-    return replace(program, nodes=tuple(block(program.nodes, frozenset())))
+    visit(program.nodes, frozenset())
+    return list(found.values())
 
 
-def _hoisted(
-    program: Program, budget: Budget, loop: Loop, filled: frozenset[tirx.Buffer]
-) -> Iterator[Node]:
-    """Hoists only tiles that are `filled`, which can be read even if the loop is empty."""
-    threads, effects = program.kernel.threads, loop.inner_effects
+def _left_alone(program: Program, loop: Loop, filled: Collection[tirx.Buffer]) -> Iterator[Operand]:
+    kept = program.kernel.changed_by(loop.inner_effects) | program.fixed_tiles - {
+        *program.kernel.layouts
+    }
+    for gemm in (node for node in walk([loop]) if isinstance(node, Gemm)):
+        call = gemm.call
+        is_plain = len(call.operands) == 2 and not any((*call.formats, *call.preshuffled))
+        for side, region in enumerate(
+            call.operands if is_plain and gemm.place.group.everyone else ()
+        ):
+            is_tile = ir.is_shared(region.buffer) and region.whole and len(region.extents) == 2
+            if is_tile and region.buffer in filled and region.buffer.data not in kept:
+                yield Operand(gemm, side, loop)
+
+
+def worth_hoisting(program: Program, budget: Budget, operands: Sequence[Operand]) -> list[Operand]:
+    """Picks each A of which no two waves need the same part, while registers last."""
+    threads, chosen = program.kernel.threads, list[Operand]()
 
     def share(tile: tirx.Buffer) -> int:
         return registers(ir.shape_of(tile), ir.element_size(tile), threads)
 
-    changed = program.kernel.changed_by(effects)
-    staged = (tile for tile in effects.buffers if ir.is_shared(tile) and tile.data in changed)
-    held = sum(map(share, (*effects.fragments, *staged)))
-    body, copies = list(loop.bodies[0]), dict[tirx.Buffer, Region]()
-    for number, gemm in enumerate(body):
-        if not (isinstance(gemm, Gemm) and _has_rows_for_each_wave(gemm, threads)):
-            continue
-        a, b = gemm.call.operands
-        is_free = a.buffer in filled.difference(copies) and a.buffer.data not in changed
-        fits = not budget.spilled(budget.needed(held + share(a.buffer)))
-        if is_free and fits and a.buffer.data not in program.fixed_tiles:
-            held += share(a.buffer)
-            own = tirx.decl_buffer(a.extents, a.buffer.dtype, a.buffer.name, scope="local.fragment")
-            copies[a.buffer] = Region.of(own)
-            yield Fill(own, partial(ir.load, a.buffer)).node(loop.place)
-        if a.buffer in copies:
-            body[number] = replace(
-                gemm, call=gemm.call.replacing([copies[a.buffer], b], gemm.call.c)
+    for operand in operands:
+        call, effects = operand.gemm.call, operand.loop.inner_effects
+        staged = (
+            tile for tile in effects.buffers if ir.is_shared(tile) and tile.data in effects.writes
+        )
+        tiles = {other.tile for other in (*chosen, operand) if other.loop is operand.loop}
+        fits = not budget.spilled(
+            budget.needed(sum(map(share, (*effects.fragments, *staged, *tiles))))
+        )
+        is_even = call.shape()[0] % (SMALLEST_MFMA * threads // WAVE) == 0
+        is_pipelined = any(isinstance(node, Loop) and node.stages for node in walk([operand.loop]))
+        if (
+            fits
+            and is_even
+            and is_pipelined
+            and not operand.side
+            and call.policy == Policy.FULL_ROW
+        ):
+            chosen.append(operand)
+    return chosen
+
+
+def hoisted(program: Program, operands: Collection[Operand]) -> Program:
+    """Reads each operand into a fragment before its loop. GEMMs that take it alike share one."""
+    copies: dict[tuple[object, ...], tirx.Buffer] = {}
+    before: dict[Node, list[Node]] = {}
+    gemms: dict[Node, Gemm] = {}
+    for operand in operands:
+        tile, side, gemm = operand.tile, operand.side, gemms.get(operand.gemm, operand.gemm)
+        if (key := (operand.loop, tile, side, gemm.call.k_last(side))) not in copies:
+            copies[key] = tirx.decl_buffer(
+                tile.shape, tile.dtype, tile.name, scope="local.fragment"
             )
-    yield replace(loop, bodies=(tuple(body),)) if copies else loop
-
-
-def _has_rows_for_each_wave(gemm: Gemm, threads: int) -> bool:
-    """Whether its A is a whole tile in LDS, of which no two waves need the same part."""
-    call, a = gemm.call, gemm.call.operands[0]
-    is_plain = len(call.operands) == 2 and not any(call.formats) and gemm.place.group.everyone
-    is_tile = ir.is_shared(a.buffer) and a.whole and len(a.extents) == 2
-    is_even = call.shape()[0] % (SMALLEST_MFMA * threads // WAVE) == 0
-    return is_plain and is_tile and is_even and call.policy == Policy.FULL_ROW
+            read = Fill(copies[key], partial(ir.load, tile)).node(operand.loop.place)
+            before.setdefault(operand.loop, []).append(read)
+        regions = [
+            Region.of(copies[key]) if i == side else r for i, r in enumerate(gemm.call.operands)
+        ]
+        gemms[operand.gemm] = replace(gemm, call=gemm.call.replacing(regions, gemm.call.c))
+    if not operands:
+        return program
+    return replace(
+        program, nodes=expand(program.nodes, lambda n: [*before.get(n, ()), gemms.get(n, n)])
+    )

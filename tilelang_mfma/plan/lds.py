@@ -134,7 +134,7 @@ def _lives(kernel: Kernel, nodes: Sequence[Node], sharing: bool) -> dict[tirx.Va
         for use in found:
             for depth, (block, _) in enumerate(use.path):
                 carried = isinstance(block, Loop) and not (anew and depth < len(found[0].path))
-                ahead = isinstance(block, Pipeline) and use.node in block.copies
+                ahead = isinstance(block, Pipeline) and block.touches_early(use.node, data)
                 if carried or ahead or (isinstance(block, Branch) and block.sides_meet):
                     taken.append(spans[block])
         lives[data] = range(min(span.start for span in taken), max(span.stop for span in taken))

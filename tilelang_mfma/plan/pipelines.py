@@ -46,6 +46,12 @@ class Pipeline(Loop):
     def copies(self) -> list[Copy]:
         return [node for node in self.bodies[0] if isinstance(node, Copy) and node.prefetched]
 
+    def touches_early(self, node: Node, tile: tirx.Var) -> bool:
+        """Whether the node may touch the tile before its own turn in the body."""
+        if not (isinstance(node, Copy) and node in self.copies):
+            return False
+        return node.direct or not self.obstacle or tile in node.effects.reads
+
     @property
     def is_short(self) -> bool:
         """Whether it is unrolled completely, and not scheduled."""

@@ -11,29 +11,36 @@ from typing import Any
 from tvm import tirx
 from tvm.ir import structural_hash
 
+from tilelang_mfma.arch import MAX_VGPRS, SIMDS_PER_CU, WAVE
 from tilelang_mfma.device import ir
-from tilelang_mfma.layout.distribution import Distribution
+from tilelang_mfma.layout.distribution import Distribution, ceil_div
 from tilelang_mfma.layout.tir import as_expr
 from tilelang_mfma.plan import lds
 from tilelang_mfma.plan.balance import longest_first
-from tilelang_mfma.plan.budget import Budget, Concession, check_fragment, held_by, registers
+from tilelang_mfma.plan.budget import (
+    IN_ONE_PROGRAM,
+    Budget,
+    Concession,
+    check_fragment,
+    held_by,
+    registers,
+)
 from tilelang_mfma.plan.coalescing import Coalescer
 from tilelang_mfma.plan.conversions import Conversion, Converter
 from tilelang_mfma.plan.early_loads import EarlyLoads
 from tilelang_mfma.plan.graph import Graph
-from tilelang_mfma.plan.hoisting import with_hoisted_operands
 from tilelang_mfma.plan.layouts import plan_layouts
 from tilelang_mfma.plan.partial_sums import runs_per_sum, with_sums
 from tilelang_mfma.plan.pipelines import Pipeline, Verdict
 from tilelang_mfma.plan.prefetch import Prefetcher
+from tilelang_mfma.plan.pressure import Pressure
 from tilelang_mfma.plan.schedules import Describe, LoopSchedule, schedule_loop
 from tilelang_mfma.plan.tiles import LdsTile, plan_tiles, to_transpose, with_copies
 from tilelang_mfma.program.call import GEMMS
 from tilelang_mfma.program.copies import Copy
 from tilelang_mfma.program.errors import blaming
-from tilelang_mfma.program.kernel import OCCUPANCY, source_of
 from tilelang_mfma.program.model import Program
-from tilelang_mfma.program.nodes import Block, Gemm, Loop, Map, Node, effects_of, walk
+from tilelang_mfma.program.nodes import Block, Gemm, Loop, Map, Node, walk
 from tilelang_mfma.program.parse import SCHEDULE
 
 _POLICY_SLOT = 8
@@ -69,12 +76,35 @@ class Plan:
         kernel = self.program.kernel
         context = kernel.arch, str(kernel.settings), kernel.imported, len(kernel.overlapping)
         layouts = *self.fragments.values(), *(tile.layout for tile in self.tiles.values())
-        decisions = *layouts, *self.spaces.values(), *_decisions(self.nodes)
+        decisions = (
+            self.budget.waves_per_simd,
+            *layouts,
+            *self.spaces.values(),
+            *_decisions(self.nodes),
+        )
         return hash_without_hints(kernel.launch), *context, *decisions, *self.schedules.values()
 
     @property
     def lds_bytes(self) -> int:
         return lds.total(self.spaces)
+
+    @cached_property
+    def pressure(self) -> Pressure:
+        return Pressure(self.nodes, self.budget, self.fragments)
+
+    @property
+    def workgroups(self) -> int:
+        """Estimates how many a compute unit has room for, if LLVM is held to a near bound."""
+        needed = max(map(self.pressure.needed, self.nodes), default=0)
+        return max(self.budget.workgroups(self.lds_bytes, min(needed, self.budget.registers)), 1)
+
+    @property
+    def wants_two_waves(self) -> bool:
+        """Whether a second wave on each SIMD is there to be had, if registers stay within half."""
+        kernel, waves = self.program.kernel, ceil_div(self.budget.threads, WAVE)
+        resident = min(self.workgroups, ceil_div(kernel.most_workgroups, kernel.arch.compute_units))
+        is_near = max(map(self.pressure.needed, self.nodes), default=0) > MAX_VGPRS // 4
+        return is_near and self.budget.threads >= WAVE and waves <= SIMDS_PER_CU < resident * waves
 
     @cached_property
     def has_prologue(self) -> bool:
@@ -93,22 +123,13 @@ class Plan:
         return in_lds or loop.place.depth > 0 or any(getattr(n, "exchange", None) for n in later)
 
 
-def make_plan(program: Program) -> Plan:
-    """Decides all but the schedules, with the fewest concessions that fit the budget."""
-    kernel, tiles = program.kernel, filter(ir.is_shared, effects_of(program.nodes).buffers)
-    _check_fragments(program.nodes, {})
-    with blaming(source_of(kernel.launch)):
-        budget = Budget.asked(kernel, kernel.root.annotations.get(OCCUPANCY))
-    program = with_hoisted_operands(program, budget)
-    with blaming(source_of(kernel.launch), tiles):
-        budget.check_lds(lds.total(lds.pack(kernel, program.nodes, sharing=True)))
-        plan = _fitted(program, budget)
-        budget.check_lds(plan.lds_bytes)
+def check_registers(plan: Plan) -> None:
     for node in walk(plan.nodes):
         with blaming(node.place.source, node.effects.fragments):
             held = held_by(node.effects.fragments, plan.fragments)
-            budget.check_registers(budget.needed(held) if isinstance(node, Gemm) else held)
-    return plan
+            plan.budget.check_registers(
+                plan.budget.needed(held) if isinstance(node, Gemm) else held
+            )
 
 
 def with_schedules(plan: Plan, describe: Describe) -> Plan:
@@ -123,19 +144,19 @@ def with_schedules(plan: Plan, describe: Describe) -> Plan:
     return replace(plan, schedules=schedules)
 
 
-def _fitted(program: Program, budget: Budget) -> Plan:
+def fitted(program: Program, budget: Budget) -> Plan:
     """Makes concessions in order until the plan fits LDS, then takes back those that it can."""
-    kernel, forced = program.kernel, frozenset[Concession]()
+    kernel, forced = program.kernel, budget.concessions
     if lds.total(lds.pack(kernel, program.nodes, sharing=False)) > budget.lds_bytes:
-        forced = frozenset([Concession.SHARED_BYTES])
+        forced |= {Concession.SHARED_BYTES}
     if kernel.dynamic_tiles:  # They may need all the LDS that is left.
-        forced = frozenset(Concession) - {Concession.NESTED_CHUNKS}
+        forced |= {*IN_ONE_PROGRAM} - {Concession.NESTED_CHUNKS, Concession.WRITTEN_ORDER}
     plan: Callable[[frozenset[Concession]], Plan]
     plan, made = cache(lambda made: _plan(program, replace(budget, concessions=made))), forced
-    for concession in Concession:
+    for concession in IN_ONE_PROGRAM:
         if plan(made).lds_bytes > budget.lds_bytes:
             made |= {concession}
-    for concession in reversed(Concession) if plan(made).lds_bytes <= budget.lds_bytes else ():
+    for concession in reversed(IN_ONE_PROGRAM) if plan(made).lds_bytes <= budget.lds_bytes else ():
         if concession not in forced and plan(made - {concession}).lds_bytes <= budget.lds_bytes:
             made -= {concession}
     return plan(made)
@@ -153,7 +174,7 @@ def _plan(program: Program, budget: Budget) -> Plan:
     layouts = plan_layouts(gemms, sweeps, graph.fragments.values())
     converter = Converter(program, graph, layouts, budget, room)
     nodes, fragments = with_sums(converter.block(nodes)), converter.fragments
-    _check_fragments(nodes, fragments)
+    check_fragments(nodes, fragments)
     nodes = EarlyLoads(program, budget, fragments, prefetcher.verdicts).block(nodes)
     spaces = lds.pack(kernel, nodes, sharing)
     nodes = Coalescer(program, budget, nodes, fragments, spaces).block(nodes)
@@ -195,7 +216,7 @@ def hash_without_hints(root: Any) -> int:
     return int(structural_hash(ir.rewrite(root, plain, "For", "Call"), map_free_vars=True))
 
 
-def _check_fragments(nodes: Sequence[Node], layouts: Mapping[tirx.Buffer, Distribution]) -> None:
+def check_fragments(nodes: Sequence[Node], layouts: Mapping[tirx.Buffer, Distribution]) -> None:
     """Refuses a fragment that is far too large. One with no layout yet takes an even share."""
     for node in walk(nodes):
         for buffer in node.effects.fragments:

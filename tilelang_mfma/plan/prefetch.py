@@ -108,7 +108,8 @@ class Prefetcher:
         fits, to_the_edge = left >= 0, left >= _FOR_MASKS * len(copies)
         routes = self._routes(header, copies, to_the_edge)
         staged = [copy for copy, _ in routes.values()]
-        owned = {node for node, copy in copies.items() if self._owns(loop, node, copy)}
+        in_order = Concession.WRITTEN_ORDER in self._budget.concessions
+        owned = {n for n, copy in copies.items() if not in_order and self._owns(loop, n, copy)}
         ways = {
             n: served_directly(self._program, header, c, to_the_edge)
             for n, c in copies.items()
@@ -155,7 +156,9 @@ class Prefetcher:
         obstacle = f"it keeps {depth} tiles in flight in registers" if depth > 1 else None
         if shared:
             obstacle = f"{shared[0]} is used beyond the iteration that loads it, or only in part"
-        obstacle = obstacle or why_in_order(main)
+        obstacle = (
+            "its tiles share bytes, to fit LDS" if in_order else obstacle or why_in_order(main)
+        )
         nodes: list[Node]
         nodes = [replace(main, obstacle=obstacle)] if obstacle else self._reorderable(main)
         reads = (read for copy in main.copies if copy.direct for read in copy.reads)

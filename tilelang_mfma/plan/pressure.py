@@ -8,8 +8,9 @@ from tvm import tirx
 
 from tilelang_mfma.device import ir
 from tilelang_mfma.layout.distribution import Distribution
-from tilelang_mfma.plan.budget import held_by, registers
-from tilelang_mfma.program.nodes import Block, Convert, Gemm, Loop, Map, Node, Reduce
+from tilelang_mfma.plan.budget import FOR_ADDRESSES, Budget, held_by, registers
+from tilelang_mfma.plan.pipelines import Pipeline
+from tilelang_mfma.program.nodes import Block, Convert, Gemm, Loop, Map, Node, Reduce, walk
 
 Live = frozenset[tirx.Buffer]
 
@@ -18,22 +19,39 @@ class Pressure:
     """Counts the registers that fragments hold. One with no layout yet takes an even share."""
 
     def __init__(
-        self, nodes: Sequence[Node], threads: int, layouts: Mapping[tirx.Buffer, Distribution] = {}
+        self,
+        nodes: Sequence[Node],
+        budget: Budget,
+        layouts: Mapping[tirx.Buffer, Distribution] = {},
     ) -> None:
-        self._threads, self._layouts, self._peaks = threads, layouts, dict[Node, int]()
+        self._budget, self._layouts, self._peaks = budget, layouts, dict[Node, int]()
         self._block(nodes, Live())
-        self.peak = max(map(self.at, nodes), default=0)
 
-    def at(self, node: Node) -> int:
-        """Gives the most that are held while the node runs."""
+    def held(self, node: Node) -> int:
+        """Gives the most that fragments and prefetched tiles hold while the node runs."""
         return self._peaks[node]
+
+    def needed(self, node: Node) -> int:
+        """Adds those for addresses, and for operands if the node multiplies."""
+        multiplies = any(isinstance(inner, Gemm) for inner in walk([node]))
+        return (
+            self._budget.needed(self.held(node)) if multiplies else self.held(node) + FOR_ADDRESSES
+        )
 
     def _held(self, buffers: Live) -> int:
         return sum(
             held_by([b], self._layouts)
             if b in self._layouts
-            else registers(ir.shape_of(b), ir.element_size(b), self._threads)
+            else registers(ir.shape_of(b), ir.element_size(b), self._budget.threads)
             for b in buffers
+        )
+
+    def _staging(self, node: Block) -> int:
+        return sum(
+            self._held(Live([c.target.buffer]))
+            if c.target.in_registers
+            else c.ahead * registers([c.bytes], 1, self._budget.threads)
+            for c in (node.copies if isinstance(node, Pipeline) else ())
         )
 
     def _block(self, nodes: Sequence[Node], live: Live) -> Live:
@@ -45,7 +63,7 @@ class Pressure:
                     entries = [self._block(body, live) for body in node.bodies]
                     live = used.union(*entries, live if isinstance(node, Loop) else ())
                 inner = (self._peaks[n] for body in node.bodies for n in body)
-                self._peaks[node] = max([self._held(live), *inner])
+                self._peaks[node] = max([self._held(live), *inner]) + self._staging(node)
                 continue
             after, live = live, live - Live(filter(_sets(node), node.effects.fragments)) | used
             # An elementwise loop frees what it reads as it goes, and a GEMM does not.

@@ -11,6 +11,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 
 from tvm import tirx
 
@@ -21,21 +22,65 @@ from tilelang_mfma.program.facts import Facts, within
 from tilelang_mfma.program.feeding import Feeding, pipelined_loops
 from tilelang_mfma.program.fills import Fill, divides_under_a_choice
 from tilelang_mfma.program.kernel import Kernel
-from tilelang_mfma.program.nodes import Branch, Map, Node, effects_of, expand, walk
+from tilelang_mfma.program.nodes import Block, Branch, Map, Node, effects_of, expand, replaced, walk
+from tilelang_mfma.program.uniformity import Uniformity
 
 Fills = Mapping[tirx.Buffer, Fill]
 
 
 def with_plain_fills(kernel: Kernel, nodes: tuple[Node, ...]) -> tuple[Node, ...]:
-    made: dict[Node, Node] = {}
+    made: dict[Node, list[Node]] = {}
     for feeding in pipelined_loops(kernel, nodes):
         body = _LoopBody(kernel.facts, feeding, nodes)
         plain = body.forwarded(body.unbranched(feeding.loop.bodies[0]))
-        made[feeding.loop] = replace(feeding.loop, bodies=(tuple(plain),))
-    return without_unread(nodes, expand(nodes, lambda node: [made.get(node, node)]))
+        made[feeding.loop] = [replace(feeding.loop, bodies=(tuple(plain),))]
+    return _without_unread(nodes, replaced(nodes, made))
 
 
-def without_unread(old: Sequence[Node], new: tuple[Node, ...]) -> tuple[Node, ...]:
+def without_lds_copies(
+    kernel: Kernel, uniformity: Uniformity, nodes: tuple[Node, ...]
+) -> tuple[Node, ...]:
+    """Has elementwise loops read tensors, in place of the tiles that only hold their values."""
+    made: dict[Node, Node] = {}
+    for body in chain([nodes], *(node.bodies for node in walk(nodes) if isinstance(node, Block))):
+        for at, node in enumerate(body):
+            fill, later = Fill.of(node) if _loads(node) else None, body[at + 1 :]
+            if not (fill and ir.is_shared(fill.tile) and _is_steady(kernel, node, later)):
+                continue
+            users = {n for n in walk(nodes) if fill.tile.data in n.effects.touches} - {node}
+            direct = {n: forwarded(kernel.facts, made.get(n, n), {fill.tile: fill}) for n in users}
+            if (
+                users <= {*walk(later)}
+                and not uniformity.varies(node.effects)
+                and all(_reads_along_rows(user, fill.tile) for user in users)
+                and fill.tile.data not in effects_of(direct.values()).touches
+            ):
+                made |= direct
+    changes = {old: [new] for old, new in made.items()}
+    return _without_unread(nodes, replaced(nodes, changes)) if made else nodes
+
+
+def _is_steady(kernel: Kernel, node: Node, later: Sequence[Node]) -> bool:
+    """Whether it reads only tensors and variables, which stay the same throughout later nodes."""
+    written = effects_of(later).writes
+    return all(
+        a.storage not in kernel.changed
+        if a.scope == "global"
+        else a.is_scalar and a.storage not in written
+        for a in node.effects.accesses
+        if a.reads
+    )
+
+
+def _reads_along_rows(node: Node, tile: tirx.Buffer) -> bool:
+    """Whether a loop takes a line, or a matrix as it lies. LDS is the best way to transpose one."""
+    if not isinstance(node, Map) or sum(n > 1 for n in ir.shape_of(tile)) < 2:
+        return isinstance(node, Map)
+    lasts = ((access.indices or [0])[-1] for access in node.effects.on(tile.data))
+    return all(ir.mentions(last, node.variables[-1:]) for last in lasts)
+
+
+def _without_unread(old: Sequence[Node], new: tuple[Node, ...]) -> tuple[Node, ...]:
     """Drops the fills of each tile that the old nodes read, and the new ones do not."""
     read = effects_of(old).reads
     while unread := read - (still := effects_of(new).reads):

@@ -77,6 +77,10 @@ class Kernel:
     dynamic_tiles: Mapping[tirx.Var, tirx.PrimExpr] = field(default_factory=dict)
     """The bytes of each tile whose size only the launch tells. They follow all others in LDS."""
 
+    @property
+    def has_known_grid(self) -> bool:
+        return all(isinstance(axis.extent, tirx.IntImm) for axis in axes_of(self.launch).values())
+
     def changed_by(self, effects: Effects) -> frozenset[tirx.Var]:
         """Finds the storage that these effects may write, through overlapping tensors too."""
         return _changed(effects, self.overlapping)
@@ -136,9 +140,14 @@ def source_of(stmt: tirx.Stmt) -> str:
 
 
 def read_kernel(
-    launch: tirx.AttrStmt, function: tirx.PrimFunc, target: Target, settings: Mapping[str, Any]
+    launch: tirx.AttrStmt,
+    function: tirx.PrimFunc,
+    target: Target,
+    settings: Mapping[str, Any],
+    threads: int = 0,
 ) -> Kernel:
-    launch, asked = one_row(without_allreduces(launch))
+    """Reads a launch. With `threads`, a kernel that has fewer is padded to so many."""
+    launch, asked = one_row(without_allreduces(launch), threads)
     axes = axes_of(launch)
     blocks = ir.nodes(launch, tirx.SBlock)
     allocated = [b for block in blocks for b in block.alloc_buffers if b.scope() in _SCOPES]

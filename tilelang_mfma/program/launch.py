@@ -115,8 +115,8 @@ def thread_axes(launch: tirx.Stmt) -> list[LaunchAxis]:
     return axes
 
 
-def one_row(launch: tirx.AttrStmt) -> tuple[tirx.AttrStmt, int]:
-    """Flattens the threads into one row that shares tiles, padded to a wave if there is a GEMM.
+def one_row(launch: tirx.AttrStmt, least: int = 0) -> tuple[tirx.AttrStmt, int]:
+    """Flattens the threads into one row that shares tiles, padded to `least` or a GEMM's wave.
 
     Rows that pick tiles of their own stay, each padded so that it straddles no waves. Also returns
     how many of a row's threads the user asked for.
@@ -132,7 +132,7 @@ def one_row(launch: tirx.AttrStmt) -> tuple[tirx.AttrStmt, int]:
         joined, count = 1, aligned
     elif tile_level:
         multiplies = any(ir.op_name(call) in GEMMS for call in calls)
-        joined, count = len(axes), max(total, WAVE) if multiplies else total
+        joined, count = len(axes), max(total, least, WAVE * multiplies)
     else:
         joined, count = 1, row
     if (launched := count * prod(sizes[joined:])) > MAX_THREADS:

@@ -22,6 +22,7 @@ from tilelang_mfma.program.nodes import (
     Opaque,
     effects_of,
     expand,
+    replaced,
     walk,
 )
 
@@ -57,13 +58,13 @@ def with_plain_bodies(kernel: Kernel, nodes: Sequence[Node]) -> tuple[Node, ...]
     shows. We place those anyway.
     """
     meet = any(isinstance(node, Branch) and node.sides_meet for node in walk(nodes))
-    are_idle, made = effects_of(nodes).calls == {BARRIER} and not meet, dict[Node, Node]()
+    are_idle, made = effects_of(nodes).calls == {BARRIER} and not meet, dict[Node, list[Node]]()
     for feeding in pipelined_loops(kernel, nodes):
         body = expand(without_names(feeding, feeding.loop.bodies[0]), _one_tile_each)
         if are_idle and any(isinstance(node, Gemm) for node in walk(body)):
             body = expand(body, lambda node: [] if _is_barrier(node) else [node])
-        made[feeding.loop] = replace(feeding.loop, bodies=(body,))
-    return expand(nodes, lambda node: [made.get(node, node)]) if made else tuple(nodes)
+        made[feeding.loop] = [replace(feeding.loop, bodies=(body,))]
+    return replaced(nodes, made)
 
 
 def _is_barrier(node: Node) -> bool:

@@ -301,6 +301,11 @@ def expand(nodes: Iterable[Node], change: Callable[[Any], Sequence[Node]]) -> tu
     return tuple(within(part) for node in nodes for part in change(node))
 
 
+def replaced(nodes: Iterable[Node], parts: Mapping[Node, Sequence[Node]]) -> tuple[Node, ...]:
+    """Puts other nodes in the place of these."""
+    return expand(nodes, lambda node: parts.get(node, [node])) if parts else tuple(nodes)
+
+
 def redirected(
     nodes: Iterable[Node], targets: Mapping[tirx.Buffer, ir.Redirect]
 ) -> tuple[Node, ...]:

@@ -35,6 +35,7 @@ from tilelang_mfma.program.nodes import (
     Place,
     Table,
     expand,
+    replaced,
     walk,
 )
 
@@ -47,7 +48,7 @@ def with_tables(kernel: Kernel, nodes: tuple[Node, ...]) -> tuple[Kernel, tuple[
     loops = pipelined_loops(kernel, nodes) if kernel.threads % WAVE == 0 else ()
     made = {feeding.loop: parts for feeding in loops if (parts := _looked_up(feeding))}
     facts = kernel.facts.with_nodes(node for parts in made.values() for node in parts)
-    return replace(kernel, facts=facts), expand(nodes, lambda node: made.get(node) or [node])
+    return replace(kernel, facts=facts), replaced(nodes, made)
 
 
 def _looked_up(feeding: Feeding) -> list[Node]:
@@ -60,7 +61,7 @@ def _looked_up(feeding: Feeding) -> list[Node]:
         return []
     fixed = [load for load in loads if not ir.mentions(load, [variable])]
     ahead = [_table(loop.place, load.buffer.name, load) for load in fixed]
-    loop = replace(loop, bodies=(_replaced(body, zip(fixed, map(_value, ahead), strict=True)),))
+    loop = replace(loop, bodies=(_with_values(body, zip(fixed, map(_value, ahead), strict=True)),))
     if not conditions and len(fixed) == len(loads):
         return [*ahead, loop]
     return [*ahead, *_in_strips(replace(feeding, loop=loop), conditions)]
@@ -100,7 +101,7 @@ def _in_strips(feeding: Feeding, conditions: Sequence[tirx.PrimExpr]) -> list[No
         for load in _uniform_loads(feeding, loop.bodies[0])
     ]
     name = Opaque(loop.bodies[0][0].place, tirx.Bind(variable, iteration(position)))
-    body = without_names(feeding, [name, *_replaced(loop.bodies[0], entries)])
+    body = without_names(feeding, [name, *_with_values(loop.bodies[0], entries)])
     inner = ir.with_loop(header, loop_var=number, min=ir.zero("int32"), extent=count)
     nodes.append(replace(loop, header=inner, bodies=(body,)))
     strips = tirx.For(strip, 0, (header.extent + WAVE - 1) // WAVE, tirx.ForKind.SERIAL, NOTHING)
@@ -121,7 +122,7 @@ def _clamped(value: tirx.PrimExpr, most: tirx.PrimExpr) -> tirx.PrimExpr:
     return tirx.max(tirx.min(value, most), 0)
 
 
-def _replaced(nodes: Sequence[Node], pairs: Iterable[tuple[Any, Any]]) -> tuple[Node, ...]:
+def _with_values(nodes: Sequence[Node], pairs: Iterable[tuple[Any, Any]]) -> tuple[Node, ...]:
     """Puts values in the place of these loads."""
     known = list(pairs)
     tensors = {load.buffer.data for load, _ in known}

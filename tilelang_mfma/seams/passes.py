@@ -24,7 +24,8 @@ from tilelang_mfma.emit.bodies import LoopBodies
 from tilelang_mfma.emit.bounds import UNCHECKED, check_bounds, without_certain_guards
 from tilelang_mfma.emit.kernel import emit_kernel
 from tilelang_mfma.emit.storage import fold_lds_addresses
-from tilelang_mfma.plan.planner import Plan, make_plan, with_schedules
+from tilelang_mfma.plan.occupancy import make_plan
+from tilelang_mfma.plan.planner import Plan, with_schedules
 from tilelang_mfma.plan.record import PLAN
 from tilelang_mfma.program.call import GEMMS
 from tilelang_mfma.program.canonical import with_signed_limits
@@ -32,7 +33,7 @@ from tilelang_mfma.program.dialect import check_packed_types, in_our_dialect
 from tilelang_mfma.program.errors import blaming
 from tilelang_mfma.program.kernel import read_kernel, source_of
 from tilelang_mfma.program.launch import launches_of, with_roots
-from tilelang_mfma.program.model import read_program
+from tilelang_mfma.program.model import Program, read_program
 from tilelang_mfma.program.nibbles import with_byte_pointers
 from tilelang_mfma.program.reducers import with_idle_reducers_plain
 from tilelang_mfma.program.scalars import with_single_stores
@@ -195,9 +196,11 @@ def _planned(
     launch: tirx.AttrStmt, function: tirx.PrimFunc, target: Target
 ) -> tuple[Plan, LoopBodies]:
     with blaming(source_of(reached("tir", launch))):
-        kernel = read_kernel(launch, function, target, _settings())
-        program = reached("program", read_program(kernel))
-        plan = reached("plan", make_plan(program))
+
+        def read(threads: int) -> Program:
+            return read_program(read_kernel(launch, function, target, _settings(), threads))
+
+        plan = reached("plan", make_plan(reached("program", read(0)), read))
         bodies = LoopBodies(plan)
         return reached("schedule", with_schedules(plan, bodies.describe)), bodies
 

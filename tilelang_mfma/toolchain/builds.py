@@ -9,11 +9,14 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from tilelang_mfma.arch import REGISTERS_PER_LANE
+
 from . import scales
 from .compilers import (
     CompileError,
     Compiler,
     Hipcc,
+    Zig,
     compilers_for,
     find_zig,
     refuse_simulators_print,
@@ -29,6 +32,11 @@ _KERNEL = re.compile(r"(?P<opening>__global__ void __launch_bounds__\(\d+)\) (?P
 _OCCUPANCY = re.compile(
     r"(__launch_bounds__\(\d+)(?=\)(?:(?!__global__).)*waves_per_simd<(\d+)>)", re.S
 )
+_PREFERENCE = re.compile(
+    _KERNEL.pattern + r"(?=(?:(?!__global__).)*prefers_waves<(?P<waves>\d+)>)", re.S
+)
+_NEAR = 1.25
+"""Bounds compile time: with more registers than this times its bound, a kernel would spill."""
 _VGPRS = 256
 _FENCE_FAULT = "illegal VGPR to SGPR copy"
 """What LLVM says of an arithmetic fence of a value that all lanes share."""
@@ -113,6 +121,8 @@ def build_with(compiler: Compiler, source: str, arch: str, flags: Sequence[str])
     def make(source: str, arch: str, flags: Sequence[str]) -> bytes:
         given = for_hipcc(source, arch, flags) if isinstance(compiler, Hipcc) else _bounded(source)
         text = _assembly(compiler, given, arch, flags)
+        if isinstance(compiler, Zig):
+            text = _with_preferred_waves(compiler, given, Listing(arch, text), flags)
         if ".amdgcn_target" not in text:
             raise CompileError(
                 f"{compiler.name} wrote no machine code with compile_flags {list(flags)}, so its "
@@ -143,6 +153,27 @@ def _assembly(compiler: Compiler, source: str, arch: str, flags: Sequence[str]) 
     if "ds_write2" in text and _AN_AGPR.search(text):
         return compiler.assembly(source, arch, [*flags, *_NO_PAIRING])
     return text
+
+
+def _with_preferred_waves(
+    compiler: Compiler, source: str, free: Listing, flags: Sequence[str]
+) -> str:
+    """Compiles again where a few registers cost a wave that the plan counts on, unless it spills."""
+
+    def bounded(kernel: re.Match[str]) -> str:
+        most, used = REGISTERS_PER_LANE // int(kernel["waves"]), free.resources[kernel["name"]]
+        is_near = most < used.vgpr_count <= most * _NEAR
+        return (
+            f"{kernel['opening']}, {kernel['waves']}) {kernel['name']}(" if is_near else kernel[0]
+        )
+
+    def scratch(listing: Listing) -> int:
+        return sum(used.private_segment_fixed_size for used in listing.resources.values())
+
+    if (tighter := _PREFERENCE.sub(bounded, source)) == source:
+        return free.assembly
+    held = Listing(free.arch, _assembly(compiler, tighter, free.arch, flags))
+    return min(held, free, key=scratch).assembly
 
 
 def for_hipcc(source: str, arch: str, flags: Sequence[str]) -> str:
