@@ -14,6 +14,8 @@ from tilelang_mfma.layout.distribution import Index
 from tilelang_mfma.layout.tir import as_expr
 
 CHOICE = "tirx.if_then_else"
+LOGICAL = "tirx.bitwise_and", "tirx.bitwise_or"
+"""What `&` and `|` make of two conditions."""
 LINE_DIRECTIVES = "tl.emit_line_directives"
 
 Redirect = Callable[[list[Index]], tuple[tirx.Buffer, Sequence[Index]]]

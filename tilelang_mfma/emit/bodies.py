@@ -20,8 +20,9 @@ from tilelang_mfma.arch import (
     WAVE,
 )
 from tilelang_mfma.device import helpers, ir
+from tilelang_mfma.emit.barriers import as_one
 from tilelang_mfma.emit.copies import now
-from tilelang_mfma.emit.items import Work
+from tilelang_mfma.emit.items import Item, Nested, Work
 from tilelang_mfma.emit.loads import Loads
 from tilelang_mfma.emit.nodes import emit_gemm, emit_leaf
 from tilelang_mfma.emit.pieces import Piece, Touch, cut, joined
@@ -35,7 +36,7 @@ from tilelang_mfma.plan.planner import Plan
 from tilelang_mfma.plan.schedules import Iteration
 from tilelang_mfma.program.copies import Copy
 from tilelang_mfma.program.effects import Access, Effects
-from tilelang_mfma.program.nodes import Gemm, Node, Opaque, scratch_of
+from tilelang_mfma.program.nodes import Block, Gemm, Node, Opaque, scratch_of, walk
 from tilelang_mfma.schedule.steps import Cell, Step, Unit
 
 _MEMORY = Cell(-1)
@@ -85,7 +86,7 @@ class Body:
         self._numbers: dict[tirx.Var, int] = defaultdict(count().__next__)
         self._names: dict[tirx.Var, tirx.PrimExpr] = {}
         self._read: set[Cell] = set()
-        self._waves_meet = any(map(_writes_lds, {*pipeline.bodies[0]} - {*pipeline.copies}))
+        self._waves_meet = any(map(_writes_lds, {*walk(pipeline.bodies[0])} - {*pipeline.copies}))
         self.codes: list[StepCode] = []
         self.before: list[tirx.Stmt] = []
         """Declarations, and the loads for the first iteration."""
@@ -103,6 +104,8 @@ class Body:
         loads = self.loads
         if isinstance(node, Gemm):
             self._gemm(node)
+        elif isinstance(node, Block):
+            self._work(node, as_one(self._nested(node)))
         elif isinstance(node, Opaque) and isinstance(node.stmt, tirx.Bind):
             self._name(node, emit_leaf(self._storage, node)[0].code)
         elif not (isinstance(node, Copy) and node.prefetched):
@@ -113,6 +116,18 @@ class Body:
             self._work(node, Work(ir.sequence(loads.staged[node].store(now))))
         else:
             self._prefetches(node)
+
+    def _nested(self, block: Block) -> Nested:
+        """Lowers a branch or an inner loop that needs no barrier. All of it is one step."""
+
+        def items(node: Node) -> Sequence[Item]:
+            return (
+                [self._nested(node)] if isinstance(node, Block) else emit_leaf(self._storage, node)
+            )
+
+        test = Work(tirx.Evaluate(0), block.effects.accesses)
+        bodies = tuple((test, *chain(*map(items, body))) for body in block.bodies)
+        return Nested(self._storage.in_own_registers(block, block.header), bodies)
 
     def _prefetches(self, copy: Copy) -> None:
         tile = frozenset([self._cell(_reading(copy.target.buffer))])

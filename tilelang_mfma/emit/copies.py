@@ -13,7 +13,6 @@ from dataclasses import replace
 from functools import partial
 from itertools import chain, pairwise
 
-import numpy as np
 from tvm import tirx
 
 from tilelang_mfma.device import helpers, ir
@@ -26,9 +25,10 @@ from tilelang_mfma.emit.storage import Storage
 from tilelang_mfma.emit.vectors import vector_loop
 from tilelang_mfma.intrinsics.transfer import Transfer
 from tilelang_mfma.layout.distribution import Index
-from tilelang_mfma.layout.moves import WIDEST, Move, Pattern, find_moves
-from tilelang_mfma.layout.tir import as_expr, evaluate
+from tilelang_mfma.layout.moves import Move, Pattern
+from tilelang_mfma.layout.tir import as_expr
 from tilelang_mfma.plan import budget
+from tilelang_mfma.plan.sources import find_source
 from tilelang_mfma.plan.tiles import copy_pattern
 from tilelang_mfma.program.copies import LARGEST_OFFSET, Copy, TileRead
 from tilelang_mfma.program.kernel import Kernel
@@ -54,21 +54,15 @@ class BufferLoads:
         self, kernel: Kernel, copy: Copy, read: TileRead, pattern: Pattern, thread: Index
     ) -> None:
         self._kernel, self._facts, self._copy, self._read = kernel, kernel.facts, copy, read
-        self._pattern, self._thread = pattern, thread
+        self._thread = thread
         self._size = element_size(read.buffer)
         self._descriptor = ir.array(f"{read.buffer.name}_descriptor", 4, "int32")
         self._length = ir.array(f"{read.buffer.name}_length", 3, "int32")
         """In bytes; the tile's rows; and those of them that are within the tensor."""
         self._limits = ir.array(f"{read.buffer.name}_limits", 2 * len(read.origin), "int32")
 
-        # Only neighbours along the last axis may share a load, so the others get spacious strides.
-        grid = dict(zip(copy.variables, pattern.table(), strict=True))
-        offsets = np.zeros(pattern.table()[0].shape, np.int64)
-        for step, extent in zip(read.relative, read.extents, strict=True):
-            offsets = offsets * (extent // WIDEST + 2) * WIDEST + evaluate(as_expr(step), grid)
-        self.moves = find_moves(
-            pattern.distribution, offsets[None] * (1 if read.width > 1 else 2), self._size
-        )
+        self.source = find_source(copy, read, pattern)
+        self.moves = self.source.moves
 
         self._whole_tile: list[tirx.PrimExpr] = []
         self._lane_limits: list[tuple[int, bool]] = []
@@ -148,7 +142,7 @@ class BufferLoads:
 
     def _offset(self, move: Move) -> tirx.PrimExpr:
         read = self._read
-        place = self._pattern.element(self._thread, move.register)
+        place = self.source.element(self._thread, move.register)
         element = dict(zip(self._copy.variables, place, strict=True))
         steps = [_int32(ir.substitute(step, element)) for step in read.relative]
         offset = sum(
@@ -192,12 +186,21 @@ class Staging:
             *(RowLoads(storage, copy, x, pattern, thread, self._looked_up) for x in copy.rows),
         ]
         dtypes = [value.dtype for value in copy.sources or [copy.value]]
+        sources = [loads.source for loads in self._loads if isinstance(loads, BufferLoads)]
+        counts = [source.registers for source in sources] or [count] * len(dtypes)
         self._queue = [
-            [ir.array(f"{target.name}_next", count, dtype) for dtype in dtypes]
+            [ir.array(f"{target.name}_next", *kind) for kind in zip(counts, dtypes, strict=True)]
             for _ in range(max(copy.ahead, 1))
         ]
         """Loads go in at the end, and `store` takes from the front."""
-        self._staged = self._queue[0]
+        self._staged, self._spreading = list(self._queue[0]), list[tirx.Stmt]()
+        """Each source, with a register for each of the pattern's, and what puts it there."""
+        for number, source in ((n, source) for n, source in enumerate(sources) if source.places):
+            loaded = self._queue[0][number]
+            self._staged[number] = spread = ir.array(f"{target.name}_spread", count, loaded.dtype)
+            self._spreading += [
+                ir.store(spread, [r], loaded[at]) for r, at in enumerate(source.places)
+            ]
         self._transfer = None if window is None else Transfer(pattern, window, thread)
         self._rolled = False
         self._ready = self._staged[0]
@@ -211,7 +214,7 @@ class Staging:
 
     @property
     def registers(self) -> int:
-        counts = [ir.shape_of(array)[0] for array in self._staged]
+        counts = [ir.shape_of(array)[0] for array in self._queue[0]]
         if self._copy.rows:
             counts = [sum(move.count for move in loads.moves) for loads in self._loads]
         sizes = map(element_size, self._staged)
@@ -219,7 +222,8 @@ class Staging:
 
     def declarations(self) -> list[tirx.Stmt]:
         arrays = [
-            tirx.AllocBuffer(array) for array in dict.fromkeys([*chain(*self._queue), self._ready])
+            tirx.AllocBuffer(array)
+            for array in dict.fromkeys([*chain(*self._queue), *self._staged, self._ready])
         ]
         arrays += [tirx.AllocBuffer(array) for _, array in self._tables]
         arrays += [self._transfer.declare()] if self._transfer else []
@@ -278,8 +282,9 @@ class Staging:
         copy, transfer = self._copy, self._transfer
         if transfer is None:
             into = copy.body.buffer, copy.body.indices
-            return [retime(self._each(lambda r, first: ir.store(*into, self._value(r, first))))]
-        body = [] if self._rolled else [retime(transfer.compute_addresses())]
+            values = self._each(lambda r, first: ir.store(*into, self._value(r, first)))
+            return [*self._spreading, retime(values)]
+        body = [*self._spreading, *([] if self._rolled else [retime(transfer.compute_addresses())])]
         if self._ready is not self._staged[0]:
             values = self._each(lambda r, first: ir.store(self._ready, [r], self._value(r, first)))
             body.append(retime(values))
@@ -291,7 +296,7 @@ class Staging:
     ) -> list[tirx.Stmt]:
         """Interleaves `store` and `load`, in as many pieces as have registers of their own."""
         stores, loads = self.store(stored), self.load(loaded, following, active)
-        if not self._copy.is_verbatim or self._transfer is None:
+        if not self._copy.is_verbatim or self._transfer is None or self._spreading:
             return [ir.sequence(stores + loads)]
         waiting = dict(zip(self._loads[0].moves, loads[1:], strict=True))
         pieces, piece = [], [loads[0]]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from math import gcd, prod
 
@@ -100,6 +101,17 @@ def fill_pattern(
     return FillPattern(
         _blocks(rows * columns // (height * width), height, width, group_size), shape, across
     )
+
+
+def variants(usual: FillPattern, heights: Iterable[int]) -> Iterator[FillPattern]:
+    """Yields the pattern, then others whose threads go down sooner, or whose blocks are higher."""
+    (rows, columns), (_, least, width) = usual.tile, usual.distribution.shape
+    count = usual.distribution.threads
+    for height in sorted({least, *(gcd(rows, height) for height in heights if height > least)}):
+        blocks = rows * columns // (height * width)
+        for across in (n for n in range(usual.across, 0, -1) if usual.across % n == 0):
+            if height == least or blocks >= count:
+                yield FillPattern(_blocks(blocks, height, width, count), usual.tile, across)
 
 
 def direct_width(shape: tuple[int, int], size: int, arch: Arch) -> int | None:

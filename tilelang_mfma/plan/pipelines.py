@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 from tvm import tirx
 
 from tilelang_mfma.device import ir
 from tilelang_mfma.program.copies import Copy
 from tilelang_mfma.program.effects import ATOMICS, Effects
-from tilelang_mfma.program.nodes import Block, Gemm, Loop, Node, Opaque
+from tilelang_mfma.program.nodes import Block, Gemm, Loop, Node, Opaque, walk
 
 COMPILER = "compiler"
 """The schedule that keeps the statements in the user's order, and leaves the rest to LLVM."""
@@ -64,12 +66,37 @@ class Remainder(Pipeline):
     """The iterations that a pipeline cannot serve. Each makes all of its loads before it waits."""
 
 
+def _needs_barriers(nodes: Sequence[Node]) -> bool:
+    """Whether one of the nodes may touch memory that another has written, or itself earlier."""
+    uses = [
+        (node, access) for node in nodes for access in node.effects.accesses if access.in_memory
+    ]
+    repeats = any(isinstance(node, Loop) for node in nodes)
+    stores = [(node, access) for node, access in uses if access.writes]
+    return any(getattr(node, "exchange", None) for node in nodes) or any(
+        repeats
+        or (other is not node and ((store.in_lds and access.in_lds) or access.scope == store.scope))
+        for node, store in stores
+        for other, access in uses
+    )
+
+
+def _why_unknown(node: Node) -> str | None:
+    calls = node.effects.calls - ATOMICS
+    return f"it calls {min(calls)}, whose effects are unknown" if calls else None
+
+
 def _why_fixed(node: Node) -> str | None:
     """Says why a statement cannot move: its accesses must tell all, and its values be scalars."""
     if isinstance(node, Block):
-        return "it has a branch or an inner loop"
-    if calls := node.effects.calls - ATOMICS:
-        return f"it calls {min(calls)}, whose effects are unknown"
+        inside = list(walk([node]))
+        if any(isinstance(inner, Gemm) for inner in inside):
+            return "it has a GEMM in a branch or an inner loop"
+        if _needs_barriers(inside) or any(isinstance(n, Loop) and n.stages for n in inside):
+            return "it has a branch or an inner loop in which the waves meet"
+        return next(filter(None, map(_why_fixed, chain(*node.bodies))), None) or _why_unknown(node)
+    if reason := _why_unknown(node):
+        return reason
     if isinstance(node, Opaque) and isinstance(node.stmt, tirx.Bind):
         is_scalar = str(node.stmt.var.dtype) != "handle" and node.stmt.var.dtype.lanes == 1
         return None if is_scalar else "it names a pointer or a vector"

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from tilelang_mfma.arch import MAX_VGPRS, REGISTERS_PER_LANE, WAVE
 from tilelang_mfma.plan.budget import FOR_ADDRESSES, Budget, fits_vgprs
-from tilelang_mfma.plan.pipelines import COMPILER, Pipeline, Verdict
+from tilelang_mfma.plan.pipelines import COMPILER, Pipeline, Verdict, why_in_order
 from tilelang_mfma.program.kernel import Kernel
 from tilelang_mfma.program.nodes import Gemm, Loop
 from tilelang_mfma.schedule.expansion import Expansion, expanded
@@ -104,7 +104,8 @@ def _obstacle(loop: Pipeline) -> str | None:
         return "it was asked for"
     if any(isinstance(n, Gemm) and n.tiling and n.tiling.is_long for n in loop.bodies[0]):
         return "a GEMM has too many MFMAs to be unrolled"
-    return loop.obstacle or ("it is short, and is unrolled instead" if loop.is_short else None)
+    obstacle = loop.obstacle or why_in_order(loop)  # Conversions may have added to its branches.
+    return obstacle or ("it is short, and is unrolled instead" if loop.is_short else None)
 
 
 def _as_written(loop: Pipeline, reason: str) -> LoopSchedule:

@@ -5,18 +5,20 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 import numpy as np
 from tvm import tirx
 
 from tilelang_mfma.device import ir
 from tilelang_mfma.intrinsics.transfer import possible_values
-from tilelang_mfma.layout.moves import Pattern
+from tilelang_mfma.layout.moves import WIDEST, Pattern
 from tilelang_mfma.layout.swizzle import TileLayout
 from tilelang_mfma.layout.tiles import TileUse, plan_any_tile, plan_tile
 from tilelang_mfma.layout.tir import NotConstant, evaluate
 from tilelang_mfma.plan import fills
 from tilelang_mfma.plan.narrow import BAND_ROWS
+from tilelang_mfma.plan.sources import find_source, is_upright
 from tilelang_mfma.program.call import Region
 from tilelang_mfma.program.copies import Copy, as_copy
 from tilelang_mfma.program.effects import Access
@@ -89,7 +91,20 @@ def copy_pattern(copy: Copy, layout: TileLayout | None, program: Program) -> Pat
     (rows, columns), gathered = copy.extents, bool(not copy.reads and copy.table_entries())
     transposed = layout is not None and layout.transposed
     size = ir.element_size(tile)
-    return fills.fill_pattern((rows, columns), size, kernel.threads, transposed, gathered)
+    usual = fills.fill_pattern((rows, columns), size, kernel.threads, transposed, gathered)
+    return (
+        usual if all(is_upright(copy, read) for read in copy.reads) else _fewest_lines(copy, usual)
+    )
+
+
+@lru_cache(maxsize=64)
+def _fewest_lines(copy: Copy, usual: fills.FillPattern) -> Pattern:
+    """Picks the way to deal a tile out in which the loads of its sources touch the fewest lines."""
+    heights = [WIDEST // ir.element_size(read.buffer) for read in copy.reads]
+    return min(
+        fills.variants(usual, heights),
+        key=lambda pattern: sum(find_source(copy, read, pattern).lines for read in copy.reads),
+    )
 
 
 def plan_tiles(

@@ -23,9 +23,21 @@ _INDEX_ARITHMETIC = (tirx.Add, tirx.Sub, tirx.Mul, tirx.FloorDiv, tirx.FloorMod,
 def canonical(kernel: Kernel) -> tirx.Stmt:
     """Gives the body with no blocks and no `continue`, and with signed indices and bounds."""
     body = ir.rewrite(kernel.root.body, _unblocked, "SBlockRealize")
-    body = ir.rewrite(body, lambda c: c.args[0] if ir.op_name(c) == "tl.__ldg" else None, "Call")
+    body = ir.rewrite(body, _plain_call, "Call")
     body = ir.rewrite(with_visible_lds(body, kernel.buffers), _plain_loop, "For", "While")
     return ir.rewrite(body, lambda access: _signed(kernel, access), "BufferLoad", "BufferStore")
+
+
+def _plain_call(call: tirx.Call) -> tirx.PrimExpr | None:
+    """Drops a cache hint, and the constants that `&` and `|` keep from the simplifier."""
+    name = ir.op_name(call)
+    if name == ir.CHOICE and isinstance(call.args[0], tirx.IntImm):
+        return call.args[1 if call.args[0].value else 2]
+    if name in ir.LOGICAL and str(call.dtype) == "bool":
+        for known, other in (call.args, list(call.args)[::-1]):
+            if isinstance(known, tirx.IntImm) and bool(known.value) == (name == ir.LOGICAL[0]):
+                return other
+    return call.args[0] if name == "tl.__ldg" else None
 
 
 def _unblocked(realize: tirx.SBlockRealize) -> tirx.Stmt:

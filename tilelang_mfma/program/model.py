@@ -21,7 +21,11 @@ from tilelang_mfma.program.fills import loops_on_tensors
 from tilelang_mfma.program.forwarding import with_plain_fills
 from tilelang_mfma.program.gemms import GemmLegalizer
 from tilelang_mfma.program.kernel import Kernel
-from tilelang_mfma.program.loops import with_implied_stages, with_plain_bodies
+from tilelang_mfma.program.loops import (
+    with_implied_stages,
+    with_plain_bodies,
+    with_short_loops_unrolled,
+)
 from tilelang_mfma.program.nibbles import as_bytes
 from tilelang_mfma.program.nodes import (
     Block,
@@ -81,7 +85,9 @@ def read_program(kernel: Kernel) -> Program:
     nodes = redirected(nodes, views.onto_bases(legalizer.bases, kernel, buffers))
     nodes = redirected(nodes, flat_tensors(kernel, buffers) | tensors_in_lds(kernel, nodes))
     nodes = expand(nodes, views.fit_loop_to_fragments)
-    kernel, nodes = with_tables(kernel, with_plain_bodies(kernel, with_implied_stages(nodes)))
+    nodes = with_implied_stages(with_short_loops_unrolled(nodes))
+    kernel = replace(kernel, facts=kernel.facts.with_nodes(nodes))
+    kernel, nodes = with_tables(kernel, with_plain_bodies(kernel, nodes))
     kernel, nodes = reshaping.as_they_are_read(kernel, with_plain_fills(kernel, nodes))
     kernel, nodes = with_one_purpose_each(*reshaping.lines_as_rows(kernel, nodes))
     # Of the loops that these passes made, the planner needs ranges for those it may prefetch.
