@@ -383,10 +383,6 @@ def in_halves(storage: Storage, copy: Copy) -> tuple[tirx.Stmt, tirx.Stmt]:
     return ir.sequence([*staging.declarations(), loads]), stores
 
 
-def emit_copy(storage: Storage, copy: Copy) -> tirx.Stmt:
-    return ir.sequence(in_halves(storage, copy))
-
-
 def _on_its_own(kernel: Kernel, code: tirx.Stmt) -> tirx.Stmt:
     """Gives a rare iteration addresses of its own. Shared ones would hold registers throughout
     the main loop, and can even make LLVM copy the accumulators."""

@@ -10,14 +10,14 @@ from tvm.ir import Range
 
 from tilelang_mfma.device import helpers, ir
 from tilelang_mfma.emit.bounds import speculative
-from tilelang_mfma.emit.copies import emit_copy
+from tilelang_mfma.emit.copies import in_halves
 from tilelang_mfma.emit.exchanges import emit_exchange
 from tilelang_mfma.emit.items import Work, under
 from tilelang_mfma.emit.maps import emit_map
 from tilelang_mfma.emit.reductions import emit_reduction
 from tilelang_mfma.emit.storage import Storage
 from tilelang_mfma.intrinsics.nest import Arrangement, Nest
-from tilelang_mfma.program.copies import Copy
+from tilelang_mfma.program.copies import Copy, Fetch
 from tilelang_mfma.program.effects import Access
 from tilelang_mfma.program.errors import blaming
 from tilelang_mfma.program.nodes import Convert, Gemm, Map, Node, Opaque, Reduce, Table, walk
@@ -57,10 +57,14 @@ def _tile_level(storage: Storage, node: Node) -> list[Work]:
         return emit_exchange(node.exchange, *ends, node.place.group.rank(storage.kernel.thread))
     if isinstance(node, Reduce):
         return emit_reduction(storage, node)
+    if isinstance(node, Fetch):
+        loads, storage.fetched[node.copy] = in_halves(storage, node.copy)
+        return [Work(loads, node.effects.accesses)]
     assert isinstance(node, Map)
     touches = *node.effects.accesses, *_in_place_reads(storage, node)
     if isinstance(node, Copy):
-        return [Work(emit_copy(storage, node), touches)]
+        halves = [storage.fetched[node]] if node in storage.fetched else in_halves(storage, node)
+        return [Work(ir.sequence(halves), touches)]
     code, is_static = emit_map(storage, node), all(isinstance(n, int) for n in node.extents)
     for_others = any(map(helpers.LDS_READ_TRANSPOSED.is_called_by, ir.statements(code)))
     return [Work(code, touches, node if is_static and not for_others else None)]

@@ -26,6 +26,8 @@ class Storage:
     def __init__(self, plan: Plan) -> None:
         self.plan, self.kernel = plan, plan.program.kernel
         self.arrays = {b: ir.array(b.name, d.registers, b.dtype) for b, d in plan.fragments.items()}
+        self.fetched: dict[Node, tirx.Stmt] = {}
+        """For each copy whose loads have been written out: the stores that finish it."""
 
     def tile_layout(self, buffer: tirx.Buffer) -> TileLayout | None:
         tile = self.plan.tiles.get(buffer.data)

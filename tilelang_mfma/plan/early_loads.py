@@ -1,236 +1,131 @@
-"""Takes the loads that a loop does not feed out of its elementwise statements, to go ahead.
+"""Sends ahead what a pipelined loop's elementwise statements load, and the loop does not feed.
 
-Each becomes a copy into a fragment that lies as the statement needs it. That copy is prefetched,
-or made before the loop if every iteration would load the same:
-
-    c[i, j] += p[i, j] * S[k, j // 32]    ->    s[q] = S[k, q]    (an iteration ahead)
-                                                c[i, j] += p[i, j] * s[j // 32]
+Each load is split off, and prefetched with the conditions around it. One that is the same in every
+iteration is made before the loop.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, MutableMapping, Sequence
+from collections.abc import Collection, Iterator, MutableMapping, Sequence
 from dataclasses import dataclass, replace
 
 from tvm import tirx
 
 from tilelang_mfma.device import ir
 from tilelang_mfma.layout.distribution import Distribution
-from tilelang_mfma.plan.budget import FOR_VALUES, Budget, registers
-from tilelang_mfma.plan.pipelines import Pipeline, Remainder, Verdict, why_in_order
+from tilelang_mfma.plan.budget import FOR_VALUES, Budget
+from tilelang_mfma.plan.pipelines import Pipeline, Verdict, why_in_order
 from tilelang_mfma.plan.pressure import Pressure
 from tilelang_mfma.plan.routes import served
-from tilelang_mfma.plan.subscripts import Subscript, Term, wanted
+from tilelang_mfma.plan.splitting import Split, splits_of, without_loads
 from tilelang_mfma.program.call import Region
 from tilelang_mfma.program.copies import Copy, as_copy
-from tilelang_mfma.program.effects import Effects
-from tilelang_mfma.program.feeding import Feeding, pipelined_loops
+from tilelang_mfma.program.feeding import Feeding, may_speculate, pipelined_loops
 from tilelang_mfma.program.model import Program
-from tilelang_mfma.program.nodes import Branch, Map, Node, expand, replaced
+from tilelang_mfma.program.nodes import Branch, Map, Node, replaced
 
 Conditions = tuple[tirx.PrimExpr, ...]
 
 
 @dataclass(frozen=True, eq=False)
-class _Load:
-    """A statement's load, the fragment that can take its place, and the loop that fills that."""
-
-    user: Map
-    old: tirx.BufferLoad
-    new: tirx.BufferLoad
-    fill: Map
+class _Early:
+    split: Split
+    statement: Node
+    """The node of the loop's own body that has the load."""
+    conditions: Conditions
     moves: bool
     """Whether it changes with the iteration."""
 
-    @property
-    def registers(self) -> int:
-        assert self.fill.layout is not None
-        return registers([self.fill.layout.registers], ir.element_size(self.new.buffer))
 
-
+@dataclass(frozen=True)
 class EarlyLoads:
-    """Rewrites the pipelined loops, and adds the new fragments to `fragments`."""
+    """Rewrites the loops, and adds to `fragments` and `verdicts`."""
 
-    def __init__(
-        self,
-        program: Program,
-        budget: Budget,
-        fragments: MutableMapping[tirx.Buffer, Distribution],
-        verdicts: MutableMapping[tirx.Var, list[Verdict]],
-    ) -> None:
-        self._program, self._kernel, self._budget = program, program.kernel, budget
-        self._fragments, self._verdicts = fragments, verdicts
+    program: Program
+    budget: Budget
+    transposed: Collection[tirx.Var]
+    """The tiles that only a `Copy` fills well."""
+    fragments: MutableMapping[tirx.Buffer, Distribution]
+    verdicts: MutableMapping[tirx.Var, list[Verdict]]
 
     def block(self, nodes: tuple[Node, ...]) -> tuple[Node, ...]:
-        made: dict[Node, list[Node]] = {}
-        for feeding in pipelined_loops(self._kernel, nodes):
-            loop, facts = feeding.loop, self._kernel.facts
-            is_rare = loop.place.repeat or isinstance(loop, Remainder)
-            if is_rare or facts.bounds(loop.header.extent)[1] <= 1:
+        kernel, made = self.program.kernel, dict[Node, list[Node]]()
+        for feeding in pipelined_loops(kernel, nodes):
+            loop = feeding.loop
+            if loop.place.repeat or kernel.facts.bounds(loop.header.extent)[1] <= 1:
                 continue
-            found = [(n, x) for n in loop.bodies[0] for x in self._loads(feeding, n, ())]
-            held = Pressure(nodes, self._budget, self._fragments).held(loop) if found else 0
-            if chosen := self._chosen(feeding, found, held):
-                made[loop] = self._rewritten(feeding, chosen)
+            if found := [
+                x for node in loop.bodies[0] for x in self._found(feeding, node, node, ())
+            ]:
+                held = Pressure(nodes, self.budget, self.fragments).held(loop)
+                notes = self.verdicts[loop.header.loop_var]
+                made[loop] = self._rewritten(feeding, list(self._chosen(found, held, notes)))
         return replaced(nodes, made)
 
-    def _chosen(
-        self, feeding: Feeding, found: Sequence[tuple[Node, _Load]], held: int
-    ) -> list[tuple[Node, _Load]]:
-        """Hands out the loop's spare registers, to the smallest loads first."""
-        loop, chosen = feeding.loop, []
-        room, notes = (
-            max(self._budget.spare(held), FOR_VALUES),
-            self._verdicts[loop.header.loop_var],
-        )
-        for node, load in sorted(found, key=lambda entry: entry[1].registers):
-            name, count = load.old.buffer.name, load.registers
-            if count > room:
-                reason = f"it would take {count} registers, and about {room} are free"
-                notes.append(Verdict(name, None, reason))
-                continue
-            when = "one iteration ahead" if load.moves else "before the loop"
-            written = {a.storage.name for a in load.user.effects.accesses if a.writes and a.in_lds}
-            notes[:] = [note for note in notes if note.route or note.buffer not in written]
-            notes += [
-                Verdict(n, "registers", f"{when}, in {count} registers") for n in written or [name]
-            ]
-            chosen.append((node, load))
-            room -= count
-        notes[:] = dict.fromkeys(notes)
-        return chosen
-
-    def _rewritten(self, feeding: Feeding, chosen: Sequence[tuple[Node, _Load]]) -> list[Node]:
-        loop = feeding.loop
-
-        def reading(node: Node) -> list[Node]:
-            if not (own := [load for _, load in chosen if load.user is node]):
-                return [node]
-
-            def held(old: tirx.BufferLoad) -> tirx.BufferLoad | None:
-                return next((load.new for load in own if ir.same(load.old, old)), None)
-
-            user = own[0].user
-            body = ir.rewrite(user.body, held, "BufferLoad", outermost=True)
-            plain = Map(user.place, user.variables, user.extents, body)
-            return [replace(plain, given=user.given, layout=user.layout, once=user.once)]
-
-        before, body = list[Node](), list[Node]()
-        for node in loop.bodies[0]:
-            for load in (load for holder, load in chosen if holder is node):
-                assert load.fill.layout is not None
-                self._fragments[load.new.buffer] = load.fill.layout
-                if load.moves:
-                    body.append(self._prefetched(loop.header, load.fill))
-                else:
-                    before.append(load.fill.placed(depth=loop.place.depth))
-            body += expand([node], reading)
-        result = replace(loop, bodies=(tuple(body),))
-        if len(before) < len(chosen) and not isinstance(result, Pipeline):
-            result = Pipeline.of(result)
-            result = replace(result, obstacle=why_in_order(result))
-        return [*before, result]
-
-    def _prefetched(self, header: tirx.For, fill: Map) -> Copy:
-        """Makes a copy of buffer loads if they serve every iteration, and else a gather."""
-        value = fill.body.value
-        copy = Copy(
-            fill.place,
-            fill.variables,
-            fill.extents,
-            fill.body,
-            Region.of(fill.body.buffer),
-            value,
-            (),
-            (),
-        )
-        if (known := as_copy(self._program, fill)) and known.reads:
-            route, count = served(self._kernel.facts, header, known, False, True) or (copy, 0)
-            copy = route if ir.is_zero(self._kernel.facts.simplify(header.extent - count)) else copy
-        return replace(copy, layout=fill.layout, ahead=1)
-
-    def _loads(
-        self, feeding: Feeding, node: Node, conditions: Conditions | None
-    ) -> Iterator[_Load]:
-        """Finds the loads in a statement. `conditions` are those around it, if they are known."""
+    def _found(
+        self, feeding: Feeding, statement: Node, node: Node, conditions: Conditions | None
+    ) -> Iterator[_Early]:
+        """Finds the loads in a node. `conditions` are those around it, if they are known."""
         if isinstance(node, Branch):
             test = node.header.condition
             is_known = feeding.is_known(test) and not node.effects.fragments
             for body, holds in zip(node.bodies, (test, tirx.Not(test)), strict=True):
-                within = (*conditions, holds) if is_known and conditions is not None else None
-                yield from (x for inner in body for x in self._loads(feeding, inner, within))
-        elif isinstance(node, Map) and self._is_plain(node):
-            found: list[tirx.BufferLoad] = []
-            pointed = {a.storage for a in node.effects.accesses if a.indices is None or a.writes}
-            is_certain = conditions is not None and not ir.nodes(node.body, _BRANCHES)
-            is_certain &= ir.CHOICE not in map(ir.op_name, ir.nodes(node.body, tirx.Call))
+                known = (*conditions, holds) if is_known and conditions is not None else None
+                yield from (x for n in body for x in self._found(feeding, statement, n, known))
+        if not (type(node) is Map or (isinstance(node, Copy) and not node.prefetched)):
+            return
+        variable = feeding.loop.header.loop_var
 
-            def note(load: tirx.BufferLoad) -> tirx.BufferLoad | None:
-                is_tensor = self._kernel.is_plain_tensor(load.buffer) and load.dtype.lanes == 1
-                if not (is_tensor and ir.is_movable(load.buffer)) or load.buffer.data in pointed:
-                    return None
-                if not feeding.is_known(load, node.variables) or Effects.of(load).fragments:
-                    return None
-                if not (is_certain or feeding.may_speculate(load)):
-                    return None
-                found.extend([load] * (not any(ir.same(load, other) for other in found)))
-                return load
+        def can_move(load: tirx.BufferLoad) -> bool:
+            is_sure = conditions is not None and ir.mentions(load, [variable])
+            is_safe = is_sure or may_speculate(feeding.kernel, load)
+            return is_safe and feeding.is_known(load, node.variables)
 
-            ir.rewrite(node.body, note, "BufferLoad", outermost=True)
-            yield from filter(
-                None, (self._split(feeding, node, x, conditions or ()) for x in found)
-            )
+        if node.effects.writes.isdisjoint(self.transposed):
+            for split in splits_of(self.program, node, can_move):
+                yield _Early(split, statement, conditions or (), ir.mentions(split.old, [variable]))
 
-    def _is_plain(self, node: Map) -> bool:
-        is_static = all(isinstance(extent, int) for extent in node.extents)
-        is_late = type(node) is Map or (isinstance(node, Copy) and not node.prefetched)
-        return is_late and is_static and node.place.group.everyone and node.layout is not None
+    def _chosen(self, found: Sequence[_Early], held: int, notes: list[Verdict]) -> Iterator[_Early]:
+        """Hands out the loop's spare registers, to the smallest loads first."""
+        room = max(self.budget.spare(held), FOR_VALUES)
+        for early in sorted(found, key=lambda early: early.split.registers):
+            count, stores = early.split.registers, early.split.user.effects.accesses
+            names = [a.storage.name for a in stores if a.writes and a.in_lds]
+            names = names or [early.split.old.buffer.name]
+            verdict = None, f"it would take {count} registers, and about {room} are free"
+            if count <= room:
+                when = "one iteration ahead" if early.moves else "before the loop"
+                verdict, room = ("registers", f"{when}, in {count} registers"), room - count
+                yield early
+            notes[:] = [note for note in notes if note.buffer not in names]
+            notes += [Verdict(name, *verdict) for name in dict.fromkeys(names)]
 
-    def _split(
-        self, feeding: Feeding, node: Map, load: tirx.BufferLoad, conditions: Conditions
-    ) -> _Load | None:
-        assert node.layout is not None
-        terms, spans, at, value = [], dict[tirx.Var, int](), [], load
-        for number, (variable, extent) in enumerate(zip(node.variables, node.extents, strict=True)):
-            if ir.mentions(load, [variable]):
-                divisor, own = (
-                    self._divisor(node, load, variable, extent),
-                    tirx.Var(variable.name, "int32"),
-                )
-                terms.append(Subscript((Term(1, number, divisor),)))
-                at.append(variable // divisor if divisor > 1 else variable)
-                spans[own], value = (
-                    extent // divisor,
-                    ir.substitute(value, {variable: own * divisor}),
-                )
-        if not spans or (layout := wanted(terms, tuple(spans.values()), node.layout)) is None:
-            return None
-        facts = self._kernel.facts.with_loops([*spans], [*spans.values()])
-        value = ir.load(load.buffer, [facts.simplify(index) for index in value.indices])
-        fragment = tirx.decl_buffer(
-            layout.shape, load.dtype, load.buffer.name, scope="local.fragment"
-        )
-        moves = ir.mentions(value, [feeding.loop.header.loop_var])
-        if not (moves or feeding.may_speculate(load)):
-            return None
-        for condition in reversed(conditions) if moves else ():
+    def _rewritten(self, feeding: Feeding, chosen: Sequence[_Early]) -> list[Node]:
+        loop, splits = feeding.loop, [early.split for early in chosen]
+        self.fragments.update((split.new.buffer, split.layout) for split in splits)
+        users = {
+            s.user: [without_loads(s.user, [t for t in splits if t.user is s.user])] for s in splits
+        }
+        body: list[Node] = []
+        for node in loop.bodies[0]:
+            body += [self._copy(loop.header, x) for x in chosen if x.moves and x.statement is node]
+            body += replaced([node], users)
+        result = replace(loop, bodies=(tuple(body),))
+        if any(early.moves for early in chosen) and not isinstance(result, Pipeline):
+            result = replace(Pipeline.of(result), obstacle=why_in_order(Pipeline.of(result)))
+        before = (early.split.fill for early in chosen if not early.moves)
+        return [*(fill.placed(depth=loop.place.depth) for fill in before), result]
+
+    def _copy(self, header: tirx.For, early: _Early) -> Copy:
+        """Makes a copy of buffer loads if they serve every iteration, and else a gather."""
+        fill, facts = early.split.fill, self.program.kernel.facts
+        target, value = fill.body.buffer, fill.body.value
+        for condition in reversed(early.conditions):
             value = ir.provided([condition], value)
-        body = ir.store(fragment, [*spans], value)
-        fill = Map(node.place, tuple(spans), tuple(spans.values()), body, layout=layout)
-        return _Load(node, load, ir.load(fragment, at), fill, moves)
-
-    def _divisor(self, node: Map, load: tirx.BufferLoad, variable: tirx.Var, extent: int) -> int:
-        """Counts the neighbours along an axis that load the same element."""
-        divisor, group, member = 1, *ir.variables(2)
-        facts = self._kernel.facts.with_loops(node.variables, node.extents)
-        while extent % (2 * divisor) == 0:
-            inside = facts.with_loops([group, member], [extent // (2 * divisor), 2 * divisor])
-            moved = {variable: group * (2 * divisor) + member}
-            indices = (inside.simplify(ir.substitute(index, moved)) for index in load.indices)
-            if any(ir.mentions(index, [member]) for index in indices):
-                break
-            divisor *= 2
-        return divisor
-
-
-_BRANCHES = tirx.IfThenElse | tirx.For | tirx.While | tirx.And | tirx.Or | tirx.Select
+        fill = replace(fill, body=ir.store(target, fill.variables, value))
+        loop = fill.place, fill.variables, fill.extents, fill.body
+        copy = Copy(*loop, Region.of(target), value, (), ())
+        if (known := as_copy(self.program, fill)) and known.reads:
+            route, count = served(facts, header, known, False, True) or (copy, 0)
+            copy = route if ir.is_zero(facts.simplify(header.extent - count)) else copy
+        return replace(copy, layout=fill.layout, ahead=1)

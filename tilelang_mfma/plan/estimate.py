@@ -30,9 +30,19 @@ from tilelang_mfma.plan.budget import registers
 from tilelang_mfma.plan.costs import cost_of
 from tilelang_mfma.plan.pipelines import Pipeline
 from tilelang_mfma.plan.planner import Plan
-from tilelang_mfma.program.copies import Copy
+from tilelang_mfma.program.copies import Copy, Fetch
 from tilelang_mfma.program.effects import Effects
-from tilelang_mfma.program.nodes import Block, Convert, Gemm, Loop, Map, Node, Reduce, scratch_of
+from tilelang_mfma.program.nodes import (
+    Block,
+    Convert,
+    Gemm,
+    Loop,
+    Map,
+    Node,
+    Opaque,
+    Reduce,
+    scratch_of,
+)
 
 _USUAL_TRIP_COUNT = 16
 _USUAL_ROUNDS = 8
@@ -92,7 +102,16 @@ def _norm(*limits: float) -> float:
 
 
 def _block(plan: Plan, nodes: Sequence[Node]) -> _Cycles:
-    return sum((_node(plan, node) for node in nodes if not node.place.repeat), _Cycles())
+    """Adds up the nodes. Loads that follow each other, or that are made early, wait once."""
+    found, fetched, is_loading = _Cycles(), set[Node](), False
+    for node in (node for node in nodes if not node.place.repeat):
+        is_early = node in fetched or (isinstance(node, Copy) and node.prefetched)
+        reads = (a for a in node.effects.accesses if a.scope == "global" and not a.writes)
+        was_loading, is_loading = is_loading, any(reads) and not is_early
+        waits = is_loading and (isinstance(node, Opaque) or not was_loading)
+        found += _node(plan, node) + _Cycles(waiting=MEMORY_LATENCY * waits)
+        fetched |= {node.copy} if isinstance(node, Fetch) else set()
+    return found
 
 
 def _node(plan: Plan, node: Node) -> _Cycles:
@@ -106,13 +125,9 @@ def _node(plan: Plan, node: Node) -> _Cycles:
     if isinstance(node, Convert):
         size = node.exchange.source.registers * ir.element_size(node.source)
         found += _moving(2 * size, in_lds=True)
-    accesses, is_ahead = node.effects.accesses, isinstance(node, Copy) and node.prefetched
-    waits = MEMORY_LATENCY * (
-        not is_ahead and any(a.scope == "global" and a.reads for a in accesses)
-    )
-    if scratch_of(node) is not None or any(access.in_lds and access.writes for access in accesses):
-        waits += LDS_LATENCY * (1 if is_ahead else 2)
-    return found + _Cycles(waiting=waits)
+    if scratch_of(node) is not None or any(a.in_lds and a.writes for a in node.effects.accesses):
+        found += _Cycles(waiting=LDS_LATENCY * (1 if isinstance(node, Copy) else 2))
+    return found
 
 
 def _trip_count(plan: Plan, loop: Loop) -> int:

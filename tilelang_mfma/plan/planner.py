@@ -28,6 +28,7 @@ from tilelang_mfma.plan.budget import (
 from tilelang_mfma.plan.coalescing import Coalescer
 from tilelang_mfma.plan.conversions import Conversion, Converter
 from tilelang_mfma.plan.early_loads import EarlyLoads
+from tilelang_mfma.plan.fetching import Fetcher
 from tilelang_mfma.plan.graph import Graph
 from tilelang_mfma.plan.layouts import plan_layouts
 from tilelang_mfma.plan.partial_sums import runs_per_sum, with_sums
@@ -175,9 +176,10 @@ def _plan(program: Program, budget: Budget) -> Plan:
     converter = Converter(program, graph, layouts, budget, room)
     nodes, fragments = with_sums(converter.block(nodes)), converter.fragments
     check_fragments(nodes, fragments)
-    nodes = EarlyLoads(program, budget, fragments, prefetcher.verdicts).block(nodes)
+    nodes = EarlyLoads(program, budget, transposed, fragments, prefetcher.verdicts).block(nodes)
     spaces = lds.pack(kernel, nodes, sharing)
     nodes = Coalescer(program, budget, nodes, fragments, spaces).block(nodes)
+    nodes = Fetcher(program, budget, nodes, fragments, lds.total(spaces)).block(nodes)
 
     tiles, spaces = plan_tiles(program, nodes, transposed), lds.pack(kernel, nodes, sharing)
     nodes = lds.route_exchanges(kernel, budget, nodes, spaces)

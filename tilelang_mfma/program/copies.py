@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from math import prod
 
 import numpy as np
@@ -150,6 +151,19 @@ class Copy(Map):
         if not loads or not all(_is_in_one_row(kernel, x, column, width) for x in loads):
             return self
         return replace(self, value=value, conditions=conditions, rows=loads)
+
+
+@dataclass(frozen=True, eq=False)
+class Fetch(Node):
+    """Starts the loads of a copy that stands later in the same body."""
+
+    copy: Copy
+
+    @cached_property
+    def effects(self) -> Effects:
+        return Effects.of(
+            ir.substitute(self.copy.body.value, dict.fromkeys(self.copy.variables, 0))
+        )
 
 
 def as_copy(program: Program, node: Node) -> Copy | None:

@@ -72,15 +72,16 @@ class Feeding:
         is_plain = effects.is_pure and all(a.indices is not None for a in effects.accesses)
         return is_plain and not (self.uniformity.varies(effects) or self.why_fed(value, free))
 
-    def may_speculate(self, value: tirx.PrimExpr) -> bool:
-        """Whether it is harmless to evaluate where the user would not.
 
-        Tensors are checked for bounds. One that the kernel writes may be another workgroup's there.
-        """
-        return not may_divide_by_zero(value) and all(
-            a.storage not in self.kernel.changed if a.scope == "global" else a.is_scalar
-            for a in Effects.of(value).accesses
-        )
+def may_speculate(kernel: Kernel, value: tirx.PrimExpr) -> bool:
+    """Whether it is harmless to evaluate where the user would not.
+
+    Tensors are checked for bounds. One that the kernel writes may be another workgroup's there.
+    """
+    return not may_divide_by_zero(value) and all(
+        access.storage not in kernel.changed if access.scope == "global" else access.is_scalar
+        for access in Effects.of(value).accesses
+    )
 
 
 def feedings(

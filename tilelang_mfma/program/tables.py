@@ -22,7 +22,7 @@ from tvm import tirx
 
 from tilelang_mfma.arch import WAVE
 from tilelang_mfma.device import helpers, ir
-from tilelang_mfma.program.feeding import Feeding, pipelined_loops, without_names
+from tilelang_mfma.program.feeding import Feeding, may_speculate, pipelined_loops, without_names
 from tilelang_mfma.program.kernel import Kernel
 from tilelang_mfma.program.loops import loads_tiles
 from tilelang_mfma.program.nodes import (
@@ -159,7 +159,7 @@ def _uniform_loads(feeding: Feeding, nodes: Sequence[Node]) -> list[tirx.BufferL
         for load in ir.nodes(node.body if isinstance(node, Map) else node.header, tirx.BufferLoad):
             is_number = ir.is_global(load.buffer) and load.dtype.lanes == 1
             is_new = is_number and not any(ir.same(load, other) for other in found)
-            if is_new and feeding.is_known(load) and feeding.may_speculate(load):
+            if is_new and feeding.is_known(load) and may_speculate(feeding.kernel, load):
                 found.append(load)
     pointed = {a.storage for a in feeding.loop.inner_effects.accesses if a.indices is None}
     return [load for load in found if load.buffer.data not in pointed]

@@ -15,7 +15,7 @@ from tilelang_mfma.plan.budget import Concession, registers
 from tilelang_mfma.plan.pipelines import Pipeline, Remainder
 from tilelang_mfma.plan.planner import Plan
 from tilelang_mfma.program.call import Region
-from tilelang_mfma.program.copies import Copy
+from tilelang_mfma.program.copies import Copy, Fetch
 from tilelang_mfma.program.kernel import Kernel
 from tilelang_mfma.program.launch import AXES, axes_of
 from tilelang_mfma.program.model import Program
@@ -129,6 +129,8 @@ def _statement(node: Node) -> str:
         return header(node.header) + f", num_stages={stages}" * bool(stages) + ":"
     if isinstance(node, Opaque):
         return brief(node.stmt)
+    if isinstance(node, Fetch):
+        return f"start the loads of {node.copy.target.buffer.name}"
     if isinstance(node, Convert):
         return f"convert {node.target.name} = {node.source.name}"
     if isinstance(node, Gemm):
