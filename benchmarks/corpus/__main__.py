@@ -12,13 +12,10 @@ import multiprocessing
 import re
 import shlex
 import sys
-import time
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import product
 from pathlib import Path
-
-import torch
 
 import tilelang_mfma
 from benchmarks.corpus import CASES, tables
@@ -55,18 +52,14 @@ def _parser() -> argparse.ArgumentParser:
 
 def _measured(method: Method, key: Key) -> tuple[Key, Result]:
     name, chip, compiler = key
-    start = time.monotonic()
-    result = measure(CASES[name], chip, compiler, method)
-    words = *key, tables.time_cell(result), f"({time.monotonic() - start:.0f} s)"
+    result, seconds = measure(CASES[name], chip, compiler, method)
+    words = *key, tables.time_cell(result), f"({seconds:.0f} s of CPU)"
     print(*words, result.refusal or result.problem, file=sys.stderr, flush=True)
     return key, result
 
 
 def _results(keys: Sequence[Key], method: Method, jobs: int) -> Iterator[tuple[Key, Result]]:
     tilelang_mfma.enable()
-    logging.getLogger("tilelang").setLevel(logging.WARNING)
-    torch.set_num_threads(1)  # A forked process cannot use its parent's threads.
-    gc.freeze()  # Else each full collection walks all of torch.
     if jobs == 1:
         yield from map(partial(_measured, method), keys)
         return
@@ -138,4 +131,6 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
+    logging.getLogger("tilelang").setLevel(logging.WARNING)
+    gc.freeze()  # Else each full collection walks all of torch.
     sys.exit(main())

@@ -63,7 +63,7 @@ def caught(chip: str, answer: Callable[[Call], Any]) -> Iterator[None]:
 
 
 def _deferred(function: Any, **options: Any) -> Callable[..., Any]:
-    """Stands for a compiled kernel. Libraries cache it, so it looks up the listener at each call."""
+    """Stands for a compiled kernel. Libraries cache it, so each call looks up the listener."""
     kept = {name: options.get(name) for name in _OPTIONS}
 
     def call(*arguments: Any) -> Any:

@@ -36,13 +36,17 @@ class Method:
     timeout: int = 600
 
 
-def measure(case: Case, chip: str, compiler: str, method: Method) -> Result:
-    """Gives a kernel's result from a process of its own, so that a crash or a hang is one too."""
+def measure(case: Case, chip: str, compiler: str, method: Method) -> tuple[Result, float]:
+    """Gives a kernel's result, and the CPU seconds that it cost.
+
+    The work has a process of its own, so that a crash or a hang is a result too.
+    """
     done = isolated(partial(_measure, case, chip, compiler, method), method.timeout)
-    return Result(refusal=_brief(done.error)) if done.error else done.value
+    return Result(refusal=_brief(done.error)) if done.error else done.value, done.seconds
 
 
 def _measure(case: Case, chip: str, compiler: str, method: Method) -> Result:
+    torch.set_num_threads(1)  # A forked process lacks its parent's threads.
     call = case.call(chip, small=False)
     kernel = _fitting(call, compiler)
     try:

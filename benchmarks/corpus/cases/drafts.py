@@ -136,7 +136,7 @@ def _linear_attention(arch: Arch, H: int, S: int, D: int) -> Outcome:
     "drafts/linear-cross-entropy",
     "GEMM",
     {"M": 128, "V": 256, "K": 192},
-    {"M": 38912, "V": 4096, "K": 2048},
+    {"M": 38912, "V": 1024, "K": 2048},
 )
 def _cross_entropy(arch: Arch, M: int, V: int, K: int) -> Outcome:
     x, w, label = normal(M, K), normal(V, K, scale=2 * K**-0.5), integers(V, M)

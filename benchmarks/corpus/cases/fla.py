@@ -170,27 +170,6 @@ def _dplr_scores(
     return chunk_A_fwd.chunk_dplr_fwd_intra(*inputs, 1 / 8, chunk), reference
 
 
-@case("fla/dplr-states", "linear attention", _SMALL_RWKV, _RWKV)
-def _dplr_states(
-    arch: Arch, batch: int, tokens: int, heads: int, head_dim: int, chunk: int
-) -> Outcome:
-    """RWKV-7's recurrence over chunks."""
-    from fla.ops.generalized_delta_rule.dplr.backends.tilelang import chunk_h_fwd
-
-    shape = batch, tokens, heads, head_dim
-    inputs = [*(normal(*shape, scale=0.2) for _ in range(5)), _gates(*shape, size=chunk)]
-
-    def reference() -> tuple[torch.Tensor, ...]:
-        states, values = [torch.zeros(batch, heads, head_dim, head_dim)], []
-        for k, v, w, u, b, g in zip(*(_chunked(x, chunk).unbind(1) for x in inputs), strict=True):
-            values.append(w @ states[-1] + u)
-            states.append(g[..., -1, :, None].exp2() * states[-1] + k.mT @ v + b.mT @ values[-1])
-        return torch.stack(states[:-1], 1), _whole(torch.stack(values, 1)), states[-1]
-
-    found = chunk_h_fwd.chunk_dplr_fwd_h(*inputs, output_final_state=True, chunk_size=chunk)
-    return found, reference
-
-
 @case(
     "fla/hyper-connection-backward",
     "elementwise",

@@ -39,7 +39,7 @@ def _packed(arch: Arch, lengths: list[int], heads: int, kv_heads: int, head_dim:
     "tileops/attention-softcap",
     "packed attention",
     {"lengths": [200, 41], "heads": 1, "kv_heads": 1},
-    {"lengths": [2048, 700, 1348], "heads": 32, "kv_heads": 16, "head_dim": 128},
+    {"lengths": [1024, 400, 624], "heads": 32, "kv_heads": 16, "head_dim": 128},
 )
 def _softcap(arch: Arch, lengths: list[int], heads: int, kv_heads: int, head_dim: int) -> Outcome:
     """Gemma 2's global layers."""

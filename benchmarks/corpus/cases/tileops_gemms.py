@@ -123,8 +123,10 @@ def _w8a8(arch: Arch, M: int, N: int, K: int) -> Outcome:
     "quantised GEMM",
     {"M": 130, "N": 128, "K": 512},
     {"M": 4096, "N": 7168, "K": 2048},
+    chips=("gfx950",),
 )
 def _fp8_block_gemm(arch: Arch, M: int, N: int, K: int) -> Outcome:
+    """TileOPs takes only OCP's fp8, which gfx942's matrix cores lack."""
     from tileops.gemm import GEMMFP8FwdOp
 
     a, b = (normal(n, K, dtype=torch.float8_e4m3fn) for n in (M, N))

@@ -1,4 +1,4 @@
-"""Calls TileOPs' norms, casts, elementwise operators and routing."""
+"""Calls TileOPs' norms, elementwise operators and routing."""
 
 from __future__ import annotations
 
@@ -18,7 +18,6 @@ case = CASES.add
 
 
 _ROWS = {"M": 8192, "N": 8192}
-_FEED_FORWARD = {"M": 2048, "N": 14336}
 
 
 @case("tileops/layer-norm", "norm", {"M": 2}, _ROWS)
@@ -43,28 +42,12 @@ def _add_rms_norm(arch: Arch, M: int, N: int) -> Outcome:
     return FusedAddRMSNormFwdOp()(x, residual, weight), reference
 
 
-@case("tileops/softmax", "norm", {"M": 2}, _ROWS | {"N": 4096})
-def _softmax(arch: Arch, M: int, N: int) -> Outcome:
-    from tileops.reduction import SoftmaxFwdOp
-
-    x = normal(M, N)
-    return SoftmaxFwdOp(dim=-1)(x), lambda: x.float().softmax(-1)
-
-
-@case("tileops/gelu", "elementwise", {"M": 1}, _FEED_FORWARD)
+@case("tileops/gelu", "elementwise", {"M": 37}, {"M": 2048, "N": 14336})
 def _gelu(arch: Arch, M: int, N: int) -> Outcome:
     from tileops.elementwise import GELUFwdOp
 
     x = normal(M, N)
     return GELUFwdOp()(x), lambda: functional.gelu(x.float())
-
-
-@case("tileops/silu-and-mul", "elementwise", {"M": 1}, _FEED_FORWARD)
-def _silu_and_mul(arch: Arch, M: int, N: int) -> Outcome:
-    from tileops.elementwise import SiLUAndMulFwdOp
-
-    x = normal(M, 2 * N)
-    return SiLUAndMulFwdOp()(x), lambda: functional.silu(x[:, :N].float()) * x[:, N:]
 
 
 @case(

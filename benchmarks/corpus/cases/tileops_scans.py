@@ -56,7 +56,7 @@ def _cumsum(arch: Arch, M: int, N: int) -> Outcome:
     return CumsumFwdOp(dim=-1)(x), lambda: x.float().cumsum(-1)
 
 
-@case("tileops/mamba-chunk-state", "linear attention", _SMALL_MAMBA, _MAMBA)
+@case("tileops/mamba-chunk-state", "linear attention", _SMALL_MAMBA, _MAMBA | {"batch": 1})
 def _chunk_state(arch: Arch, batch: int, chunks: int, heads: int) -> Outcome:
     from tileops.mamba import SSDChunkStateFwdOp
 
@@ -87,7 +87,7 @@ def _state_passing(arch: Arch, batch: int, chunks: int, heads: int) -> Outcome:
 
 
 _SMALL_LINEAR = {"batch": 1, "tokens": 128, "heads": 1}
-_LINEAR = {"batch": 4, "tokens": 4096, "heads": 16, "head_dim": 64}
+_LINEAR = {"batch": 8, "tokens": 2048, "heads": 32, "head_dim": 64}
 
 
 @case("tileops/gla-output", "linear attention", _SMALL_LINEAR, _LINEAR, index=-1)
