@@ -11,7 +11,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import chain, pairwise
+from itertools import chain, pairwise, starmap
 
 from tvm import tirx
 
@@ -250,7 +250,8 @@ class Staging:
 
     def shift(self) -> list[tirx.Stmt]:
         """Moves the queue up. In a loop unrolled far enough, that only renames registers."""
-        counts = [min(move.count for move in loads.moves) for loads in self._loads] or [1]
+        counts = [min(move.count for move in loads.moves) for loads in self._loads]
+        counts = counts or [1] * len(self._staged)
 
         def copy(array: tirx.Buffer, count: int) -> helpers.Helper:
             size = int(array.shape[0]) * element_size(array)
@@ -268,8 +269,9 @@ class Staging:
     ) -> list[tirx.Stmt]:
         """Lists the address arithmetic, then each load. It looks up the `following` tile's rows."""
         if not self._loads:
-            gather = speculative(self._storage.kernel, retime(self._each(self._gather)))
-            return [gather, *self.look_up(following)]
+            staged = zip(self._copy.gathers or [self._copy.value], self._queue[-1], strict=True)
+            gathers = ir.sequence(starmap(self._gather, staged))
+            return [speculative(self._storage.kernel, retime(gathers)), *self.look_up(following)]
         addresses = [loads.compute_addresses(retime, active) for loads in self._loads]
         if entries := self.look_up(following):
             addresses += [helpers.SCHED_BARRIER(), *entries]
@@ -296,7 +298,7 @@ class Staging:
     ) -> list[tirx.Stmt]:
         """Interleaves `store` and `load`, in as many pieces as have registers of their own."""
         stores, loads = self.store(stored), self.load(loaded, following, active)
-        if not self._copy.is_verbatim or self._transfer is None or self._spreading:
+        if not (self._copy.is_verbatim and self._loads and self._transfer) or self._spreading:
             return [ir.sequence(stores + loads)]
         waiting = dict(zip(self._loads[0].moves, loads[1:], strict=True))
         pieces, piece = [], [loads[0]]
@@ -321,9 +323,12 @@ class Staging:
 
         return ir.rewrite(value, entry, "BufferLoad", outermost=True)
 
-    def _gather(self, register: Index, first: Index) -> tirx.Stmt:
-        value = self._looked_up(self._copy.value, register, first)
-        return ir.store(self._queue[-1][0], [register], value)
+    def _gather(self, value: tirx.PrimExpr, array: tirx.Buffer) -> tirx.Stmt:
+        def element(register: Index, first: Index) -> tirx.Stmt:
+            return ir.store(array, [register], self._looked_up(value, register, first))
+
+        is_by_row = self._copy.gathers and not ir.mentions(value, self._copy.variables[1:])
+        return self._each(element, 1 if is_by_row else None)
 
     def _value(self, register: Index, first: Index) -> tirx.PrimExpr:
         copy = self._copy
@@ -331,7 +336,7 @@ class Staging:
             return ir.load(self._staged[0], [register])
         staged = {
             ir.id_of(x): ir.load(
-                array, [self._place(x, register, first) if copy.rows else register]
+                array, [self._place(x, register, first) if not copy.reads else register]
             )
             for x, array in zip(copy.sources, self._staged, strict=True)
         }

@@ -81,8 +81,13 @@ def sweep(
             values[register] = loop.register(element.positions)
         return ir.substitute(body, values)
 
-    # One element of a tensor is cheaper to read in a branch than through a choice of addresses.
-    lanes = partial(vector_loop, storage) if loop.registers > 1 or rolled else ir.loop
+    # One element is cheaper to read in a branch than through a choice of addresses, but the branch
+    # waits for it. A fill of a fragment may have been made early so as not to.
+    is_fill = isinstance(node.body, tirx.BufferStore) and isinstance(
+        node.body.value, tirx.BufferLoad
+    )
+    is_fill = is_fill and not effects.is_seen and bool(effects.fragments)
+    lanes = partial(vector_loop, storage) if loop.registers > 1 or rolled or is_fill else ir.loop
     could_share = node.moves_once and storage.plan.has_prologue
     named, rank = unshared(rank, loop.threads) if could_share else ([], rank)
     code = ir.when(original, for_each(loop, rank, node.extents, iteration, lanes, rolled))

@@ -15,12 +15,13 @@ from tilelang_mfma.emit.exchanges import emit_exchange
 from tilelang_mfma.emit.items import Work, under
 from tilelang_mfma.emit.maps import emit_map
 from tilelang_mfma.emit.reductions import emit_reduction
+from tilelang_mfma.emit.scans import emit_scan
 from tilelang_mfma.emit.storage import Storage
 from tilelang_mfma.intrinsics.nest import Arrangement, Nest
 from tilelang_mfma.program.copies import Copy, Fetch
 from tilelang_mfma.program.effects import Access
 from tilelang_mfma.program.errors import blaming
-from tilelang_mfma.program.nodes import Convert, Gemm, Map, Node, Opaque, Reduce, Table, walk
+from tilelang_mfma.program.nodes import Convert, Gemm, Map, Node, Opaque, Reduce, Scan, Table, walk
 from tilelang_mfma.tileop.gemm_mfma import GemmPlan
 
 
@@ -55,6 +56,8 @@ def _tile_level(storage: Storage, node: Node) -> list[Work]:
     if isinstance(node, Convert):
         ends = storage.arrays[node.source], storage.arrays[node.target]
         return emit_exchange(node.exchange, *ends, node.place.group.rank(storage.kernel.thread))
+    if isinstance(node, Scan):
+        return emit_scan(storage, node)
     if isinstance(node, Reduce):
         return emit_reduction(storage, node)
     if isinstance(node, Fetch):

@@ -18,7 +18,7 @@ from tilelang_mfma.layout.distribution import Axis, Distribution, Index
 from tilelang_mfma.plan.budget import Budget, Concession
 from tilelang_mfma.plan.chunks import Chunks, inner_loops, known_beforehand, only_element
 from tilelang_mfma.plan.graph import Graph, subscripts_of
-from tilelang_mfma.plan.layouts import Layouts, Use
+from tilelang_mfma.plan.layouts import WHOLE_ROW, Layouts, Use, walks_rows
 from tilelang_mfma.program.call import Region
 from tilelang_mfma.program.effects import ATOMICS, carried, gives_a_value
 from tilelang_mfma.program.model import Program
@@ -32,6 +32,7 @@ from tilelang_mfma.program.nodes import (
     Node,
     Place,
     Reduce,
+    Scan,
     effects_of,
 )
 from tilelang_mfma.tileop.tilings import reasons
@@ -152,6 +153,8 @@ class Converter:
 
         targets = {b: sent(b) for b in node.effects.fragments} if places else {}
         result = replace(node.rewritten(lambda code: ir.redirect(code, targets)), layout=loop)
+        if isinstance(result, Scan):
+            return [replace(result, exchange=result.gathering()), *after]
         if isinstance(result, Reduce):
             exchange = _across_waves(result, loop, self._program.kernel.arch)
             return [replace(result, exchange=exchange), *after]
@@ -170,7 +173,7 @@ class Converter:
         stores = any(use.writes for use in uses) and not isinstance(node, Reduce)
         if stores and wanted.replicas != loop.replicas:
             return None
-        most = max(_MOST_GROWTH * held.registers, loop.registers)
+        most = max(_MOST_GROWTH * held.registers, loop.registers, WHOLE_ROW * walks_rows(uses))
         return wanted if wanted.registers <= most else None
 
     def _happens_once(self, node: Map) -> bool:

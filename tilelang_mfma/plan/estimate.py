@@ -118,7 +118,11 @@ def _node(plan: Plan, node: Node) -> _Cycles:
     if isinstance(node, Loop):
         return _iteration(plan, node) * _trip_count(plan, node)
     if isinstance(node, Block):
-        return max((_block(plan, body) for body in node.bodies), key=lambda cycles: cycles.alone)
+        # Of two sides, the slower is most likely for a rare case.
+        sides = (
+            _block(plan, body) for body in node.bodies if any(not n.place.repeat for n in body)
+        )
+        return min(sides, key=lambda cycles: cycles.alone, default=_Cycles())
     if isinstance(node, Gemm):
         return _gemm(node)
     found = _elementwise(plan, node) if isinstance(node, Map) else _Cycles()

@@ -20,6 +20,7 @@ from itertools import islice
 from math import gcd, prod
 from typing import Any
 
+from tilelang_mfma.arch import MAX_VGPRS
 from tilelang_mfma.intrinsics.tiling import Tiling
 from tilelang_mfma.layout.distribution import (
     Axis,
@@ -42,6 +43,11 @@ _TRIALS = 64
 _CONVERSION, _LDS_BYTES_A_CYCLE = 2000, 16
 """A conversion's cycles for barriers, and its rate through LDS. With no cost,
 `gfx950/ops/attention-72` is estimated 18% slower, and the same with just the first at 0."""
+
+_ELEMENT = 16
+"""Cycles that a loop spends on each of a thread's elements."""
+WHOLE_ROW = MAX_VGPRS // 2
+"""The most registers of a fragment whose rows an inner loop walks along, as a serial scan does."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,6 +113,15 @@ def plan_layouts(
         best = min(best, planner.plan(gemms[::-1]), key=lambda layouts: layouts.cost)
     planner.finish(best)
     return best
+
+
+def walks_rows(uses: Sequence[Use]) -> bool:
+    """Whether the loop picks the rows of some matrix, and something else goes along them."""
+    forms = (use.subscripts or () for use in uses)
+    return any(
+        any(s.terms for s in form) and any(s.alignment == 1 and not s.terms for s in form)
+        for form in forms
+    )
 
 
 def _is_spread(distribution: Distribution) -> bool:
@@ -258,7 +273,8 @@ class _Planner:
         """Whether a loop may lay a fragment out: not from one row of a GEMM's, nor bloated."""
         if self._gemms[use.fragment] and not all(s.terms for s in use.subscripts or ()):
             return False
-        return wanted.registers <= max(loop.registers, 2 * prod(wanted.shape) // wanted.threads, 16)
+        even = prod(wanted.shape) // wanted.threads
+        return wanted.registers <= max(loop.registers, 2 * even, 16, WHOLE_ROW * walks_rows([use]))
 
     def finish(self, layouts: Layouts) -> None:
         """Lays out what no GEMM decides: wider loops first, since narrower ones follow from them.
@@ -280,6 +296,11 @@ class _Planner:
     def _starting_from(self, loop: Sweep, layouts: Layouts) -> Layouts:
         trial = Layouts(ChainMap({}, layouts.of))
         self._spread(trial, self._fix(trial, loop, _complete(loop, trial)))
+        if any(walks_rows(other.uses) for other in self._every_loop):
+            for other, found in _added(trial).items():
+                trial.cost += (
+                    found.registers * _ELEMENT * other.weight if isinstance(other, Sweep) else 0
+                )
         return trial
 
 

@@ -138,7 +138,7 @@ class Prefetcher:
             elif count <= spare:
                 ahead = "one iteration" if depth == 1 else f"{depth} iterations"
                 verdict = "registers", f"{ahead} ahead, in {count} registers"
-                chosen[node] = replace(copy.by_rows(self._kernel), ahead=depth)
+                chosen[node] = replace(copy.with_sources(self._kernel), ahead=depth)
                 spare -= count
             else:
                 reason = f"it would take {count} registers, and about {max(spare, 0)} are free"

@@ -77,9 +77,7 @@ def _sets(node: Node) -> Callable[[tirx.Buffer], bool]:
 
     def sets(buffer: tirx.Buffer) -> bool:
         if isinstance(node, Map) and not isinstance(node, Reduce):
-            stores = (s for s in ir.statements(node.body) if isinstance(s, tirx.BufferStore))
-            own = (Map(node.place, node.variables, node.extents, store) for store in stores)
-            return any(part.overwrites(buffer) for part in own)
+            return node.overwrites(buffer)
         return isinstance(node, Gemm | Convert | Reduce) and buffer.data in node.effects.writes
 
     return sets

@@ -48,7 +48,7 @@ def _has_choices(node: Map) -> bool:
 def splits_of(
     program: Program, node: Node, can_move: Callable[[tirx.BufferLoad], bool]
 ) -> Iterator[Split]:
-    """Splits off the outermost loads of tensors that `can_move`, and that vary over the loop."""
+    """Splits off the outermost loads of tensors that `can_move`."""
     kernel = program.kernel
     if not isinstance(node, Map) or not any(map(ir.is_global, node.effects.buffers)):
         return
@@ -99,7 +99,9 @@ def _split(program: Program, node: Map, load: tirx.BufferLoad) -> Split | None:
             subscripts.append(Subscript((Term(1, number, divisor),)))
             at.append(variable // divisor)
             spans[own], value = extent // divisor, ir.substitute(value, {variable: own * divisor})
-    if not spans or (layout := wanted(subscripts, (*spans.values(),), node.layout)) is None:
+    if not spans:
+        subscripts, spans, at = [Subscript(())], {tirx.Var("only", "int32"): 1}, [0]
+    if (layout := wanted(subscripts, (*spans.values(),), node.layout)) is None:
         return None
     facts = program.kernel.facts.with_loops([*spans], layout.shape)
     value = ir.load(load.buffer, list(map(facts.simplify, value.indices)))

@@ -19,6 +19,7 @@ from tilelang_mfma.layout.tir import NotConstant, as_expr, evaluate
 from tilelang_mfma.program.call import Region
 from tilelang_mfma.program.effects import Effects, inline_bindings
 from tilelang_mfma.program.facts import Facts
+from tilelang_mfma.program.feeding import may_speculate
 from tilelang_mfma.program.fills import divides_under_a_choice, one_store
 from tilelang_mfma.program.kernel import Kernel
 from tilelang_mfma.program.model import Program
@@ -92,6 +93,8 @@ class Copy(Map):
     """The mask of a masked load: `value` is then the bare load, and zero is stored elsewhere."""
     rows: tuple[tirx.BufferLoad, ...] = ()
     """In place of `reads`, the loads of a gather that take one address for each row."""
+    gathers: tuple[tirx.BufferLoad, ...] = ()
+    """In place of either, loads at any subscripts. With none of the three, `value` is staged."""
     ahead: int = 0
     """The prefetch distance of its loads into registers, in iterations."""
     direct: bool = False
@@ -112,7 +115,7 @@ class Copy(Map):
     @property
     def sources(self) -> tuple[tirx.BufferLoad, ...]:
         """The loads that are made ahead of the rest of `value`."""
-        return self.rows or tuple(read.load for read in self.reads)
+        return self.rows or self.gathers or tuple(read.load for read in self.reads)
 
     @property
     def is_verbatim(self) -> bool:
@@ -139,18 +142,23 @@ class Copy(Map):
         """Gives the same copy as a gather, which uses no buffer loads."""
         return replace(self, value=_bits(self.body), reads=(), conditions=())
 
-    def by_rows(self, kernel: Kernel) -> Copy:
-        """Sets a gather's `rows`, if each load is known to stay in one row of its tensor."""
-        if self.reads or self.target.in_registers or self.extents[0] == 1:
+    def with_sources(self, kernel: Kernel) -> Copy:
+        """Sets a gather's loads apart from the rest of its value, which would wait for them.
+
+        They are `rows` if each is known to stay in one row of its tensor.
+        """
+        if self.reads or self.target.in_registers or divides_under_a_choice(self.value):
             return self
         value, conditions = _masked_load(self.value, list(self.variables))
         loads = tuple(x for x in _outermost_loads(value) if ir.mentions(x, self.variables))
         column, width = self.variables[1], self.extents[1]
-        if divides_under_a_choice(self.value) or any(ir.mentions(c, [column]) for c in conditions):
-            return self
-        if not loads or not all(_is_in_one_row(kernel, x, column, width) for x in loads):
-            return self
-        return replace(self, value=value, conditions=conditions, rows=loads)
+        by_rows = self.extents[0] > 1 and not any(ir.mentions(c, [column]) for c in conditions)
+        if loads and by_rows and all(_is_in_one_row(kernel, x, column, width) for x in loads):
+            return replace(self, value=value, conditions=conditions, rows=loads)
+        loads = tuple(x for x in _outermost_loads(self.value) if ir.is_global(x.buffer))
+        is_computed = not isinstance(self.value, tirx.BufferLoad)
+        is_safe = all(may_speculate(kernel, load) for load in loads)
+        return replace(self, gathers=loads) if is_computed and is_safe else self
 
 
 @dataclass(frozen=True, eq=False)

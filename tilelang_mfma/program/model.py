@@ -77,7 +77,7 @@ def read_program(kernel: Kernel) -> Program:
     nodes = redirected(nodes, views.grown(kernel, nodes))
     if kernel.asked_threads < kernel.threads:
         nodes = tuple(fragments.only_asked_threads(kernel, nodes, Uniformity.of(kernel, nodes)))
-    nodes = fragments.assign_storage(kernel, nodes)
+    nodes = fragments.assign_storage(kernel, fragments.with_scans_in_registers(kernel, nodes))
     legalizer = GemmLegalizer(kernel, views.bases(kernel, nodes))
     nodes = expand(expand(nodes, legalizer.around_loop), legalizer.around_gemm)
     nodes = expand(nodes, partial(with_usable_scales, legalizer))
@@ -98,21 +98,17 @@ def read_program(kernel: Kernel) -> Program:
 
 def takes_more_threads(program: Program) -> bool:
     """Whether the kernel could not tell if further waves shared its tile-level work."""
-    kernel, effects = (
-        program.kernel,
-        effects_of(n for n in walk(program.nodes) if not isinstance(n, Table)),
-    )
-    tile_level = list(filter(is_tile_level, walk(program.nodes)))
+    kernel, nodes = program.kernel, list(walk(program.nodes))
+    notes = (n for n in nodes if isinstance(getattr(n, "header", None), tirx.AttrStmt))
+    statements = {node for node in nodes if not isinstance(node, Table)} - {*notes}
+    calls = {call for node in statements for call in node.effects.calls}
     return (
-        bool(tile_level)
+        any(map(is_tile_level, nodes))
         and kernel.threads % WAVE == 0
         and not (kernel.rows or kernel.imported)
-        and all(
-            call.startswith(_WITHIN_A_WAVE) for call in effects.calls - {BARRIER, *BREAKS, *ATOMICS}
-        )
-        and not any(buffer.data in kernel.layouts for buffer in effects.fragments)
-        and not any(axis.digits for layout in program.given.values() for axis in layout.axes)
-        and not any(_parts_threads(program, node) for node in walk(program.nodes))
+        and all(call.startswith(_WITHIN_A_WAVE) for call in calls - {BARRIER, *BREAKS, *ATOMICS})
+        and not any(f.data in kernel.layouts for f in effects_of(program.nodes).fragments)
+        and not any(_parts_threads(program, node) for node in nodes)
     )
 
 

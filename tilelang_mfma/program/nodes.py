@@ -9,19 +9,21 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import chain
+from itertools import chain, takewhile
+from math import prod
 from typing import Any
 
 from tilelang.ir import get_stmt_span
 from tvm import DataType, tirx
 from typing_extensions import Self
 
+from tilelang_mfma.arch import WAVE
 from tilelang_mfma.device import ir
 from tilelang_mfma.intrinsics.tiling import Tiling
-from tilelang_mfma.layout.distribution import Axis, Distribution, Index
+from tilelang_mfma.layout.distribution import Axis, Digit, Distribution, Index
 from tilelang_mfma.layout.exchange import Rounds, Shuffle
 from tilelang_mfma.program.call import GemmCall
-from tilelang_mfma.program.effects import BARRIER, Access, Effects
+from tilelang_mfma.program.effects import BARRIER, BREAKS, Access, Effects
 from tilelang_mfma.program.thread_group import ThreadGroup
 
 Change = Callable[[Any], Any]
@@ -113,12 +115,24 @@ class Map(Node):
 
     def overwrites(self, buffer: tirx.Buffer) -> bool:
         """Whether it sets every element of the buffer, and reads none."""
-        store = self.body
-        if not isinstance(store, tirx.BufferStore) or buffer.data in self.effects.reads:
+        if buffer.data in self.effects.reads or self.effects.calls & {*BREAKS}:
             return False
-        spans = dict(zip(self.variables, self.extents, strict=True))
-        found = (spans.pop(i, 0) if isinstance(i, tirx.Var) else 1 for i in store.indices)
-        return store.buffer.same_as(buffer) and all(map(ir.same, found, ir.shape_of(buffer)))
+        return _sets_all(self.body, buffer, dict(zip(self.variables, self.extents, strict=True)))
+
+
+def _sets_all(code: tirx.Stmt, buffer: tirx.Buffer, spans: Mapping[tirx.Var, Index]) -> bool:
+    """Whether some store that is sure to run covers the buffer, as the variables count to `spans`."""
+    if isinstance(code, tirx.SeqStmt):
+        return any(_sets_all(part, buffer, spans) for part in code.seq)
+    if isinstance(code, tirx.For) and ir.is_zero(code.min) and isinstance(code.extent, tirx.IntImm):
+        return code.extent.value > 0 and _sets_all(
+            code.body, buffer, {**spans, code.loop_var: code.extent}
+        )
+    if not (isinstance(code, tirx.BufferStore) and code.buffer.same_as(buffer)):
+        return False
+    left = dict(spans)
+    found = (left.pop(i, 0) if isinstance(i, tirx.Var) else 1 for i in code.indices)
+    return all(map(ir.same, found, ir.shape_of(buffer)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -162,6 +176,33 @@ class Reduce(Map):
         narrow = "float" in str(dtype) and dtype.bits < 32
         wide = "float32" if narrow else "int32" if str(dtype) == "bool" else None
         return str(DataType(wide).with_lanes(dtype.lanes) if wide else dtype)
+
+
+@dataclass(frozen=True, eq=False)
+class Scan(Reduce):
+    """A prefix scan along `variables[dim]`, of elements that fit the threads' registers."""
+
+    reverse: bool = field(default=False, kw_only=True)
+
+    @property
+    def digits_in_a_wave(self) -> list[Digit]:
+        """The scanned axis's digits, up to the first that counts waves."""
+        assert self.layout is not None
+        return list(takewhile(lambda d: d.stride < WAVE, self.layout.axes[self.dim].split(WAVE)))
+
+    def gathering(self) -> Exchange | None:
+        """Makes the all-gather of the totals of the runs that one wave holds, if it needs one."""
+        loop, dim, low = self.layout, self.dim, self.digits_in_a_wave
+        assert loop is not None
+        if not (high := [*loop.axes[dim].split(WAVE)][len(low) :]):
+            return None
+        runs = loop.padded_shape[dim] // prod(digit.size for digit in low)
+        shape = *loop.shape[:dim], runs, *loop.shape[dim + 1 :]
+        axes = (
+            (*loop.axes[:dim], axis, *loop.axes[dim + 1 :]) for axis in (Axis.of(*high), Axis())
+        )
+        source, target = (Distribution(shape, each, loop.threads) for each in axes)
+        return Exchange(source, target, self.dtype)
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,13 +6,13 @@ import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import chain
-from math import inf
+from math import inf, prod
 from typing import Any
 
 from tvm import tirx
 from tvm.ir import Op
 
-from tilelang_mfma.arch import WAVE
+from tilelang_mfma.arch import MAX_VGPRS, WAVE
 from tilelang_mfma.device import helpers, ir
 from tilelang_mfma.device.constants import converted
 from tilelang_mfma.layout.distribution import Axis, Index, threads
@@ -21,10 +21,12 @@ from tilelang_mfma.program.call import Region
 from tilelang_mfma.program.effects import pointer_to
 from tilelang_mfma.program.facts import within
 from tilelang_mfma.program.kernel import Kernel
-from tilelang_mfma.program.nodes import Map, Node, Opaque, Place, Reduce
+from tilelang_mfma.program.nodes import Map, Node, Opaque, Place, Reduce, Scan
 
 _NEARNESS = {"local.fragment": 2, "local": 2, "shared": 1, "shared.dyn": 1}
 """How near each scope is to the registers. Global memory is 0."""
+_MOST_SCANNED = MAX_VGPRS // 4
+"""Elements in each thread. A scan holds its totals beside them."""
 _INSTEAD = {
     "sp": "we do not use the sparse MFMAs, so expand A to a dense tile and call T.gemm",
     "copy": "use T.copy, which T.Pipelined loads ahead",
@@ -191,7 +193,15 @@ def reduction(
 
 
 def _scan(source: Region, target: Region, kind: str, dim: int, reverse: bool, place: Place) -> Node:
-    """Writes out a prefix scan. One wave takes each line, in chunks of an element for each lane."""
+    """Writes out a prefix scan, in registers if it fits them.
+
+    Otherwise one wave takes each line, in chunks of an element for each lane.
+    """
+    is_static = all(isinstance(extent, int) for extent in source.extents)
+    if is_static and prod(source.extents) <= _MOST_SCANNED * place.group.workers.size:
+        at = ir.variables(len(source.extents))
+        body = target.store(at, source.load(at))
+        return Scan(place, tuple(at), source.extents, body, kind, dim, True, reverse=reverse)
     width, length = min(place.group.workers.size, WAVE), source.extents[dim]
     *at, lane = ir.variables(len(source.extents))
     combine, neutral = combiner(kind), identity(kind, dtype := target.buffer.dtype)

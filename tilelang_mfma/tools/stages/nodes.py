@@ -29,6 +29,7 @@ from tilelang_mfma.program.nodes import (
     Node,
     Opaque,
     Reduce,
+    Scan,
     effects_of,
 )
 
@@ -143,7 +144,7 @@ def _statement(node: Node) -> str:
     spans = zip(node.variables, node.extents, strict=True)
     over = ", ".join(f"{variable.name} < {brief(extent)}" for variable, extent in spans)
     if isinstance(node, Reduce):
-        return f"{node.kind} over {node.variables[node.dim].name}, {over}: {brief(node.body)}"
+        return f"{'cum' * isinstance(node, Scan)}{node.kind} over {node.variables[node.dim].name}, {over}: {brief(node.body)}"
     return f"{'copy' if isinstance(node, Copy) else 'map'} {over}: {brief(node.body)}"
 
 
