@@ -11,13 +11,21 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
+from ml_dtypes import bfloat16
 from tvm import tirx
 
 from tilelang_mfma.arch import Arch
 from tilelang_mfma.device import ir
 from tilelang_mfma.device.formats import FLOAT8_FORMATS, Format, format_of
+from tilelang_mfma.device.functions import (
+    COSTLY,
+    DIVISION,
+    FAST_IN_FLOAT16,
+    FAST_RCP,
+    POWER,
+    float32_function,
+)
 from tilelang_mfma.device.helpers import FAST_MATHS, Helper, called, define
 from tilelang_mfma.device.integers import element, is_integer, values
 from tilelang_mfma.device.packing import UNPACK_FLOAT8, pack_stores
@@ -28,48 +36,42 @@ _ROUND_BF16 = define("num::round_bf16", "float16", pure=True, lanes=2)
 _EXACT_BF16 = define("num::exact_bf16", "float16", pure=True, lanes=2)
 _WIDEN_FLOAT8 = define("num::widen_float8", "float8", pure=True, lanes=4)
 _NARROW_FLOAT8 = define("num::narrow_float8", "float8", pure=True, lanes=4)
+_EXACT_FLOAT8 = define("num::exact_float8", "float8", pure=True, lanes=4)
 _CHOOSE = define("num::choose", "lanes", pure=True, lanes=1)
 _SAME = define("num::same", "lanes", pure=True)
-RECIPROCAL = define("num::reciprocal", "lanes", pure=True)
-FAST = {
-    f"tirx.{name}": define(f"num::fast_{name}", "fast", pure=True, lanes=1)
-    for name in ("exp", "exp2", "log2")
-}
-"""The functions that the chip has an instruction for, by operator."""
-_FAST_FLAGS = ("-ffast-math", "--use_fast_math", "-Ofast")
+_REPRESENTABLE = define("num::representable", "lanes", pure=True)
 
 _ARITHMETIC = (tirx.Add, tirx.Sub, tirx.Mul, tirx.Div, tirx.Min, tirx.Max)
 _COMPARISONS = (tirx.EQ, tirx.NE, tirx.LT, tirx.LE, tirx.GT, tirx.GE)
 _NODES = (*_ARITHMETIC, *_COMPARISONS, tirx.Cast, tirx.Call, tirx.Broadcast, tirx.Select)
 _KINDS = ["FloatImm", *(node.__name__ for node in _NODES)]
+_WHOLE = {f"tirx.{name}" for name in ("floor", "ceil", "trunc", "round", "nearbyint")}
 _FUNCTIONS = {
-    *FAST,
+    *COSTLY,
     *FAST_MATHS,
-    *(f"tirx.{name}" for name in ("exp10", "log", "log10", "log1p", "pow", "sqrt", "rsqrt")),
-    *(f"tirx.{name}" for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh", "atan", "erf")),
-    *(f"tirx.{name}" for name in ("floor", "ceil", "trunc", "round", "nearbyint", "fabs", "fmod")),
-    *(f"tirx.{name}" for name in ("asin", "acos", "asinh", "acosh", "atanh", "atan2", "hypot")),
-    *(f"tirx.{name}" for name in ("copysign", "sigmoid", "ldexp")),
+    *_WHOLE,
+    *(f"tirx.{name}" for name in ("exp2", "log2", "fabs", "copysign", "ldexp")),
     *(f"tl.warp_reduce_{name}" for name in ("sum", "max", "min")),
 }
 """On narrower types they go through float32. ROCm's headers have few of them for float16."""
 _SHUFFLES = {f"tl.shfl{way}_sync" for way in ("", "_xor", "_up", "_down")}
-_POWER = define("num::power", "maths", pure=True)
 _SUPPLIED = {
-    "tl.pow_of_int": _POWER,
+    "tl.pow_of_int": POWER,
     "tl.fma": define("num::fused", "maths", pure=True),
     "tl.fmul": define("num::unfused_mul", "maths", pure=True),
 }
 _NEXT_AFTER = define("num::next_after", "maths", pure=True)
 
 
-def asks_for_fast_math(settings: Mapping[str, Any]) -> bool:
-    """Tells whether the C++ compiler gets a fast-math flag."""
-    return any(flag in str(settings.get("tl.device_compile_flags")) for flag in _FAST_FLAGS)
+def cast_exactly(value: tirx.PrimExpr, dtype: str) -> tirx.PrimExpr:
+    """Casts a value that `dtype` is known to hold, so that nothing is spent on rounding it."""
+    if (str(value.dtype), dtype) == ("float32", "bfloat16"):
+        value = _REPRESENTABLE.value("float32", value)
+    return value.astype(dtype)
 
 
 def use_our_arithmetic(function: tirx.PrimFunc, arch: Arch, fast: Collection[str]) -> tirx.PrimFunc:
-    """Rewrites a lowered device function. `fast` lists those of `FAST` that it may use."""
+    """Rewrites a lowered device function. `fast` lists the operators to do as in fast maths."""
     narrow = ("bfloat16", "float8_e4m3", *(f.dtypes[0] for f in FLOAT8_FORMATS))
     widening = _Widening(arch, {dtype: format_of("", dtype, arch) for dtype in narrow}, fast)
     widened = ir.rewrite(function, widening.visit, *_KINDS)
@@ -95,6 +97,9 @@ class _Widening:
             return _without_a_branch(expr)
         if isinstance(expr, _COMPARISONS) and element(expr.a) in self.formats:
             return type(expr)(self._widen(expr.a), self._widen(expr.b))
+        if isinstance(expr, tirx.Div) and DIVISION in self.fast and self._fits_float32(expr):
+            product = self._widen(expr.a) * FAST_RCP.value(_float32(expr), self._widen(expr.b))
+            return self._narrow(product, expr) if is_narrow else product.astype(expr.dtype)
         if not is_narrow:
             return None
         if isinstance(expr, tirx.FloatImm):
@@ -126,39 +131,47 @@ class _Widening:
             return _shuffled_as_bits(call)
         if op == "tirx.nextafter" and str(call.dtype) in ("float32", "float64"):
             return _NEXT_AFTER.value(call.dtype, *call.args)
-        if not (is_narrow or is_half or element(call) == "float32"):
+        if not self._fits_float32(call):
             return _supplied(call, call.args) if op in _SUPPLIED else None
         if op not in _FUNCTIONS and op not in _SUPPLIED:
             return None
         arguments = [x if is_integer(x) else self._widen(x) for x in call.args]
+        fast = {*self.fast, *FAST_IN_FLOAT16} if is_half else self.fast
         if op in _SUPPLIED:
             wide = _supplied(call, arguments)
-        elif op in self.fast or (is_half and op in FAST):  # No float16 is a float32 denormal.
-            wide = FAST[op].value(_float32(call), *arguments)
+        elif (ours := float32_function(op, arguments, fast)) is not None:
+            wide = ours
         else:
             wide = tirx.Call(_float32(call), call.op, arguments, call.annotations)
         return self._narrow(wide, call) if is_narrow else wide.astype(call.dtype)
+
+    def _fits_float32(self, expr: tirx.PrimExpr) -> bool:
+        return element(expr) in ("float32", "float16", *self.formats)
 
     def _widen(self, expr: tirx.PrimExpr) -> tirx.PrimExpr:
         if isinstance(expr, tirx.Broadcast):
             return tirx.Broadcast(self._widen(expr.value), expr.lanes)
         if (format := self.formats.get(element(expr))) is None:
             return expr if element(expr) == "float32" else tirx.Cast(_float32(expr), expr)
+        if _EXACT_BF16.is_called_by(expr) or _EXACT_FLOAT8.is_called_by(expr):
+            return expr.args[1]
         if format.minifloat:
             helper = UNPACK_FLOAT8 if format.native_on(self.arch) else _WIDEN_FLOAT8
             return helper[self._class_of(format)].value(_float32(expr), expr)
-        if _EXACT_BF16.is_called_by(expr):
-            return expr.args[1]
         if (made_by := called(expr)) and _NARROW_BF16.is_called_by(expr):
             return _ROUND_BF16[made_by.parameters].value(_float32(expr), expr.args[1])
         return _WIDEN_BF16.value(_float32(expr), expr)
 
     def _narrow(
         self, wide: tirx.PrimExpr, like: tirx.PrimExpr, known: str = "nothing"
-    ) -> tirx.Call:
+    ) -> tirx.PrimExpr:
+        if _is_widened(wide) and wide.args[1].dtype == like.dtype:
+            return wide.args[1]
+        is_exact = _holds(element(like), wide)
         if (format := self.formats[element(like)]).minifloat:
-            return _NARROW_FLOAT8[self._class_of(format)].value(like.dtype, wide)
-        helper = _EXACT_BF16 if values(wide) else _NARROW_BF16[Helper(f"num::{known}")]
+            helper = (_EXACT_FLOAT8 if is_exact else _NARROW_FLOAT8)[self._class_of(format)]
+        else:
+            helper = _EXACT_BF16 if is_exact else _NARROW_BF16[Helper(f"num::{known}")]
         return helper.value(like.dtype, wide)
 
     def _class_of(self, format: Format) -> Helper:
@@ -167,6 +180,40 @@ class _Widening:
         byte, specials = f"fp8_e{fields.exponent}_t", Helper(f"num::{fields.specials}")
         native = format.native_on(self.arch)
         return Helper("num::Float8")[byte, fields.mantissa, fields.bias, specials, native]
+
+
+def _is_widened(wide: tirx.PrimExpr) -> bool:
+    return any(h.is_called_by(wide) for h in (_WIDEN_BF16, _WIDEN_FLOAT8, UNPACK_FLOAT8))
+
+
+def _holds(dtype: str, wide: tirx.PrimExpr) -> bool:
+    """Tells whether bfloat16, or a float8, is sure to hold this float32."""
+    op, is_bf16 = ir.op_name(wide), dtype == "bfloat16"
+    if _is_widened(wide):
+        return is_bf16 or element(wide.args[1]) == dtype
+    if isinstance(wide, tirx.Broadcast):
+        parts = [wide.value]
+    elif isinstance(wide, tirx.Min | tirx.Max):
+        parts = [wide.a, wide.b]
+    elif isinstance(wide, tirx.Select):
+        parts = [wide.true_value, wide.false_value]
+    elif op == ir.CHOICE or _CHOOSE.is_called_by(wide):
+        parts = list(wide.args)[-2:]
+    elif op == "tirx.fabs":
+        parts = [wide.args[0]]
+    elif not is_bf16:  # The rest can give a minus zero, which the fnuz types lack.
+        return ir.is_zero(wide)
+    elif op in (*_WHOLE, "tirx.copysign"):
+        parts = [wide.args[0]]
+    elif isinstance(wide, tirx.Mul) and values(wide.b) == range(-1, 0):  # This is a negation.
+        parts = [wide.a]
+    elif isinstance(wide, tirx.FloatImm):
+        return float(bfloat16(wide.value)) == wide.value
+    else:
+        return bool(values(wide)) or any(
+            h.is_called_by(wide) for h in (_ROUND_BF16, _REPRESENTABLE)
+        )
+    return all(_holds(dtype, part) for part in parts)
 
 
 def _in_words(broadcast: tirx.Broadcast) -> tirx.PrimExpr | None:
@@ -188,8 +235,8 @@ def _shuffled_as_bits(shuffle: tirx.Call) -> tirx.PrimExpr:
 
 def _supplied(call: tirx.Call, arguments: Sequence[tirx.PrimExpr]) -> tirx.PrimExpr:
     helper, dtype, lanes = _SUPPLIED[ir.op_name(call)], arguments[0].dtype, call.dtype.lanes
-    if helper is _POWER:
-        helper, arguments = _POWER[int(arguments[1])], arguments[:1]
+    if helper is POWER:
+        helper, arguments = POWER[int(arguments[1])], arguments[:1]
     if lanes == 1:
         return helper.value(dtype, *arguments)
     by_lane = ([tirx.Shuffle([x], [lane]) for x in arguments] for lane in range(lanes))

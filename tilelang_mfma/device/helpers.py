@@ -19,6 +19,7 @@ _CALL = re.compile(r"tl_mfma::([\w:]+)(?:<(.*)>)?$")
 _EXTERNS = ("tirx.call_extern", "tirx.call_pure_extern")
 _NEEDS = {
     **dict.fromkeys(("float16", "float8", "integers", "fast"), ("lanes",)),
+    "functions": ("lanes", "fast"),
     "instructions": ("helpers",),
 }
 """The headers that a header builds on."""

@@ -6,19 +6,23 @@ With `g` in memory, that is a branch and two loads for each element. A thread ha
 of `i` and of `j`, so it reads `g` at those beforehand. Then both arms need nothing but registers,
 and it computes both.
 
-A divisor that belongs to a row or a column is inverted beforehand too, in float64. A product with
-that is so near the quotient that it rounds alike, and no float32 is too large or small for it.
+A divisor that belongs to a row or a column is inverted beforehand too.
 """
 
 from __future__ import annotations
 
-from math import frexp
+from collections import Counter
 from typing import Any
 
 from tvm import tirx
 
 from tilelang_mfma.device import ir
-from tilelang_mfma.device.arithmetic import RECIPROCAL, asks_for_fast_math
+from tilelang_mfma.device.functions import (
+    asks_for_fast_math,
+    gains_from_an_inverse,
+    inverse,
+    quotient,
+)
 from tilelang_mfma.emit.vectors import may_divide_by_zero
 from tilelang_mfma.layout.distribution import Distribution, Index
 from tilelang_mfma.program.effects import POINTERS, Effects
@@ -50,6 +54,7 @@ class Lines:
         self._kernel, self._node, self._loop, self._register = kernel, node, node.layout, register
         self._changed = kernel.changed_by(node.effects)
         self._inner = {register, *ir.defined(node.body)}
+        self._values = named_values(node.body)
         self.found: list[Map] = []
         self.body = ir.rewrite(self._visit(node.body, ()), self._both_arms, "Call")
 
@@ -83,19 +88,15 @@ class Lines:
         return load if ahead is None else ahead
 
     def _quotient(self, division: tirx.Div, conditions: Conditions) -> tirx.PrimExpr | None:
-        divisor = division.b
-        if (
-            str(division.dtype) not in ("float32", "bfloat16")
-            or self._count(division) < _FEWEST_QUOTIENTS * self._count(divisor)
-            or (isinstance(divisor, tirx.FloatImm) and abs(frexp(divisor.value)[0]) == 0.5)
-            or asks_for_fast_math(self._kernel.settings)
-        ):
+        if not gains_from_an_inverse(division) or isinstance(division.b, tirx.FloatImm):
             return None
-        inverse = RECIPROCAL.value("float64", divisor.astype("float32"))
-        if (ahead := self._ahead("reciprocal", inverse, conditions)) is None:
+        whole, divisor = (ir.substitute(x, self._values) for x in (division, division.b))
+        if self._count(whole) < _FEWEST_QUOTIENTS * self._count(divisor):
             return None
-        product = self._visit(division.a, conditions).astype("float64") * ahead
-        return product.astype(division.dtype)
+        inverted = inverse(divisor, asks_for_fast_math(self._kernel.settings))
+        if (ahead := self._ahead("reciprocal", inverted, conditions)) is None:
+            return None
+        return quotient(self._visit(division.a, conditions), ahead)
 
     def _across(self, value: tirx.PrimExpr) -> list[int]:
         """Lists the axes along which it is the same."""
@@ -128,7 +129,7 @@ class Lines:
     def _can_go_ahead(self, expr: tirx.PrimExpr) -> bool:
         effects = Effects.of(expr)
         if (
-            not _is_harmless(expr)
+            not is_harmless(expr)
             or effects.variables & self._inner
             or effects.reads & self._changed
         ):
@@ -146,7 +147,7 @@ class Lines:
         return ir.is_global(load.buffer) or not self._kernel.facts.unproved(*inside)
 
     def _both_arms(self, call: tirx.Call) -> tirx.Select | None:
-        if ir.op_name(call) != ir.CHOICE or not all(map(_is_harmless, call.args[1:])):
+        if ir.op_name(call) != ir.CHOICE or not all(map(is_harmless, call.args[1:])):
             return None
         lines = {line.body.buffer for line in self.found}
         loads = (load for arm in call.args[1:] for load in ir.nodes(arm, tirx.BufferLoad))
@@ -156,7 +157,17 @@ class Lines:
         return tirx.Select(*call.args) if held else None
 
 
-def _is_harmless(expr: tirx.PrimExpr) -> bool:
+def named_values(body: tirx.Stmt) -> dict[tirx.Var, tirx.PrimExpr]:
+    """Gives the value of each name that the body binds once, in terms of no other such name."""
+    binds = [bind for bind in ir.nodes(body, tirx.Bind) if str(bind.var.dtype) != "handle"]
+    counts = Counter(bind.var for bind in binds)
+    values: dict[tirx.Var, tirx.PrimExpr] = {}
+    for bind in (bind for bind in binds if counts[bind.var] == 1):
+        values[bind.var] = ir.substitute(bind.value, values)
+    return values
+
+
+def is_harmless(expr: tirx.PrimExpr) -> bool:
     """Whether evaluating it where the user did not can do nothing, its loads apart."""
     effects = Effects.of(expr)
     addresses = any(access.indices is None for access in effects.accesses)

@@ -9,6 +9,7 @@ from tvm import tirx
 
 from tilelang_mfma.arch import WAVE
 from tilelang_mfma.device import helpers, ir
+from tilelang_mfma.device.arithmetic import cast_exactly
 from tilelang_mfma.emit.broadcasts import register_without
 from tilelang_mfma.emit.exchanges import emit_exchange
 from tilelang_mfma.emit.items import Work
@@ -82,6 +83,8 @@ def emit_reduction(storage: Storage, node: Reduce) -> list[Work]:
     result = ir.load(partial, [register])
     if not node.clear:
         result = combine(ir.load(body.buffer, body.indices).astype(wide), result)
+    if node.kind.endswith(("max", "min")) and not isinstance(body.value, tirx.Cast):
+        result = cast_exactly(result, str(body.buffer.dtype))
     extents = tuple(1 if i == dim else extent for i, extent in enumerate(node.extents))
     finish = Map(
         node.place,

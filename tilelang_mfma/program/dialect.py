@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from tvm import tirx
@@ -11,7 +12,9 @@ from tvm.ir import Op
 
 from tilelang_mfma.device import ir
 from tilelang_mfma.device.assertions import assertion
-from tilelang_mfma.program.effects import address_loads
+from tilelang_mfma.device.functions import IEEE, fast_reciprocal, ieee_operation
+from tilelang_mfma.device.integers import element
+from tilelang_mfma.program.effects import address_loads, is_arithmetic
 from tilelang_mfma.program.launch import ROOT
 
 _HINTS = (
@@ -25,23 +28,41 @@ _MEANINGS: Mapping[str, Callable[..., Any]] = {
     **{f"tl.{name}2": getattr(operator, name) for name in ("add", "sub", "mul")},
     **{f"tl.{name}2": getattr(tirx, name) for name in ("max", "min", "abs")},
     "tl.fma2": lambda *operands: tirx.call_intrin(operands[0].dtype, Op.get("tl.fma"), *operands),
-    "tl.fast_rcp": lambda x: tirx.const(1, x.dtype) / x,
+    "tl.fast_rcp": fast_reciprocal,
+    **{op: partial(ieee_operation, op) for op in IEEE},
 }
 
 
 def in_our_dialect(function: tirx.PrimFunc) -> tirx.PrimFunc:
     _check_distinct(function)
+    values: dict[tirx.Var, tirx.PrimExpr] = {}
 
     def change(node: Any) -> Any:
         if isinstance(node, tirx.AssertStmt):
             return assertion(node.condition, "".join(part.value for part in node.message_parts))
+        if isinstance(node, tirx.Bind):
+            if isinstance(node.value, tirx.Select) and is_arithmetic(node.value):
+                values[node.var] = node.value
+            return None
+        if isinstance(node, tirx.Cast):
+            return _absolute_as_a_float(values.get(node.value, node.value), node)
         meaning = _MEANINGS.get(ir.op_name(node))
         return meaning(*node.args) if meaning else None
 
     def in_kernel(block: tirx.SBlock) -> tirx.SBlock | None:
-        return ir.rewrite(block, change, "Call", "AssertStmt") if block.name_hint == ROOT else None
+        kinds = "Call", "AssertStmt", "Bind", "Cast"
+        return ir.rewrite(block, change, *kinds) if block.name_hint == ROOT else None
 
     return ir.rewrite(function, in_kernel, "SBlock", outermost=True)
+
+
+def _absolute_as_a_float(value: tirx.PrimExpr, cast: tirx.Cast) -> tirx.PrimExpr | None:
+    """Casts an integer before taking its `T.abs`, which is free for a float and else a select."""
+    if not isinstance(value, tirx.Select) or element(cast) != "float32":
+        return None
+    number = value.true_value
+    is_absolute = element(number) in ("int32", "int64") and ir.same(value, tirx.abs(number))
+    return tirx.abs(number.astype(cast.dtype)) if is_absolute else None
 
 
 def _check_distinct(function: tirx.PrimFunc) -> None:

@@ -14,14 +14,16 @@ from tvm.target import Target
 
 from tilelang_mfma.arch import Arch, find_arch
 from tilelang_mfma.device import helpers, ir
-from tilelang_mfma.device.arithmetic import FAST, asks_for_fast_math, use_our_arithmetic
+from tilelang_mfma.device.arithmetic import use_our_arithmetic
 from tilelang_mfma.device.assertions import with_traps
 from tilelang_mfma.device.atomics import use_our_atomics
 from tilelang_mfma.device.constants import with_printable_constants, with_rounded_constants
 from tilelang_mfma.device.divisions import with_opaque_divisors
+from tilelang_mfma.device.functions import ALL_FAST, asks_for_fast_math
 from tilelang_mfma.device.names import with_legal_names
 from tilelang_mfma.emit.bodies import LoopBodies
 from tilelang_mfma.emit.bounds import UNCHECKED, check_bounds
+from tilelang_mfma.emit.invariants import with_invariants_hoisted
 from tilelang_mfma.emit.kernel import emit_kernel
 from tilelang_mfma.emit.storage import fold_lds_addresses
 from tilelang_mfma.plan.planner import Plan, make_plan, with_schedules
@@ -207,7 +209,8 @@ def _lowered(target: Target, function: tirx.PrimFunc) -> tirx.PrimFunc:
     for launch in launches_of(function):
         plan, bodies = _planned(launch, function, target)
         with blaming(source_of(launch)):
-            code = reached("thread", emit_kernel(plan, bodies))
+            code = with_invariants_hoisted(plan.program.kernel, emit_kernel(plan, bodies))
+            code = reached("thread", code)
         draw_layouts(plan)
         done[ir.id_of(launch)] = only_reading(plan.program.kernel.realigned, code)
     return ir.rewrite(function, lambda s: done.get(ir.id_of(s)), "AttrStmt", outermost=True)
@@ -220,8 +223,8 @@ def _finished(function: tirx.PrimFunc, arch: Arch) -> tirx.PrimFunc:
     for note in (s for s in ir.nodes(function.body, tirx.AttrStmt) if s.attr_key == PLAN):
         bare = ir.rewrite(function, lambda s: s.body if s.attr_key == PLAN else None, "AttrStmt")
         function = bare.with_attr(PLAN, note.value.value)
-    if _settings().get("tl.enable_fast_math") or asks_for_fast_math(_settings()):
-        fast = list(FAST)
+    if asks_for_fast_math(_settings()):
+        fast = list(ALL_FAST)
     else:  # Beside matrix work, exp2 is a softmax's, whose denormal results count for nothing.
         used = map(helpers.called, ir.nodes(function.body, tirx.Evaluate))
         fast = ["tirx.exp2"] * any(helper and helper.definition for helper in used)

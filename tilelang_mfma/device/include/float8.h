@@ -33,22 +33,26 @@ template <class Byte, int mantissa, int bias, Specials specials, bool native> st
     }
   }
 
-  static TL_DEVICE Byte narrow(float x) {
+  // `clamps` is false for values that the format holds.
+  template <bool clamps> static TL_DEVICE Byte narrow(float x) {
     if constexpr (native)
-      if (!__builtin_constant_p(x)) return __builtin_bit_cast(Byte, u8(pack<false>(x, x, 0)));
+      if (!__builtin_constant_p(x))
+        return __builtin_bit_cast(Byte, u8(pack<clamps, false>(x, x, 0)));
     return __builtin_bit_cast(Byte, encode(x));
   }
 
-  template <int n> static TL_DEVICE Lanes<u8, n> narrow(Lanes<float, n> x) {
+  template <bool clamps, int n> static TL_DEVICE Lanes<u8, n> narrow(Lanes<float, n> x) {
     if constexpr (!native)
       return by_pairs<u8, n>([&](int i) { return lanes(encode(x[i]), encode(x[i + 1])); });
-    else if constexpr (n == 2) return as<u8, 2>(u16(pack<false>(x[0], x[1], 0)));
+    else if constexpr (n == 2) return as<u8, 2>(u16(pack<clamps, false>(x[0], x[1], 0)));
     else {
       Lanes<u32, n / 4> words;
 #pragma unroll
       for (int i = 0; i < n; i += 4) {
-        u32 spare = __builtin_bit_cast(u32, saturate(x[i])); // A register that needs no clearing.
-        words[i / 4] = pack<true>(x[i + 2], x[i + 3], pack<false>(x[i], x[i + 1], spare));
+        // A register that needs no clearing.
+        u32 spare = __builtin_bit_cast(u32, clamps ? saturate(x[i]) : x[i]);
+        u32 low = pack<clamps, false>(x[i], x[i + 1], spare);
+        words[i / 4] = pack<clamps, true>(x[i + 2], x[i + 3], low);
       }
       return as<u8, n>(words);
     }
@@ -66,8 +70,8 @@ private:
     return __builtin_fmaf(x, 0x1p-126f, __builtin_amdgcn_fmed3f(x, -largest, largest));
   }
 
-  template <bool high> static TL_DEVICE u32 pack(float a, float b, u32 word) {
-    a = saturate(a), b = saturate(b);
+  template <bool clamps, bool high> static TL_DEVICE u32 pack(float a, float b, u32 word) {
+    if constexpr (clamps) a = saturate(a), b = saturate(b);
     if constexpr (mantissa == 3) return __builtin_amdgcn_cvt_pk_fp8_f32(a, b, word, high);
     else return __builtin_amdgcn_cvt_pk_bf8_f32(a, b, word, high);
   }
@@ -116,6 +120,11 @@ private:
 
 template <class Format, class V> TL_DEVICE auto widen_float8(V x) { return Format::widen(x); }
 template <class Format, class V> TL_DEVICE auto unpack_float8(V x) { return Format::widen(x); }
-template <class Format, class V> TL_DEVICE auto narrow_float8(V x) { return Format::narrow(x); }
+template <class Format, class V> TL_DEVICE auto narrow_float8(V x) {
+  return Format::template narrow<true>(x);
+}
+template <class Format, class V> TL_DEVICE auto exact_float8(V x) {
+  return Format::template narrow<false>(x);
+}
 
 } // namespace tl_mfma::num

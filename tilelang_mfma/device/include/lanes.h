@@ -71,6 +71,7 @@ template <class T, int n> TL_DEVICE Lanes<T, n> choose(Lanes<int, n> first, Lane
 TL_DEVICE double reciprocal(float x) { return 1.0 / double(x); }
 
 template <class T> TL_DEVICE T same(T x) { return x; }
+TL_DEVICE float representable(float x) { return x; } // Marks what a narrower type holds.
 template <class V> TL_DEVICE V add(V a, V b) { return a + b; }
 template <class V> TL_DEVICE V sub(V a, V b) { return a - b; }
 template <class V> TL_DEVICE V mul(V a, V b) { return a * b; }

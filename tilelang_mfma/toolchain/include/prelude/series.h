@@ -23,6 +23,9 @@ template <class T> PRELUDE_FN T with_sign(T x, T of) {
   return __builtin_elementwise_copysign(x, of);
 }
 
+// Computes both values, where `?:` would branch around them.
+template <class T> PRELUDE_FN T pick(bool first, T a, T b) { return first ? a : b; }
+
 // The coefficient of x^k in each series.
 constexpr double exp_term(int k) { return 1 / factorial(k); }
 constexpr double expm1_term(int k) { return 1 / factorial(k + 1); }
@@ -75,13 +78,13 @@ template <class T> PRELUDE_FN T log2(T x) {
 }
 
 template <class T> PRELUDE_FN T expm1(T x) {
-  return abs(x) < T(0.5) ? x * series<expm1_term, by_width<T>(8, 15)>(x) : exp(x) - 1;
+  return pick(abs(x) < T(0.5), x * series<expm1_term, by_width<T>(8, 15)>(x), exp(x) - 1);
 }
 
 // x / (u - 1) undoes the rounding of u = 1 + x.
 template <class T> PRELUDE_FN T log1p(T x) {
   T u = 1 + x;
-  return u == 1 || u == T(INFINITY) ? x : log(u) * (x / (u - 1));
+  return pick((u == 1) | (u == T(INFINITY)), x, log(u) * (x / (u - 1)));
 }
 
 template <class T> PRELUDE_FN T cosh(T x) {
@@ -91,8 +94,8 @@ template <class T> PRELUDE_FN T cosh(T x) {
 
 template <class T> PRELUDE_FN T sinh(T x) {
   T e = exp(abs(x) / 2);
-  return abs(x) < 1 ? x * series<sin_term, by_width<T>(6, 10)>(x * x)
-                    : with_sign(e / 2 * e - T(0.5) / e / e, x);
+  return pick(abs(x) < 1, x * series<sin_term, by_width<T>(6, 10)>(x * x),
+              with_sign(e / 2 * e - T(0.5) / e / e, x));
 }
 
 template <class T> PRELUDE_FN T tanh(T x) {
@@ -100,14 +103,20 @@ template <class T> PRELUDE_FN T tanh(T x) {
   return with_sign(e / (e + 2), x);
 }
 
+// Gives log(1 + t), or for a large x log(2x), with one logarithm.
+template <class T> PRELUDE_FN T inverse_hyperbolic(T x, T t) {
+  bool far = x > T(1e9);
+  return log1p(pick(far, x, t)) + pick<T>(far, kLn2, 0);
+}
+
 template <class T> PRELUDE_FN T asinh(T x) {
   T a = abs(x);
-  return with_sign(a > T(1e9) ? log(a) + T(kLn2) : log1p(a + a * a / (1 + root(1 + a * a))), x);
+  return with_sign(inverse_hyperbolic(a, a + a * a / (1 + root(1 + a * a))), x);
 }
 
 template <class T> PRELUDE_FN T acosh(T x) {
   T t = x - 1;
-  return t < 0 ? T(NAN) : x > T(1e9) ? log(x) + T(kLn2) : log1p(t + root(t * (t + 2)));
+  return pick(t < 0, T(NAN), inverse_hyperbolic(x, t + root(t * (t + 2))));
 }
 
 template <class T> PRELUDE_FN T atanh(T x) {
@@ -116,14 +125,12 @@ template <class T> PRELUDE_FN T atanh(T x) {
 
 // sin(x + quarter turns). The reduction, in double, holds to 2^50; beyond it the result is NaN.
 template <class T> PRELUDE_FN T turned_sin(T x, int quarters) {
-  double n = rint(x * (2 / kPi));
+  double n = rint(fma<double>(x, 2 / kPi, 0)); // The zero keeps the sign of sin(-0).
   T r = fma(-n, 6.123233995736766e-17, fma(-n, kPi / 2, double(x))); // pi/2 in two pieces
-  if (!(abs(x) < T(0x1p50)))
-    return NAN;
-  int quadrant = int(n - 4 * rint(n / 4)) + quarters;
-  T y = quadrant & 1 ? series<cos_term, by_width<T>(6, 10)>(-r * r)
-                     : r * series<sin_term, by_width<T>(5, 9)>(-r * r);
-  return quadrant & 2 ? -y : y;
+  int quadrant = int(__builtin_bit_cast(long long, n + 0x1.8p52)) + quarters;
+  T y = pick(quadrant & 1, series<cos_term, by_width<T>(6, 10)>(-r * r),
+             r * series<sin_term, by_width<T>(5, 9)>(-r * r));
+  return pick(abs(x) < T(0x1p50), pick(quadrant & 2, -y, y), T(NAN));
 }
 template <class T> PRELUDE_FN T sin(T x) { return turned_sin(x, 0); }
 template <class T> PRELUDE_FN T cos(T x) { return turned_sin(x, 1); }
@@ -132,13 +139,13 @@ template <class T> PRELUDE_FN T tan(T x) { return sin(x) / cos(x); }
 template <class T> PRELUDE_FN T atan(T x) {
   T a = abs(x);
   bool far = a > T(2.414213562373095), near = a < T(0.414213562373095); // tan 3pi/8, tan pi/8
-  T r = near ? a : (far ? -1 : a - 1) / (far ? a : a + 1);
-  T base = near ? 0 : far ? T(kPi / 2) : T(kPi / 4);
+  T r = pick(near, a, pick<T>(far, -1, a - 1) / pick(far, a, a + 1));
+  T base = pick<T>(near, 0, pick<T>(far, kPi / 2, kPi / 4));
   return with_sign(base + r * series<atan_term, by_width<T>(9, 20)>(-r * r), x);
 }
 
 template <class T> PRELUDE_FN T atan2(T y, T x) {
-  T angle = atan(abs(y) == abs(x) ? T(y != 0) : abs(y / x));
+  T angle = atan(pick(abs(y) == abs(x), T(y != 0), abs(y / x)));
   return with_sign(__builtin_signbit(x) ? T(kPi) - angle : angle, y);
 }
 template <class T> PRELUDE_FN T asin(T x) { return atan2(x, root((1 - x) * (1 + x))); }
