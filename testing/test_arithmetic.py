@@ -7,6 +7,7 @@ import pytest
 import tilelang
 import tilelang.language as T
 import torch
+from kernels import assembly_of, compiled
 
 from tilelang_mfma import toolchain
 from tilelang_mfma.arch import ARCHS
@@ -119,6 +120,69 @@ def test_bfloat16_rounds_after_each_operation(chip):
         (lambda x, j: T.max(T.abs(x[j]), T.abs(x[0])), torch.fmax(x.abs(), a.abs())),
     ]
     check(chip, x, cases, width=8)
+
+
+def exact_operations(dtype):
+    def wide(x):
+        return T.cast(x, "float32")
+
+    return [
+        lambda x, j: T.min(T.max(x[j], x[0]), x[1]),
+        lambda x, j: T.cast(T.max(T.abs(wide(x[j])), 0), dtype),
+        lambda x, j: T.cast(T.if_then_else(x[j] < x[0], wide(x[j]), wide(x[1])), dtype),
+        lambda x, j: T.cast(wide(x[j]), dtype),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("chip", "name"),
+    [("gfx942", "bfloat16"), ("gfx942", FLOAT8[1]), ("gfx950", FLOAT8[2]), ("gfx90a", "float16")],
+)
+def test_exact_operations_keep_their_values(chip, name):
+    dtype = getattr(torch, name)
+    x = random_bits(dtype).float().reshape(-1, RUN)
+    x = torch.where(x.isnan(), torch.nan, x + 0.0)
+    a, b = x[:, :1], x[:, 1:2]
+    expected = [x.fmax(a).fmin(b), x.abs().fmax(torch.tensor(0)), torch.where(x < a, x, b), x]
+    cases = zip(exact_operations(name), (values.to(dtype) for values in expected), strict=True)
+    check(chip, x.to(dtype), list(cases))
+
+
+def test_a_bfloat16_is_rounded_only_where_it_has_to_be():
+    x = torch.randn(THREADS, RUN).bfloat16() * 100
+    a, three = x[:, :1], torch.tensor(3).bfloat16()
+    exact = [
+        (lambda x, j: T.max(-x[j], T.abs(x[0])), torch.maximum(-x, a.abs())),
+        (lambda x, j: T.copysign(T.floor(x[j]), x[0]), x.floor().copysign(a)),
+        (lambda x, j: T.min(x[j], T.cast(0.1, "bfloat16")), x.minimum(three / 30)),
+    ]
+    inexact = [
+        (lambda x, j: T.cast(T.max(T.cast(x[j], "float32"), 0.1), "bfloat16"), x.clamp(min=0.1)),
+        (lambda x, j: T.max(x[j] * T.cast(-3, "bfloat16"), x[0]), torch.maximum(x * -three, a)),
+    ]
+    check("gfx942", x, exact + inexact)
+    for function, _ in exact:
+        assert not instructions("gfx942", function, "bfloat16", "bfloat16", "unrolled")[
+            "v_add3_u32"
+        ]
+
+
+def test_a_running_bfloat16_maximum_is_never_rounded():
+    @T.prim_func
+    def main(X: T.Tensor((8, 16, 256), "bfloat16"), Y: T.Tensor((16,), "bfloat16")):
+        with T.Kernel(1, threads=64):
+            top = T.alloc_fragment((16, 256), "bfloat16")
+            of_row = T.alloc_fragment((16,), "bfloat16")
+            T.clear(top)
+            for r in T.serial(8):
+                for i, j in T.Parallel(16, 256):
+                    top[i, j] = T.max(top[i, j], T.abs(X[r, i, j]))
+            T.reduce_absmax(top, of_row, dim=1)
+            T.copy(of_row, Y)
+
+    x, kernel = torch.randn(8, 16, 256).bfloat16(), compiled(main)
+    assert torch.equal(kernel(x), x.abs().amax((0, 2)))
+    assert "0x7fff\n" not in assembly_of(kernel)
 
 
 @pytest.mark.parametrize("chip", ARCHS)

@@ -37,6 +37,11 @@ _EXACT_BF16 = define("num::exact_bf16", "float16", pure=True, lanes=2)
 _WIDEN_FLOAT8 = define("num::widen_float8", "float8", pure=True, lanes=4)
 _NARROW_FLOAT8 = define("num::narrow_float8", "float8", pure=True, lanes=4)
 _EXACT_FLOAT8 = define("num::exact_float8", "float8", pure=True, lanes=4)
+_EXTREMES = {
+    kind: define(f"num::{kind.__name__.lower()}_f16", "float16", pure=True, lanes=2)
+    for kind in (tirx.Min, tirx.Max)
+}
+"""TileLang's own compare and select, which takes longer and lets a NaN through."""
 _CHOOSE = define("num::choose", "lanes", pure=True, lanes=1)
 _SAME = define("num::same", "lanes", pure=True)
 _REPRESENTABLE = define("num::representable", "lanes", pure=True)
@@ -100,6 +105,8 @@ class _Widening:
         if isinstance(expr, tirx.Div) and DIVISION in self.fast and self._fits_float32(expr):
             product = self._widen(expr.a) * FAST_RCP.value(_float32(expr), self._widen(expr.b))
             return self._narrow(product, expr) if is_narrow else product.astype(expr.dtype)
+        if type(expr) in _EXTREMES and element(expr) == "float16":
+            return _EXTREMES[type(expr)].value(expr.dtype, expr.a, expr.b)
         if not is_narrow:
             return None
         if isinstance(expr, tirx.FloatImm):

@@ -21,7 +21,7 @@ IEEE = {
     for name in ("add", "sub", "mul", "fmaf", "fdiv", "frcp", "fsqrt", "frsqrt")
 }
 _FAST_FLAGS = ("-ffast-math", "--use_fast_math", "-Ofast")
-_LARGEST_POWER = 16
+_SMALL_POWERS = range(1, 17)
 
 
 def _helpers(names: str, prefix: str, header: str, lanes: int) -> dict[str, Helper]:
@@ -32,12 +32,12 @@ def _helpers(names: str, prefix: str, header: str, lanes: int) -> dict[str, Help
 
 
 _ACCURATE = {
-    **_helpers("exp exp10 log log10 log1p rsqrt sigmoid tanh sinh cosh erf", "", "functions", 2),
-    **_helpers("pow", "", "functions", 0),
+    **_helpers("exp exp10 log log10 rsqrt sigmoid tanh erf", "", "functions", 2),
+    **_helpers("log1p sinh cosh pow", "", "functions", 0),
 }
 _FAST = {
     **_helpers("exp exp2 exp10 log log2 log10 sqrt rsqrt sigmoid", "fast_", "fast", 1),
-    **_helpers("tanh erf", "fast_", "functions", 2),
+    **_helpers("log1p tanh erf", "fast_", "functions", 2),
     **_helpers("pow", "fast_", "functions", 0),
 }
 COSTLY = frozenset(
@@ -62,26 +62,23 @@ def float32_function(
     op: str, arguments: Sequence[tirx.PrimExpr], fast: Collection[str]
 ) -> tirx.PrimExpr | None:
     """Calls our code for an operator, or gives None where the C library's is as good."""
-    x = arguments[0]
-    if op == "tirx.pow" and _is_small_and_whole(arguments[1]):
-        wide = x if op in fast else x.astype("float64")
-        return POWER[int(arguments[1].value)].value(wide.dtype, wide).astype(x.dtype)
+    x, last = arguments[0], arguments[-1]
+    last = last.value if isinstance(last, tirx.Broadcast) else last
+    if op == "tirx.pow" and isinstance(last, tirx.FloatImm) and last.value in _SMALL_POWERS:
+        wide = x if op in fast else _as(x, "float64")
+        return POWER[int(last.value)].value(wide.dtype, wide).astype(x.dtype)
     if op.startswith("tl.__"):
         helper = _FAST.get(op.replace("tl.__", "tirx."))
     else:
-        helper = (_FAST if op in fast else _ACCURATE).get(op)
+        helper = _FAST[op] if op in fast else _ACCURATE.get(op)
     return helper and helper.value(x.dtype, *arguments)
-
-
-def _is_small_and_whole(exponent: tirx.PrimExpr) -> bool:
-    return isinstance(exponent, tirx.FloatImm) and exponent.value in range(1, _LARGEST_POWER + 1)
 
 
 def fast_reciprocal(x: tirx.PrimExpr) -> tirx.PrimExpr:
     """Writes out `T.fast_rcp`. A float64 keeps its digits, and is divided."""
     if element(x) == "float64":
         return tirx.const(1, x.dtype) / x
-    wide = _as_float32(x)
+    wide = _as(x, "float32")
     return FAST_RCP.value(wide.dtype, wide).astype(x.dtype)
 
 
@@ -91,12 +88,12 @@ def ieee_operation(op: str, *arguments: tirx.PrimExpr) -> tirx.PrimExpr | None:
         return None
     operands = [x for x in arguments if not isinstance(x, tirx.StringImm)]
     dtype = operands[0].dtype
-    wide = [x.astype(dtype) if dtype.bits == 64 else _as_float32(x) for x in operands]
+    wide = [_as(x, f"float{max(dtype.bits, 32)}") for x in operands]
     return IEEE[op].value(wide[0].dtype, *wide).astype(dtype)
 
 
-def _as_float32(x: tirx.PrimExpr) -> tirx.PrimExpr:
-    return x.astype(DataType("float32").with_lanes(x.dtype.lanes))
+def _as(x: tirx.PrimExpr, lane: str) -> tirx.PrimExpr:
+    return x.astype(DataType(lane).with_lanes(x.dtype.lanes))
 
 
 def gains_from_an_inverse(division: tirx.Div) -> bool:

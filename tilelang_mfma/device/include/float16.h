@@ -11,6 +11,15 @@ template <int n> TL_DEVICE Lanes<_Float16, n> exact_f16(Lanes<float, n> x) {
 #endif
 }
 
+#define TL_MFMA_EXTREME(name)                                                                      \
+  TL_DEVICE _Float16 name##_f16(_Float16 a, _Float16 b) { return __builtin_f##name##f16(a, b); }   \
+  template <int n> TL_DEVICE auto name##_f16(Lanes<_Float16, n> a, Lanes<_Float16, n> b) {         \
+    return __builtin_elementwise_##name(a, b);                                                     \
+  }
+TL_MFMA_EXTREME(min)
+TL_MFMA_EXTREME(max)
+#undef TL_MFMA_EXTREME
+
 template <int n> TL_DEVICE Lanes<float, n> widen_bf16(Lanes<u16, n> x) {
   return as<float, n>(to<u32>(x) << 16);
 }
