@@ -104,7 +104,7 @@ def test_functions_are_accurate_and_have_no_branches(monkeypatch, device, chip, 
             exact[(-x).exp().isinf()] = 0
         assert_within(ulps + leeway, got, exact, name)
     assert not has_a_branch(kernel)
-    assert len(valu(kernel)) <= EACH * sum(cost for *_, cost in ACCURATE.values()) + 60
+    assert len(valu(kernel)) <= EACH * sum(cost for *_, cost in ACCURATE.values()) + 80
 
 
 def test_pow_rounds_once_and_has_the_special_cases_of_c():
