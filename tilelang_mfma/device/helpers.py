@@ -99,7 +99,6 @@ GLOBAL_STORE = define("global_store", reads=(0,), writes=(2,))
 GLOBAL_STORE_PART = define("global_store_part", reads=(0,), writes=(2,))
 ROW_ADDRESS = define("row_address")
 ROW_LOAD = define("row_load", writes=(0,))
-SCALAR_LOAD = define("scalar_load")
 DESCRIBE = define("describe", writes=(0,))
 BUFFER_LOAD = define("buffer_load", writes=(0,), reads=(2,))
 BUFFER_LOAD_TO_LDS = define("buffer_load_to_lds", writes=(0,), reads=(1,))
@@ -127,6 +126,7 @@ BARRIER_AFTER_LDS = define("barrier_after_lds")
 BARE_BARRIER = define("bare_barrier")
 SET_PRIORITY = define("set_priority")
 WAVES_PER_SIMD = define("waves_per_simd")
+PREFERS_WAVES = define("prefers_waves")
 
 
 def register_slice(size: int, count: int, stride: int = 1) -> Helper:

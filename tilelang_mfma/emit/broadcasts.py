@@ -23,9 +23,8 @@ from tilelang_mfma.device.functions import (
     inverse,
     quotient,
 )
-from tilelang_mfma.emit.vectors import may_divide_by_zero
 from tilelang_mfma.layout.distribution import Distribution, Index
-from tilelang_mfma.program.effects import POINTERS, Effects
+from tilelang_mfma.program.effects import POINTERS, Effects, may_divide_by_zero
 from tilelang_mfma.program.facts import within
 from tilelang_mfma.program.kernel import Kernel
 from tilelang_mfma.program.nodes import Map

@@ -15,8 +15,8 @@ from tilelang_mfma.emit.hazards import MemoryHazards
 from tilelang_mfma.emit.items import Barrier, Item, Nested, Work, barriers, leaves
 from tilelang_mfma.emit.loops import in_written_order
 from tilelang_mfma.emit.nodes import emit_leaf
+from tilelang_mfma.plan.pipelines import Pipeline
 from tilelang_mfma.plan.planner import Plan
-from tilelang_mfma.plan.prefetch import Pipeline
 from tilelang_mfma.plan.record import PLAN, record
 from tilelang_mfma.program.effects import BARRIER
 from tilelang_mfma.program.errors import blaming
@@ -66,14 +66,14 @@ class _Emitter:
         schedule = self._plan.schedules[loop]
         if schedule.order is None:
             return in_written_order(self.storage, loop, schedule, self._node)
-        return Expander(self._bodies.of(loop, schedule.late_values), schedule).items()
+        return Expander(self._bodies.of(loop), schedule).items()
 
     def _control(self, node: Block) -> list[Item]:
         header, program = self.storage.in_own_registers(node, node.header), self._plan.program
         diverges, facts = program.uniformity.diverges(node), program.kernel.facts
         certain = isinstance(header, tirx.For) and not facts.unproved(header.extent > 0)
         item = Nested(header, tuple(map(self.block, node.bodies)), diverges, certain)
-        test = Work(tirx.Evaluate(0), node.effects.accesses, node.place.group)
+        test = Work(tirx.Evaluate(0), node.effects.accesses, node)
         if diverges and isinstance(node, Loop):
             # Threads that have trip counts of their own, and do nothing together, may drift apart.
             together = barriers([item]) or any(map(is_tile_level, walk([node])))

@@ -8,7 +8,8 @@ from dataclasses import replace
 from tvm import tirx
 from tvm.ir import Range
 
-from tilelang_mfma.device import ir
+from tilelang_mfma.device import helpers, ir
+from tilelang_mfma.emit.bounds import speculative
 from tilelang_mfma.emit.copies import emit_copy
 from tilelang_mfma.emit.exchanges import emit_exchange
 from tilelang_mfma.emit.items import Work, under
@@ -19,16 +20,16 @@ from tilelang_mfma.intrinsics.nest import Arrangement, Nest
 from tilelang_mfma.program.copies import Copy
 from tilelang_mfma.program.effects import Access
 from tilelang_mfma.program.errors import blaming
-from tilelang_mfma.program.nodes import Convert, Gemm, Map, Node, Opaque, Reduce, walk
+from tilelang_mfma.program.nodes import Convert, Gemm, Map, Node, Opaque, Reduce, Table, walk
 from tilelang_mfma.tileop.gemm_mfma import GemmPlan
 
 
 def emit_leaf(storage: Storage, node: Node) -> list[Work]:
     place = node.place
     if isinstance(node, Opaque):
-        works = [
-            Work(storage.in_own_registers(node, node.stmt), node.effects.accesses, place.group)
-        ]
+        code = storage.in_own_registers(node, node.stmt)
+        code = speculative(storage.kernel, code) if isinstance(node, Table) else code
+        works = [Work(code, node.effects.accesses, node)]
     else:
         members = place.group.has(storage.kernel.thread)
         with blaming(place.source, node.effects.buffers):
@@ -57,8 +58,12 @@ def _tile_level(storage: Storage, node: Node) -> list[Work]:
     if isinstance(node, Reduce):
         return emit_reduction(storage, node)
     assert isinstance(node, Map)
-    code = emit_copy(storage, node) if isinstance(node, Copy) else emit_map(storage, node)
-    return [Work(code, (*node.effects.accesses, *_in_place_reads(storage, node)))]
+    touches = *node.effects.accesses, *_in_place_reads(storage, node)
+    if isinstance(node, Copy):
+        return [Work(emit_copy(storage, node), touches)]
+    code, is_static = emit_map(storage, node), all(isinstance(n, int) for n in node.extents)
+    for_others = any(map(helpers.LDS_READ_TRANSPOSED.is_called_by, ir.statements(code)))
+    return [Work(code, touches, node if is_static and not for_others else None)]
 
 
 def _in_place_reads(storage: Storage, node: Map) -> Iterator[Access]:

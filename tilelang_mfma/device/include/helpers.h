@@ -171,11 +171,6 @@ template <class S> TL_DEVICE void row_load(void *array, int at, long long addres
   S::put(array, at, (Bits<S::bytes>)*(const TL_MFMA_GLOBAL V *)((const TL_MFMA_GLOBAL char *)address + distance));
 }
 
-// Loads through the scalar cache. The kernel must never write the element.
-template <class T> TL_DEVICE T scalar_load(const T *element) {
-  return *(const __attribute__((address_space(4))) T *)element;
-}
-
 // Buffer loads. Whatever lies at or beyond `bytes` from the descriptor's base reads as zero.
 typedef Vector<int, 4> Descriptor;
 
@@ -269,6 +264,8 @@ template <class T> TL_DEVICE T opaque_sgpr(T value) {
 
 // Has the toolchain bound the kernel's registers for so many waves, and keeps its LDS allocated.
 template <int Waves> TL_DEVICE void waves_per_simd(const void *) {}
+// The same bound, but only if the kernel would exceed it, and then spills nothing.
+template <int Waves> TL_DEVICE void prefers_waves() {}
 
 TL_DEVICE void sched_barrier() { __builtin_amdgcn_sched_barrier(0); }
 // Waits for a kernel argument. Its scalar load shares a counter with LDS reads and returns out of
