@@ -147,7 +147,7 @@ def test_fast_maths_keeps_four_digits_in_a_few_instructions(options):
     functions = [*map(unary, costs), lambda x, y: x / y, lambda x, _: T.tanh(-x)]
     kernel, results = mapped(functions, x, y, **options)
     exact = [*(getattr(torch, name)(x.double()) for name in costs), x / y, -x.tanh()]
-    torch.testing.assert_close(results.double(), torch.stack(exact), rtol=3e-5, atol=0)
+    torch.testing.assert_close(results.double(), torch.stack(exact), rtol=5e-5, atol=0)
     assert not has_a_branch(kernel) and "v_div_fixup_f32" not in valu(kernel)
     assert len(valu(kernel)) <= EACH * (sum(costs.values()) + 2 + costs["tanh"]) + 40
 

@@ -41,7 +41,7 @@ _UNSURE = tirx.IfThenElse | tirx.While | tirx.And | tirx.Or | tirx.Select
 
 def with_invariants_hoisted(kernel: Kernel, code: tirx.Stmt) -> tirx.Stmt:
     """Rewrites the code that was emitted for this kernel."""
-    return _Hoister(kernel, code).visit(code, kernel.facts)
+    return _Hoister(kernel).visit(code, kernel.facts)
 
 
 def _is_costly(node: Any) -> bool:
@@ -55,14 +55,10 @@ def _costly_in(root: tirx.Stmt, *kinds: str) -> list[tirx.PrimExpr]:
 
 
 class _Hoister:
-    def __init__(self, kernel: Kernel, code: tirx.Stmt) -> None:
-        self.kernel, self._code, self.fast = kernel, code, asks_for_fast_math(kernel.settings)
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel, self.fast = kernel, asks_for_fast_math(kernel.settings)
         self.kinds = ["Div", "Call"] if _costly_in(kernel.root.body, "Call") else ["Div"]
         """Emitted code has many calls, which take long to look through."""
-
-    @cached_property
-    def written(self) -> frozenset[tirx.Var]:
-        return self.kernel.changed_by(Effects.of(self._code))
 
     def visit(self, root: Any, facts: Facts) -> Any:
         def enter(node: Any) -> Any:
@@ -140,7 +136,7 @@ class _Loop:
         buffer = load.buffer
         if ir.is_global(buffer):
             return (
-                not Effects.of(*load.indices).accesses and buffer.data not in self._hoister.written
+                not Effects.of(*load.indices).accesses and buffer.data not in self._hoister.kernel.changed
             )
         inside = within(load.indices, buffer.shape)
         return not ir.in_memory(buffer) and not self._facts.unproved(*inside)
