@@ -8,6 +8,7 @@ import tilelang
 import tilelang.language as T
 import torch
 from kernels import assembly_of, compiled
+from tvm import tirx
 
 from tilelang_mfma import toolchain
 from tilelang_mfma.arch import ARCHS
@@ -265,6 +266,15 @@ def test_dequantisation(chip, name):
         (x >> 17).to(dtype),
     ]
     check(chip, x, list(zip(dequantisers(name), expected, strict=True)))
+
+
+def test_each_packed_element_has_its_own_let():
+    def square(x, j):
+        name = tirx.Var("name", "float32")
+        return T.cast(tirx.Let(name, x[j] + 1, name * name), "bfloat16")
+
+    x = torch.randn(THREADS * RUN)
+    check("gfx942", x, [(square, ((x + 1) * (x + 1)).bfloat16())])
 
 
 def test_iterations_that_depend_on_each_other_stay_in_order():

@@ -193,7 +193,8 @@ def _packed_body(var: tirx.Var, stores: list[tirx.BufferStore], size: int) -> li
     """Writes `size` iterations at once, or nothing unless they store neighbouring elements."""
 
     def by_lane(node: tirx.PrimExpr | tirx.Stmt) -> list[tirx.PrimExpr]:
-        return [substitute(node, {var: var * size + lane}) for lane in range(size)]
+        copies = (substitute(node, {var: var * size + lane}) for lane in range(size))
+        return [ir.rewrite(copy, _with_a_new_name, "Let") for copy in copies]
 
     group, analyzer = _Group(size, lambda expr: _lanes(by_lane(expr))), arith.Analyzer()
     body = []
@@ -203,6 +204,12 @@ def _packed_body(var: tirx.Var, stores: list[tirx.BufferStore], size: int) -> li
             return []
         body += [group.store(store, places[0])] if _group_size(store.value) > 1 else by_lane(store)
     return body
+
+
+def _with_a_new_name(let: tirx.Let) -> tirx.Let:
+    """Gives a copy of a `Let` its own variable, since one variable cannot take two values."""
+    name = tirx.Var(let.var.name, let.var.dtype)
+    return tirx.Let(name, let.value, substitute(let.body, {let.var: name}))
 
 
 def _register_stores(statements: list[tirx.Stmt]) -> list[tirx.BufferStore]:

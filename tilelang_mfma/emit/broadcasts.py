@@ -159,6 +159,7 @@ class Lines:
 def named_values(body: tirx.Stmt) -> dict[tirx.Var, tirx.PrimExpr]:
     """Gives the value of each name that the body binds once, in terms of no other such name."""
     binds = [bind for bind in ir.nodes(body, tirx.Bind) if str(bind.var.dtype) != "handle"]
+    binds += reversed(ir.nodes(body, tirx.Let))  # Outermost first.
     counts = Counter(bind.var for bind in binds)
     values: dict[tirx.Var, tirx.PrimExpr] = {}
     for bind in (bind for bind in binds if counts[bind.var] == 1):

@@ -136,7 +136,8 @@ class _Loop:
         buffer = load.buffer
         if ir.is_global(buffer):
             return (
-                not Effects.of(*load.indices).accesses and buffer.data not in self._hoister.kernel.changed
+                not Effects.of(*load.indices).accesses
+                and buffer.data not in self._hoister.kernel.changed
             )
         inside = within(load.indices, buffer.shape)
         return not ir.in_memory(buffer) and not self._facts.unproved(*inside)
