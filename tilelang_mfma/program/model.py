@@ -26,6 +26,7 @@ from tilelang_mfma.program.loops import (
     with_plain_bodies,
     with_short_loops_unrolled,
 )
+from tilelang_mfma.program.masks import with_masks_skipped
 from tilelang_mfma.program.nibbles import as_bytes
 from tilelang_mfma.program.nodes import (
     Block,
@@ -89,6 +90,7 @@ def read_program(kernel: Kernel) -> Program:
     kernel = replace(kernel, facts=kernel.facts.with_nodes(nodes))
     kernel, nodes = with_tables(kernel, with_plain_bodies(kernel, nodes))
     kernel, nodes = reshaping.as_they_are_read(kernel, with_plain_fills(kernel, nodes))
+    nodes = with_masks_skipped(kernel, nodes)
     kernel, nodes = with_one_purpose_each(*reshaping.lines_as_rows(kernel, nodes))
     # Of the loops that these passes made, the planner needs ranges for those it may prefetch.
     kernel = replace(kernel, facts=kernel.facts.with_nodes(loops_on_tensors(nodes)))

@@ -35,7 +35,9 @@ def with_single_stores(function: tirx.PrimFunc) -> tirx.PrimFunc:
         # A test of the thread's index alone picks a thread group, whose first thread can store.
         picks_at_run_time = any(uses & varying and uses - indices for uses in map(_uses, tests))
         deciding = store.indices if ir.in_memory(store.buffer) else [store]
-        return not picks_at_run_time and not _uses(*deciding) & varying
+        # Each thread has its own variable to update, which a single iteration would do for one.
+        updates_own = ir.is_private(store.buffer) and store.buffer.data in Effects.of(store).reads
+        return not (picks_at_run_time or updates_own) and not _uses(*deciding) & varying
 
     single = {ir.id_of(store) for store, tests in stores if is_single(store, tests)}
 
