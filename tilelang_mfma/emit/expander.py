@@ -14,7 +14,7 @@ from tilelang_mfma.device import helpers, ir
 from tilelang_mfma.device.helpers import BARE_BARRIER, SCHED_BARRIER, SET_PRIORITY, WAIT_VMCNT
 from tilelang_mfma.emit.bodies import Body
 from tilelang_mfma.emit.bounds import speculative
-from tilelang_mfma.emit.items import Barrier, Item, Nested, Work
+from tilelang_mfma.emit.items import Barrier, Item, Nested, Work, as_written
 from tilelang_mfma.layout.distribution import Index
 from tilelang_mfma.plan.schedules import LoopSchedule
 from tilelang_mfma.schedule.orders import ALTERNATING, PING_PONG
@@ -46,27 +46,45 @@ class Expander:
             branch = tirx.IfThenElse(unknown[0], tirx.Evaluate(0), tirx.Evaluate(0))
             items = [Nested(branch, (tuple(items), ()))]
         items += [self._keep_accumulators()] * schedule.in_agprs
-        entry = self._entry(prologue + steady)
-        return [entry, *items, *self._loads.landing(), Barrier(after_lds=True)]
+        entry = self._entry(prologue, steady)
+        return [
+            entry,
+            *items,
+            *self._loads.landing(),
+            Barrier(after_lds=True),
+            *self._loads.for_the_successor(),
+        ]
 
     def _prologue(self, events: Sequence[Event]) -> Iterator[Item]:
         """Writes the prologue. The accumulators are set while the first tiles are on their way."""
         loading = (e.is_step and not e.lead and self._steps[e.number].is_direct for e in events)
         cut = max((place + 1 for place, loads in enumerate(loading) if loads), default=0)
-        early, late = (self._written(part, 0) for part in (events[:cut], events[cut:]))
+        early, late = (list(self._written(part, 0)) for part in (events[:cut], events[cut:]))
+        if self._body.loop.successor:
+            early = list(self._written([e for e in events[:cut] if not self._is_first_load(e)], 0))
         for item in (*early, self._keep_accumulators(), *late):
             if isinstance(item, Work):
                 item = replace(item, code=speculative(self._kernel, item.code))
             yield item
 
-    def _entry(self, events: Sequence[Event]) -> Work:
+    def _is_first_load(self, event: Event) -> bool:
+        """Whether it is part of a load straight into LDS, for the first iteration."""
+        copy = self._body.codes[event.number].copy if event.is_step and not event.lead else None
+        return bool(copy and copy.direct)
+
+    def _entry(self, prologue: Sequence[Event], steady: Sequence[Event]) -> Work:
         """Declares the loop's arrays, loads its first tiles to registers, and finds addresses."""
         loads, body, header = self._loads, self._body, self._loads.header
         start = [*loads.declarations(), *body.before]
         # LLVM counts its waits exactly only if these loads are in the loop's own order.
-        in_order = (body.codes[event.number].copy for event in events if event.is_step)
-        for copy in dict.fromkeys(copy for copy in in_order if copy in loads.staged):
-            start += [*loads.into_registers(copy, 0), SCHED_BARRIER()]
+        in_order = (
+            body.codes[event.number].copy for event in (*prologue, *steady) if event.is_step
+        )
+        staged = dict.fromkeys(copy for copy in in_order if copy in loads.staged)
+        code = [stmt for c in staged for stmt in (*loads.into_registers(c, 0), SCHED_BARRIER())]
+        if body.loop.successor:
+            code.append(as_written(self._written([*filter(self._is_first_load, prologue)], 0)))
+        start += loads.first(code)
         first = {header.loop_var: header.min}
         start += [ir.substitute(transfer.compute_addresses(), first) for transfer in body.staged]
         start += [*body.addresses, *(transfer.make_opaque() for transfer in body.staged)]

@@ -6,10 +6,12 @@ may have fewer iterations than stages, or none.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from tvm import tirx
 
 from tilelang_mfma.device import ir
-from tilelang_mfma.device.helpers import OPAQUE_SGPR, UNIFORM, WAIT_VMCNT
+from tilelang_mfma.device.helpers import OPAQUE_SGPR, SCHED_BARRIER, UNIFORM, WAIT_VMCNT
 from tilelang_mfma.emit.copies import Staging
 from tilelang_mfma.emit.direct import Direct
 from tilelang_mfma.emit.gathers import Retime
@@ -28,6 +30,7 @@ class Loads:
         self.direct = {c: Direct(storage, pipeline, c) for c in pipeline.copies if c.direct}
         self._is_followed = bool(self.direct) and storage.plan.needs_lds_after(pipeline)
         self.header: tirx.For = ir.with_loop(pipeline.header, annotations={})
+        self._successor, self._first, self._storage = pipeline.successor, list[tirx.Stmt](), storage
         self._counting: list[tirx.Stmt] = []
         if ir.nodes(self.header.extent, tirx.Select):  # Too long to spell out at every use.
             named = ir.array("trip_count", 1, self.header.extent.dtype)
@@ -57,12 +60,28 @@ class Loads:
         """Declares the loads' arrays, and loads what must precede the first iteration's loads."""
         parts: list[Staging | Direct] = [*self.staged.values(), *self.direct.values()]
         body = self._counting + [stmt for part in parts for stmt in part.declarations()]
+        if self._successor:  # Their arrays outlive one iteration of the outer loop.
+            self._storage.lasting += [stmt for stmt in body if isinstance(stmt, tirx.AllocBuffer)]
+            body = [stmt for stmt in body if not isinstance(stmt, tirx.AllocBuffer)]
         for copy, staging in self.staged.items():
             body += staging.look_up(self.retime(0, copy), first=True)
         for copy in self.direct:
             for number in range(1 - copy.iterations, 0):
                 body += self.into_lds(copy, number)
         return body
+
+    def first(self, code: Sequence[tirx.Stmt]) -> list[tirx.Stmt]:
+        """Gives the first iteration's loads, which the run before this one may have made."""
+        successor = self._successor
+        self._first += code
+        return [ir.when([successor.is_first], ir.sequence(code))] if successor and code else [*code]
+
+    def for_the_successor(self) -> list[Item]:
+        """Makes those `first` loads for the next run. No wave may still be using the tiles."""
+        if self._successor is None:
+            return []
+        code = ir.substitute(ir.sequence(self._first), self._successor.values)
+        return [Work(ir.sequence([ir.when([self._successor.exists], code), SCHED_BARRIER()]))]
 
     def into_registers(self, copy: Copy, number: Index) -> list[tirx.Stmt]:
         staging = self.staged[copy]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from itertools import product
 
 from tvm import tirx
 
@@ -33,10 +32,11 @@ def in_written_order(
     depth = max(map(ahead.__getitem__, loads.staged), default=0)
     start = loads.declarations()
     for number in range(depth):
-        start += [load for copy in loads.staged for load in loads.into_registers(copy, number)]
-        start += [SCHED_BARRIER()] * (depth > 1)
-    for number, copy in product(range(pipeline.buffers - 1), loads.direct):
-        start += loads.into_lds(copy, number)
+        code = [load for copy in loads.staged for load in loads.into_registers(copy, number)]
+        start += [*(code if number else loads.first(code)), *[SCHED_BARRIER()] * (depth > 1)]
+    for number in range(pipeline.buffers - 1):
+        code = [load for copy in loads.direct for load in loads.into_lds(copy, number)]
+        start += code if number else loads.first(code)
     first = [a for c in pipeline.copies for a in c.effects.accesses if c.direct or not a.writes]
 
     is_entered = not kernel.facts.unproved(loads.header.extent > 0)
@@ -45,7 +45,12 @@ def in_written_order(
     landed = [*loads.landing(), Barrier()] if loads.direct else []
     if pipeline.place.repeat:  # Or LLVM would wait for its loads in the usual loop.
         landed = [Work(WAIT_VMCNT[0]())]
-    return [Work(speculative(kernel, ir.sequence(start)), first), loop, *landed]
+    return [
+        Work(speculative(kernel, ir.sequence(start)), first),
+        loop,
+        *landed,
+        *loads.for_the_successor(),
+    ]
 
 
 def _loads_first(storage: Storage, loop: Remainder, emit: Emit) -> Iterator[Item]:

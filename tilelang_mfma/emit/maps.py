@@ -88,7 +88,10 @@ def sweep(
     )
     is_fill = is_fill and not effects.is_seen and bool(effects.fragments)
     lanes = partial(vector_loop, storage) if loop.registers > 1 or rolled or is_fill else ir.loop
-    could_share = node.moves_once and storage.plan.has_prologue
+    is_around = 0 < node.place.depth <= storage.plan.pipeline_depth
+    could_share = node.moves_a_matrix and (
+        is_around or (not node.place.depth and storage.plan.has_prologue)
+    )
     named, rank = unshared(rank, loop.threads) if could_share else ([], rank)
     code = ir.when(original, for_each(loop, rank, node.extents, iteration, lanes, rolled))
     return ir.sequence([*named, code])

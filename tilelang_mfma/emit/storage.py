@@ -26,6 +26,8 @@ class Storage:
     def __init__(self, plan: Plan) -> None:
         self.plan, self.kernel = plan, plan.program.kernel
         self.arrays = {b: ir.array(b.name, d.registers, b.dtype) for b, d in plan.fragments.items()}
+        self.lasting: list[tirx.Stmt] = []
+        """Declarations of arrays that stay throughout the kernel."""
         self.fetched: dict[Node, tirx.Stmt] = {}
         """For each copy whose loads have been written out: the stores that finish it."""
 
@@ -79,6 +81,7 @@ class Storage:
         declared = {s.buffer.data for s in ir.nodes(body, tirx.AllocBuffer)} | allocated
         private = {b.data: b for b in buffers if ir.is_private(b) and b.data not in declared}
         head = [tirx.AllocBuffer(array) for array in (*self.arrays.values(), *private.values())]
+        head += self.lasting
         starts = {data: self._start(data) for data in plan.spaces}
         occupancy = plan.budget.occupancy  # With its whole share of LDS, no further workgroup fits.
         end: Index = plan.budget.lds_bytes if occupancy else plan.lds_bytes

@@ -13,6 +13,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from math import gcd, prod
 from typing import Any
 
@@ -26,6 +27,7 @@ from tilelang_mfma.layout.exchange import Rounds, rounds
 from tilelang_mfma.layout.moves import WIDEST, Pattern
 from tilelang_mfma.plan import budget, lds
 from tilelang_mfma.plan.budget import Budget, held_by
+from tilelang_mfma.plan.pipelines import Pipeline
 from tilelang_mfma.program.effects import Effects
 from tilelang_mfma.program.model import Program
 from tilelang_mfma.program.nodes import Block, Convert, Exchange, Loop, Map, Node, expand, walk
@@ -75,10 +77,14 @@ class _Rows:
 
 
 def _once(program: Program, nodes: Sequence[Node]) -> Iterator[Map]:
-    """Yields the loops over a matrix that all threads come to, and at most once."""
+    """Yields the loops over a matrix that all threads come to, once or around a pipeline."""
     for node in nodes:
         if isinstance(node, Block):
-            if not (isinstance(node, Loop) or program.uniformity.diverges(node)):
+            is_outer = any(isinstance(n, Pipeline) for n in walk(chain(*node.bodies)))
+            if not (
+                (isinstance(node, Loop) and (node.stages or not is_outer))
+                or program.uniformity.diverges(node)
+            ):
                 yield from (found for body in node.bodies for found in _once(program, body))
         elif (
             type(node) is Map

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
@@ -31,6 +31,17 @@ class Verdict:
 
 
 @dataclass(frozen=True, eq=False)
+class Successor:
+    """A pipeline's run in the next iteration of the loop around it, whose first loads it starts."""
+
+    values: Mapping[tirx.Var, tirx.PrimExpr]
+    """What the variables are then."""
+    is_first: tirx.PrimExpr
+    """Whether no run has started this one's loads."""
+    exists: tirx.PrimExpr
+
+
+@dataclass(frozen=True, eq=False)
 class Pipeline(Loop):
     """A loop with prefetched copies among the nodes of its body."""
 
@@ -38,6 +49,7 @@ class Pipeline(Loop):
     """Of each tile that is loaded straight into LDS: 2 for double buffering."""
     obstacle: str | None = "it is a fallback for iterations that the main loop cannot serve"
     """Why its statements must keep their order, if they must."""
+    successor: Successor | None = None
 
     @staticmethod
     def of(loop: Loop) -> Pipeline:

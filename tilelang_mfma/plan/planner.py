@@ -36,6 +36,7 @@ from tilelang_mfma.plan.pipelines import Pipeline, Verdict
 from tilelang_mfma.plan.prefetch import Prefetcher
 from tilelang_mfma.plan.pressure import Pressure
 from tilelang_mfma.plan.schedules import Describe, LoopSchedule, schedule_loop
+from tilelang_mfma.plan.successors import with_successors
 from tilelang_mfma.plan.tiles import LdsTile, plan_tiles, to_transpose, with_copies
 from tilelang_mfma.program.call import GEMMS
 from tilelang_mfma.program.copies import Copy
@@ -110,10 +111,20 @@ class Plan:
     @cached_property
     def has_prologue(self) -> bool:
         """Whether a matrix is moved ahead of a loop of GEMMs that is too long to be unrolled."""
-        later = dropwhile(lambda n: not (isinstance(n, Map) and n.moves_once), walk(self.nodes))
+        later = dropwhile(
+            lambda n: not (isinstance(n, Map) and n.moves_a_matrix and not n.place.depth),
+            walk(self.nodes),
+        )
         loops = (node for node in later if isinstance(node, Loop))
         rolled = [loop for loop in loops if not (isinstance(loop, Pipeline) and loop.is_short)]
         return any(isinstance(node, Gemm) for node in walk(rolled))
+
+    @cached_property
+    def pipeline_depth(self) -> int:
+        """Counts the loops around the innermost pipeline of GEMMs."""
+        loops = (node for node in walk(self.nodes) if isinstance(node, Pipeline))
+        multiplying = (n for n in loops if any(isinstance(inner, Gemm) for inner in walk([n])))
+        return max((loop.place.depth for loop in multiplying), default=0)
 
     def needs_lds_after(self, loop: Pipeline) -> bool:
         """Whether anything uses LDS after the loop, but for its remainder, which waits for it."""
@@ -179,6 +190,7 @@ def _plan(program: Program, budget: Budget) -> Plan:
     nodes = EarlyLoads(program, budget, transposed, fragments, prefetcher.verdicts).block(nodes)
     spaces = lds.pack(kernel, nodes, sharing)
     nodes = Coalescer(program, budget, nodes, fragments, spaces).block(nodes)
+    nodes = with_successors(program, budget, nodes, fragments)
     nodes = Fetcher(program, budget, nodes, fragments, lds.total(spaces)).block(nodes)
 
     tiles, spaces = plan_tiles(program, nodes, transposed), lds.pack(kernel, nodes, sharing)
@@ -193,7 +205,12 @@ def _decisions(nodes: Sequence[Node]) -> Iterator[object]:
         if isinstance(node, Gemm):
             yield node.tiling
         elif isinstance(node, Pipeline):
-            yield node.buffers, bool(node.obstacle), hash_without_hints(node.header)
+            yield (
+                node.buffers,
+                bool(node.obstacle),
+                bool(node.successor),
+                hash_without_hints(node.header),
+            )
         elif isinstance(node, Map):
             yield node.layout
         if isinstance(node, Copy):

@@ -108,10 +108,10 @@ class Map(Node):
         return replace(self, body=change(self.body))
 
     @property
-    def moves_once(self) -> bool:
-        """Whether it reads or writes a matrix in memory, outside every loop."""
+    def moves_a_matrix(self) -> bool:
+        """Whether it reads or writes a matrix in memory."""
         in_memory = any(access.in_memory for access in self.effects.accesses)
-        return in_memory and len(self.variables) > 1 and not self.place.depth
+        return in_memory and len(self.variables) > 1
 
     def overwrites(self, buffer: tirx.Buffer) -> bool:
         """Whether it sets every element of the buffer, and reads none."""

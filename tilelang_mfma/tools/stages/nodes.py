@@ -160,7 +160,9 @@ def _decisions(node: Node, names: dict[Distribution, str]) -> list[str]:
     if isinstance(node, Remainder):
         return ["the iterations that are not prefetched"]
     if isinstance(node, Pipeline):
-        return [f"{node.buffers} buffers" if node.buffers > 1 else "1 buffer"]
+        return [f"{node.buffers} buffers" if node.buffers > 1 else "1 buffer"] + [
+            "starts its next run's loads"
+        ] * bool(node.successor)
     if isinstance(node, Copy) and node.prefetched:
         return ["prefetched directly" if node.direct else "prefetched in registers"]
     found = [_route(node.exchange)] if isinstance(node, Convert | Reduce) and node.exchange else []
