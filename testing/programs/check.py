@@ -79,9 +79,8 @@ def check(case, simulations=ALWAYS_SIMULATE, **knobs):
         with timed("draw"):
             program = draw(case) if isinstance(case, int) else Program(case)
         with timed("compile"):
-            target = {"kind": "hip", "mcpu": program.chip}
             kernel = tilelang.compile(
-                asking(program, **knobs), target=target, pass_configs=program.pass_configs
+                asking(program, **knobs), target=program.target, pass_configs=program.pass_configs
             )
         with timed("run"):
             outcome.reached = set(_reached(kernel))
@@ -128,6 +127,9 @@ def _reached(kernel):
         yield "a GEMM" if plan.get("gemms") else "no GEMM"
         if any(gemm["waves_along_k"] > 1 for gemm in plan.get("gemms", ())):
             yield "waves along K"
+        yield from plan.get("concessions", ())
+        if plan.get("threads") != plan.get("asked_threads"):
+            yield "more threads than it asks for"
         for number, loop in enumerate(plan.get("loops", ())):
             if loop.get("schedule"):
                 yield f"schedule {loop['schedule']}"

@@ -52,7 +52,7 @@ def _scheduled(loop, variable, schedule):
 
 
 def _plan(function, program):
-    target = Target({"kind": "hip", "mcpu": program.chip})
+    target = Target(program.target)
     try:
         with PassContext(opt_level=3, config=program.pass_configs or {}), target:
             plans_of(function, target)

@@ -25,6 +25,8 @@ from pathlib import Path
 
 import numpy as np
 
+from tilelang_mfma.arch import get_arch, target_model
+
 from . import reference
 from .reference import Undefined
 
@@ -42,6 +44,9 @@ class Program:
         self._plain_source = reference.with_slices_in_place(source)
         names = _defined_by(self._plain_source)
         self.source, self._plain, self.chip = source, names["main"], names["CHIP"]
+        self.target = {"kind": "hip", "mcpu": self.chip}
+        if units := names.get("COMPUTE_UNITS"):
+            self.target["model"] = target_model(get_arch(self.chip).with_compute_units(units))
         self.pass_configs, self.may_refuse = names.get("PASS_CONFIGS"), names.get("MAY_REFUSE", ())
         self.overlap, self._bitwise = names.get("OVERLAP"), names.get("BITWISE", ())
         self._values, self._unordered = names.get("VALUES", {}), names.get("UNORDERED", ())

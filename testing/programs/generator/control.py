@@ -25,6 +25,8 @@ _MOST_RUNS = 12
 
 def whole_kernel(draft):
     block, setting = Block(draft), draft.setting
+    if draft.chance(0.35):  # The grid then fills the chip, so the plan weighs its occupancy.
+        draft.notes["COMPUTE_UNITS"] = 1
     if setting.theme == "rows":
         return _by_rows(draft)
     block.own_indices.append(draft.group)
@@ -185,6 +187,10 @@ def loop(block, streams=False):
         if wraps:
             loop(body, streams=True)
             _statements(body, rng.randint(0, 1))
+        elif streams and block.chance(0.15):
+            with body.nested(f"if {indices.condition(body)}") as taken:
+                _stream(taken)
+            _statements(body, int(block.chance(0.3)))
         elif streams:
             _stream(body)
         else:

@@ -37,7 +37,7 @@ def fill(block, tile):
 def as_served(block, tile):
     """Fills a tile in one of the ways that kernels with a paged KV cache do."""
     viewed = tile.scope == "shared" and tile.is_whole and not tile.laid_out
-    ways = {_gathered: 3, _whole_or_masked: 3, _through_view: 2 * viewed}
+    ways = {_gathered: 3, _whole_or_masked: 3, _through_view: 2 * viewed, _spread: 2}
     weighted(block.rng, ways)(block, tile)
 
 
@@ -93,6 +93,48 @@ def _gathered(block, tile):
     with block.nested(header) as body:
         body.add(f"{tile.at(first, *rest)} = {value}")
     tile.wrote(4)
+
+
+def _spread(block, tile):
+    """Each element of the source serves several columns, as packed weights and their scales do."""
+    header, (*rows, column) = domain(block, tile.shape, plain=True)
+    group = block.rng.choice((2, 4, 8, 32))
+    source = tiles.window(block, (*tile.shape[:-1], -(-column.reach // group)), tile.dtype)
+    value = source.at(*rows, f"{column.term} // {group}")
+    if block.chance(0.5):
+        value += f" * {tiles.window(block, tile.shape, tile.dtype).at(*rows, column)}"
+    with block.nested(header) as body:
+        body.add(f"{tile.at(*rows, column)} = {value}")
+    tile.wrote(4)
+
+
+def together(block, pair):
+    """Fills two tiles of one shape in one loop, which may be the edge's side of a branch."""
+    sources = [tiles.window(block, tile.shape, tile.dtype) for tile in pair]
+    header, at = domain(block, pair[0].shape, plain=True)
+    edge = block.rng.choice(at)
+    mask = f"{edge} < {indices.scalar(block, block.rng.randrange(edge.reach))}"
+
+    def masked(outer):
+        with outer.nested(header) as body:
+            with body.nested(f"if {mask}") as inside:
+                inside.add(
+                    *(f"{t.at(*at)} = {s.at(*at)}" for t, s in zip(pair, sources, strict=True))
+                )
+            with body.nested("else") as outside:
+                outside.add(*(f"{tile.at(*at)} = 0" for tile in pair))
+
+    if block.chance(0.6):
+        with block.nested(f"if {indices.condition(block)}") as branch:
+            branch.add(
+                *(f"T.copy({s.region}, {t.region})" for t, s in zip(pair, sources, strict=True))
+            )
+        with block.nested("else") as branch:
+            masked(branch)
+    else:
+        masked(block)
+    for tile in pair:
+        tile.wrote(2)
 
 
 def _whole_or_masked(block, tile):

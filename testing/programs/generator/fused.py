@@ -1,14 +1,18 @@
-"""Loop bodies with no branch and more than a GEMM: those that the scheduler takes apart."""
+"""Loop bodies with more than a GEMM: those that the scheduler takes apart."""
 
-from . import elementwise, fills, operations, tiles
+from . import elementwise, fills, indices, operations, tiles
 from .draft import weighted
 
 
 def body(block):
     setting = block.draft.setting
     m, n, k = tiles.gemm_sizes(block)
-    kinds = {_gated: 2, _scaled: 3, _chain: 2.5, _latent: 1.5, _unpacked: 2}
+    kinds = {_gated: 2, _scaled: 3, _chain: 2.5, _latent: 1.5, _unpacked: 2, _paired: 2}
+    kinds[_in_slices] = 1.5 * (k % 2 == 0)
     weighted(block.rng, kinds)(block, m, n, k)
+    if block.chance(0.25):
+        with block.nested(f"if {indices.condition(block)}") as taken:
+            elementwise.parallel(taken)
     if not setting.large and block.chance(0.4):
         extras = {elementwise.parallel: 3, operations.reduce: 2, operations.copy: 1}
         weighted(block.rng, extras | {operations.atomic_tile: 0.5})(block)
@@ -32,6 +36,27 @@ def _gated(block, m, n, k):
     a = _loaded(block, (m, k))
     for _ in range(2):
         _times(block, a, max(n // 2, 1), streamed=True)
+
+
+def _paired(block, m, n, k):
+    """Two tiles that one statement fills."""
+    a, shape = _loaded(block, (m, k)), (max(n // 2, 1), k)
+    pair = [tiles.allocate(block, "shared", shape, a.dtype) for _ in range(2)]
+    fills.together(block, pair)
+    block.own_tiles += pair
+    for b in pair:
+        operations.multiply(block, a, b, (m, shape[0], k), (False, True), streamed=True)
+
+
+def _in_slices(block, m, n, k):
+    """An inner loop multiplies each half of K in turn."""
+    a, b = _loaded(block, (m, k)), _loaded(block, (n, k))
+    c = fills.fresh(block.outer(), "fragment", (m, n), block.draft.setting.accumulator)
+    half, name = k // 2, block.draft.name("k")
+    along = f"{name} * {half} : {name} * {half} + {half}"
+    with block.nested(f"for {name} in T.serial(2)") as inner:
+        inner.add(f"T.gemm({a.name}[:, {along}], {b.name}[:, {along}], {c.name}, transpose_B=True)")
+    c.wrote(c.contents.size + a.read() * b.read() * (k * block.runs) ** 0.5)
 
 
 def _scaled(block, m, n, k):
