@@ -1,9 +1,9 @@
-// The `T.ieee_` operations, which round once to nearest even, and are never fused or approximated.
+// The `T.ieee_` operations, which round once to nearest even, and are not fused with others.
 namespace tl_mfma::num {
 
 #define TL_MFMA_EXACT(signature, value)                                                            \
   template <class T> TL_DEVICE T signature {                                                       \
-    _Pragma("float_control(precise, on)") _Pragma("clang fp contract(off)") return value;          \
+    _Pragma("clang fp contract(off)") return value;                                                \
   }
 TL_MFMA_EXACT(ieee_add(T a, T b), a + b)
 TL_MFMA_EXACT(ieee_sub(T a, T b), a - b)
