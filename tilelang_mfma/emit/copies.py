@@ -248,6 +248,12 @@ class Staging:
         reads = (entries(*table) for table in self._tables)
         return [moved for read in reads if not (moved := retime(read)).same_as(read) or first]
 
+    def clear(self) -> list[tirx.Stmt]:
+        arrays = chain(*self._queue)
+        return [
+            helpers.CLEAR[ir.shape_of(array)[0] * element_size(array)](array) for array in arrays
+        ]
+
     def shift(self) -> list[tirx.Stmt]:
         """Moves the queue up. In a loop unrolled far enough, that only renames registers."""
         counts = [min(move.count for move in loads.moves) for loads in self._loads]

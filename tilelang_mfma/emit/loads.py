@@ -81,7 +81,10 @@ class Loads:
         if self._successor is None:
             return []
         code = ir.substitute(ir.sequence(self._first), self._successor.values)
-        return [Work(ir.sequence([ir.when([self._successor.exists], code), SCHED_BARRIER()]))]
+        # Left as they were, the registers would stay live from the pipeline's last loads on.
+        unused = ir.sequence(stmt for staging in self.staged.values() for stmt in staging.clear())
+        branch = tirx.IfThenElse(self._successor.exists, code, unused)
+        return [Work(ir.sequence([branch, SCHED_BARRIER()]))]
 
     def into_registers(self, copy: Copy, number: Index) -> list[tirx.Stmt]:
         staging = self.staged[copy]

@@ -32,7 +32,8 @@ def in_written_order(
     depth = max(map(ahead.__getitem__, loads.staged), default=0)
     start = loads.declarations()
     for number in range(depth):
-        code = [load for copy in loads.staged for load in loads.into_registers(copy, number)]
+        queued = (copy for copy in loads.staged if number < ahead[copy])
+        code = [load for copy in queued for load in loads.into_registers(copy, number)]
         start += [*(code if number else loads.first(code)), *[SCHED_BARRIER()] * (depth > 1)]
     for number in range(pipeline.buffers - 1):
         code = [load for copy in loads.direct for load in loads.into_lds(copy, number)]

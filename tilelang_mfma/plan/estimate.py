@@ -181,7 +181,7 @@ def _elementwise(plan: Plan, node: Map) -> _Cycles:
     assert loop is not None
     if isinstance(node, Copy) and node.direct:
         return _moving(registers([node.bytes], 1, kernel.threads) * BANK_BYTES, in_lds=False)
-    grid = {v: np.arange(count) for v, count in zip(node.variables, loop.counts, strict=True)}
+    grid = dict(zip(node.variables, np.indices(loop.counts, sparse=True), strict=True))
     inner = prod(
         kernel.facts.bounds(n.extent)[1] if isinstance(n.extent, tirx.IntImm) else 1
         for n in ir.nodes(node.body, tirx.For)[:1]
@@ -194,7 +194,7 @@ def _elementwise(plan: Plan, node: Map) -> _Cycles:
         along = [
             v for v in node.variables if any(ir.mentions(i, [v]) for i in access.indices or ())
         ]
-        size = prod(len(grid[v]) for v in along) * ir.element_size(access.buffer) * inner
+        size = prod(grid[v].size for v in along) * ir.element_size(access.buffer) * inner
         found += _moving(size, access.in_lds)
     if isinstance(node, Reduce):
         lanes = prod(d.size for d in loop.axes[node.dim].split(WAVE) if 0 < d.stride < WAVE)

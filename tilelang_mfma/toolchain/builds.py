@@ -35,6 +35,9 @@ _OCCUPANCY = re.compile(
 _PREFERENCE = re.compile(
     _KERNEL.pattern + r"(?=(?:(?!__global__).)*prefers_waves<(?P<waves>\d+)>)", re.S
 )
+_SCRATCH = re.compile(r"^\s+(?:scratch_|buffer_.*Folded)", re.MULTILINE)
+_FEW_BYTES = 64
+"""Of scratch for each lane."""
 _NEAR = 1.25
 """Bounds compile time: with more registers than this times its bound, a kernel would spill."""
 _VGPRS = 256
@@ -158,7 +161,10 @@ def _assembly(compiler: Compiler, source: str, arch: str, flags: Sequence[str]) 
 def _with_preferred_waves(
     compiler: Compiler, source: str, free: Listing, flags: Sequence[str]
 ) -> str:
-    """Compiles again where a few registers cost a wave that the plan counts on, unless it spills."""
+    """Compiles again where a few registers cost a wave that the plan counts on.
+
+    It keeps the result if that spills at most a few registers, and none in a loop.
+    """
 
     def bounded(kernel: re.Match[str]) -> str:
         most, used = REGISTERS_PER_LANE // int(kernel["waves"]), free.resources[kernel["name"]]
@@ -167,13 +173,19 @@ def _with_preferred_waves(
             f"{kernel['opening']}, {kernel['waves']}) {kernel['name']}(" if is_near else kernel[0]
         )
 
-    def scratch(listing: Listing) -> int:
-        return sum(used.private_segment_fixed_size for used in listing.resources.values())
-
     if (tighter := _PREFERENCE.sub(bounded, source)) == source:
         return free.assembly
-    held = Listing(free.arch, _assembly(compiler, tighter, free.arch, flags))
-    return min(held, free, key=scratch).assembly
+    held = _assembly(compiler, tighter, free.arch, flags)
+    scratch = (
+        used.private_segment_fixed_size for used in Listing(free.arch, held).resources.values()
+    )
+    return free.assembly if max(scratch) > _FEW_BYTES or _spills_in_a_loop(held) else held
+
+
+def _spills_in_a_loop(assembly: str) -> bool:
+    """Whether a scratch instruction stands in a block that LLVM's comments place in a loop."""
+    blocks = re.split(r"^(?=\.LBB|; %bb\.)", assembly, flags=re.MULTILINE)
+    return any(re.search("Loop(:| Header)", block) and _SCRATCH.search(block) for block in blocks)
 
 
 def for_hipcc(source: str, arch: str, flags: Sequence[str]) -> str:
@@ -249,9 +261,11 @@ def _cached(
 
 
 def _warn_of_spills(build: Build) -> None:
-    """Registers that spill only as far as the AGPRs use no scratch, and pass in silence."""
+    """Registers that spill only as far as the AGPRs pass in silence, as do a few outside loops."""
     for symbol, used in build.resources.items():
-        if not (scratch_bytes := used.private_segment_fixed_size):
+        scratch_bytes = used.private_segment_fixed_size
+        is_slight = scratch_bytes <= _FEW_BYTES and used.vgpr_spill_count
+        if not scratch_bytes or (is_slight and not _spills_in_a_loop(build.assembly)):
             continue
         cause, cure = "keeps a local array in memory", "index it with constants, or unroll its loop"
         if used.vgpr_spill_count:

@@ -264,7 +264,7 @@ template <class T> TL_DEVICE T opaque_sgpr(T value) {
 
 // Has the toolchain bound the kernel's registers for so many waves, and keeps its LDS allocated.
 template <int Waves> TL_DEVICE void waves_per_simd(const void *) {}
-// The same bound, but only if the kernel would exceed it, and then spills nothing.
+// The same bound, but only if the kernel would exceed it, and then spills next to nothing.
 template <int Waves> TL_DEVICE void prefers_waves() {}
 
 TL_DEVICE void sched_barrier() { __builtin_amdgcn_sched_barrier(0); }
