@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cache
+from math import gcd
 from typing import Any
 
+import numpy as np
 from tilelang.layout import Layout
 from tvm import tirx
 
 from tilelang_mfma.device import helpers, ir
 from tilelang_mfma.intrinsics.transfer import Window
 from tilelang_mfma.layout.distribution import Index
-from tilelang_mfma.layout.moves import WIDEST
+from tilelang_mfma.layout.moves import WIDEST, are_contiguous
 from tilelang_mfma.layout.swizzle import TileLayout, stacked
 from tilelang_mfma.layout.tir import offset_function, to_fragment, to_layout
 from tilelang_mfma.plan.planner import Plan
@@ -26,6 +29,7 @@ class Storage:
     def __init__(self, plan: Plan) -> None:
         self.plan, self.kernel = plan, plan.program.kernel
         self.arrays = {b: ir.array(b.name, d.registers, b.dtype) for b, d in plan.fragments.items()}
+        self.run = cache(self._run)
         self.lasting: list[tirx.Stmt] = []
         """Declarations of arrays that stay throughout the kernel."""
         self.fetched: dict[Node, tirx.Stmt] = {}
@@ -47,6 +51,15 @@ class Storage:
         if (layout := self.kernel.layout_of(tile)) is not None:
             return offset_function(layout)
         return stacked(ir.shape_of(tile), self.tile_layout(tile))
+
+    def _run(self, tile: tirx.Buffer) -> int:
+        """Counts the neighbours in a row that the user's layout keeps together, and aligned."""
+        shape = ir.shape_of(tile)
+        offsets = np.broadcast_to(self.offset(tile)(*np.indices(shape, sparse=True)), shape)
+        run = gcd(shape[-1], WIDEST)
+        while not are_contiguous(offsets.reshape(-1, run)).all():
+            run //= 2
+        return run
 
     def window(self, region: Region) -> Window:
         return Window(region.buffer, region.origin, self.offset(region.buffer))

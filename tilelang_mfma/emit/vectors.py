@@ -46,6 +46,10 @@ class _Vector:
 
     def build(self) -> tirx.Stmt:
         conditions, body = self._peeled(self._body)
+        if isinstance(body, tirx.IfThenElse) and body.else_case and self._is_shared(body.condition):
+            sides = body.then_case, body.else_case
+            built = (_Vector(self._storage, self._lane, self._count, s).build() for s in sides)
+            return ir.when(conditions, tirx.IfThenElse(body.condition, *built))
         parts = ir.statements(body)
         if any(map(self._reaches, self._effects.buffers)):
             effects = [Effects.of(part) for part in parts]
@@ -72,11 +76,14 @@ class _Vector:
         known = effects.variables.isdisjoint(self._inner) and not effects.reads & self._changed
         return known and effects.is_pure and all(value.dtype.lanes == 1 for value in values)
 
+    def _is_shared(self, condition: tirx.PrimExpr) -> bool:
+        return self._is_steady(condition) and not ir.mentions(condition, [self._lane])
+
     def _peeled(self, body: tirx.Stmt) -> tuple[list[tirx.PrimExpr], tirx.Stmt]:
         """Splits off the outer conditions that hold for all of a vector or for none of it."""
         conditions = []
         while isinstance(body, tirx.IfThenElse) and body.else_case is None:
-            if not self._is_steady(body.condition) or ir.mentions(body.condition, [self._lane]):
+            if not self._is_shared(body.condition):
                 break
             conditions.append(body.condition)
             body = body.then_case
@@ -154,8 +161,10 @@ class _Vector:
         if not ir.is_shared(buffer):
             return width if ir.same(ir.strides_of(buffer)[-1], 1) else 1
         tile = self._storage.tile_layout(buffer)
-        if buffer.data in self._kernel.layouts or (tile is not None and tile.transposed):
+        if tile is not None and tile.transposed:
             return 1
+        if buffer.data in self._kernel.layouts:
+            width = gcd(width, self._storage.run(buffer))
         if tile is not None:
             width = gcd(width, tile.chunk_bytes // tile.size)
         return gcd(width, ir.multiple_of(start), int(buffer.shape[-1]) * (len(buffer.shape) > 1))

@@ -105,7 +105,7 @@ def _lines(distribution: Distribution, axis: int) -> np.ndarray:
 def _plain(lines: np.ndarray, stride: int, offsets: np.ndarray, count: int) -> Iterator[Move]:
     whole = lines.shape[1] // count * count
     vectors = lines[:, :whole].reshape(-1, count)
-    fits = _contiguous(offsets[..., vectors]).all(axis=(0, 1))
+    fits = are_contiguous(offsets[..., vectors]).all(axis=(0, 1))
     yield from (Move(int(first), stride, count) for first in vectors[fits, 0])
     for rest in (vectors[~fits], lines[:, whole:]):
         if rest.size:
@@ -118,11 +118,12 @@ def _transposed(
     if lines.shape[1] % count or offsets.shape[1] % _TRANSPOSED_LANES:
         return ()
     across_lanes = np.moveaxis(offsets[..., lines.ravel()], 1, -1)
-    if not _contiguous(across_lanes.reshape(-1, count)).all():
+    if not are_contiguous(across_lanes.reshape(-1, count)).all():
         return ()
     return tuple(Move(int(first), stride, count, True) for first in lines[:, ::count].ravel())
 
 
-def _contiguous(vectors: np.ndarray) -> np.ndarray:
+def are_contiguous(vectors: np.ndarray) -> np.ndarray:
+    """Tells of each vector of offsets whether they count up from a multiple of its length."""
     count = vectors.shape[-1]
     return (vectors == vectors[..., :1] // count * count + np.arange(count)).all(axis=-1)

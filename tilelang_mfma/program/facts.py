@@ -38,11 +38,11 @@ class Facts:
 
     def with_loops(self, variables: Sequence[Index], extents: Sequence[Index]) -> Facts:
         """Adds that each variable counts from 0 to its extent. It skips other expressions."""
-        return self._with(_counting(variables, extents))
+        return self.with_ranges(_counting(variables, extents))
 
     def with_code(self, code: tirx.Stmt) -> Facts:
         """Adds the ranges of the code's loop variables and named integers."""
-        return self._with(_defined_in(code))
+        return self.with_ranges(_defined_in(code))
 
     def with_nodes(self, nodes: Iterable[Node]) -> Facts:
         """Adds the variables that the nodes define, but none within a per-thread statement."""
@@ -54,9 +54,9 @@ class Facts:
                 ranges |= _defined_in(node.header)
             elif isinstance(node, Opaque) and isinstance(node.stmt, tirx.Bind):
                 ranges |= _defined_in(node.stmt)
-        return self._with(ranges)
+        return self.with_ranges(ranges)
 
-    def _with(self, ranges: Mapping[tirx.Var, Ends]) -> Facts:
+    def with_ranges(self, ranges: Mapping[tirx.Var, Ends]) -> Facts:
         """Adds the new variables. Each is defined once, so one that is known keeps its range."""
         new = {variable: ends for variable, ends in ranges.items() if variable not in self._bounds}
         if not new:

@@ -42,6 +42,7 @@ from tilelang_mfma.program.nodes import (
 )
 from tilelang_mfma.program.parse import parse
 from tilelang_mfma.program.pointers import tensors_in_lds
+from tilelang_mfma.program.quotients import with_quotients_named
 from tilelang_mfma.program.reducers import without_reducers
 from tilelang_mfma.program.renaming import with_one_purpose_each
 from tilelang_mfma.program.scales import with_usable_scales
@@ -86,6 +87,7 @@ def read_program(kernel: Kernel) -> Program:
     nodes = redirected(nodes, views.onto_bases(legalizer.bases, kernel, buffers))
     nodes = redirected(nodes, flat_tensors(kernel, buffers) | tensors_in_lds(kernel, nodes))
     nodes = expand(nodes, views.fit_loop_to_fragments)
+    kernel, nodes = with_quotients_named(kernel, nodes)
     nodes = with_implied_stages(with_short_loops_unrolled(nodes))
     kernel = replace(kernel, facts=kernel.facts.with_nodes(nodes))
     kernel, nodes = with_tables(kernel, with_plain_bodies(kernel, nodes))

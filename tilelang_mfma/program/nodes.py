@@ -86,6 +86,15 @@ class Table(Opaque):
     It may read tensors where the user does not.
     """
 
+    @staticmethod
+    def of(place: Place, name: str, value: tirx.PrimExpr) -> Table:
+        variable = tirx.decl_buffer([1], value.dtype, name, scope="local.var")
+        return Table(place, ir.store(variable, [0], value))
+
+    @property
+    def value(self) -> tirx.PrimExpr:
+        return ir.load(self.stmt.buffer, [0])
+
 
 @dataclass(frozen=True, eq=False)
 class Map(Node):

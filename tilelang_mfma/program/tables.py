@@ -32,7 +32,6 @@ from tilelang_mfma.program.nodes import (
     Map,
     Node,
     Opaque,
-    Place,
     Table,
     expand,
     replaced,
@@ -60,8 +59,11 @@ def _looked_up(feeding: Feeding) -> list[Node]:
     if not ((loads := _uniform_loads(feeding, body)) or conditions):
         return []
     fixed = [load for load in loads if not ir.mentions(load, [variable])]
-    ahead = [_table(loop.place, load.buffer.name, load) for load in fixed]
-    loop = replace(loop, bodies=(_with_values(body, zip(fixed, map(_value, ahead), strict=True)),))
+    ahead = [Table.of(loop.place, load.buffer.name, load) for load in fixed]
+    loop = replace(
+        loop,
+        bodies=(_with_values(body, zip(fixed, (table.value for table in ahead), strict=True)),),
+    )
     if not conditions and len(fixed) == len(loads):
         return [*ahead, loop]
     return [*ahead, *_in_strips(replace(feeding, loop=loop), conditions)]
@@ -78,8 +80,8 @@ def _in_strips(feeding: Feeding, conditions: Sequence[tirx.PrimExpr]) -> list[No
     nodes: list[Node] = []
 
     def kept(name: str, value: tirx.PrimExpr) -> tirx.PrimExpr:
-        nodes.append(table := _table(loop.place, name, value))
-        return _value(table)
+        nodes.append(table := Table.of(loop.place, name, value))
+        return table.value
 
     def iteration(position: tirx.PrimExpr) -> tirx.PrimExpr:
         return header.min + first + position.astype(variable.dtype)
@@ -106,15 +108,6 @@ def _in_strips(feeding: Feeding, conditions: Sequence[tirx.PrimExpr]) -> list[No
     nodes.append(replace(loop, header=inner, bodies=(body,)))
     strips = tirx.For(strip, 0, (header.extent + WAVE - 1) // WAVE, tirx.ForKind.SERIAL, NOTHING)
     return [Loop(feeding.loop.place, strips, (tuple(nodes),))] if is_long else nodes
-
-
-def _table(place: Place, name: str, value: tirx.PrimExpr) -> Table:
-    register = tirx.decl_buffer([1], value.dtype, name, scope="local.var")
-    return Table(place, ir.store(register, [0], value))
-
-
-def _value(table: Table) -> tirx.PrimExpr:
-    return ir.load(table.stmt.buffer, [0])
 
 
 def _clamped(value: tirx.PrimExpr, most: tirx.PrimExpr) -> tirx.PrimExpr:

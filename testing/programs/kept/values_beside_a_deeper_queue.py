@@ -51,6 +51,5 @@ def main(
         for i, j, g in T.Parallel(128, 32, 4):
             if i < n1:
                 continue
-            t0 = In5[bx * 128 + j * 4 + g] * In6[bx + i]
             f1[i, j * 4 + g] = In7[bx * 8 + j * 4 + g] + 2
         T.copy(f1, Out0[bx * 128, 0])
