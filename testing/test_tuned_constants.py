@@ -14,10 +14,10 @@ OPERATOR = "gfx942/ops/linear-bf16-1"
 
 
 def test_a_change_reaches_the_modules_that_import_the_constant():
-    old = budget.FOR_VALUES
-    with constants.applied(constants.parse_change("plan.budget.FOR_VALUES=3")):
-        assert (budget.FOR_VALUES, schedules.FOR_VALUES) == (3, 3)
-    assert old == budget.FOR_VALUES == schedules.FOR_VALUES
+    old = budget.FOR_ADDRESSES
+    with constants.applied(constants.parse_change("plan.budget.FOR_ADDRESSES=3")):
+        assert (budget.FOR_ADDRESSES, schedules.FOR_ADDRESSES) == (3, 3)
+    assert old == budget.FOR_ADDRESSES == schedules.FOR_ADDRESSES
 
 
 def test_another_modules_constant_of_the_same_name_stays():
@@ -59,7 +59,7 @@ def test_a_value_that_breaks_the_compiler_is_reported_and_undone():
         (["layout.moves.WIDEST=8"], "is not in plan, schedule"),
         (["plan.nothing.X=1"], "there is no module plan.nothing"),
         (["schedule.overlap._CUT=1"], "it has _CUTS"),
-        (["plan.schedules.FOR_VALUES=1"], "defines no constant FOR_VALUES"),
+        (["plan.schedules.FOR_ADDRESSES=1"], "defines no constant FOR_ADDRESSES"),
         (["schedule.overlap._CUTS=many"], "give a value like its own"),
         (["schedule.orders._QUARTERS=0.5"], "give a value like its own"),
         (["schedule.overlap._CUTS=8", "-k", "("], "not a regular expression"),
@@ -72,11 +72,11 @@ def test_bad_arguments_are_refused(capsys, arguments, words):
     assert words in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("use", ["TWICE = 2 * FOR_VALUES", "def f(room=FOR_VALUES): pass"])
+@pytest.mark.parametrize("use", ["TWICE = 2 * FOR_ADDRESSES", "def f(room=FOR_ADDRESSES): pass"])
 def test_a_constant_that_is_read_on_import_is_refused(monkeypatch, use):
     trees = dict(constants._syntax_trees())
-    source = f"from {budget.__name__} import FOR_VALUES\n{use}"
+    source = f"from {budget.__name__} import FOR_ADDRESSES\n{use}"
     trees[schedules.__name__] = ast.parse(source)
     monkeypatch.setattr(constants, "_syntax_trees", lambda: trees)
-    with pytest.raises(ValueError, match=r"plan\.schedules reads FOR_VALUES as it is imported"):
-        constants.parse_change("plan.budget.FOR_VALUES=3")
+    with pytest.raises(ValueError, match=r"plan\.schedules reads FOR_ADDRESSES as it is imported"):
+        constants.parse_change("plan.budget.FOR_ADDRESSES=3")

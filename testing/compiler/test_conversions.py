@@ -116,7 +116,7 @@ def test_an_operand_that_an_inner_loop_reads_by_columns_is_shuffled_once_an_iter
             squares = T.alloc_fragment((32, 4), "float32")
             T.clear(c)
             T.clear(squares)
-            for k in T.Pipelined(4, num_stages=2):
+            for k in T.Pipelined(4, num_stages=2, annotations={"schedule": "compiler"}):
                 T.copy(X[0, k * width], tile)
                 T.copy(W[0, k * width], w)
                 T.copy(tile, x)

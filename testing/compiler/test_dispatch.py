@@ -102,7 +102,8 @@ def test_every_gemm_goes_through_the_enum_the_class_and_the_emitter(stages, monk
     for owner, names in path.items():
         for name in names:
             watch(owner, name)
-    text = source(matmul((64, 64, 64), (64, 64, 512), stages=stages), target("gfx942:xnack-"))
+    options = {"stages": stages, "schedule": None if stages else "compiler"}
+    text = source(matmul((64, 64, 64), (64, 64, 512), **options), target("gfx942:xnack-"))
     planning, lowering = ["infer_layout", "make_mfma_store_layout"], ["lower", "multiply"]
     assert calls == [*path[GemmInst], *planning, *path[GemmInst], *lowering]
     assert ("sched_barrier();" in text) == bool(stages)

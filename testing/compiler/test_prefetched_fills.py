@@ -149,7 +149,9 @@ def test_a_whole_tile_or_else_another_fill(chip, otherwise):
     }.get(otherwise, torch.where(length > ROW, ROW, -1))
     kernel = check(chip, fill, lambda b: rows_of(b, rows))
     plain = "direct" if chip == "gfx950" else "registers"
-    assert routes(kernel)["b"] == {"elsewhere": "registers", "kept": None}.get(otherwise, plain)
+    assert routes(kernel)["b"] == {"elsewhere": "registers", "kept": "registers"}.get(
+        otherwise, plain
+    )
 
 
 @pytest.mark.parametrize(("shape", "stages"), [((32, 64), 2), ((2048,), 2), ((2048,), 0)])

@@ -174,16 +174,16 @@ def two_halves(rows):
     """A loop that uses one large tile, and then another."""
 
     @T.prim_func
-    def main(X: T.Tensor((4, rows, 128), "float32"), Y: T.Tensor((4, rows, 128), "float32")):
+    def main(X: T.Tensor((8, rows, 128), "float32"), Y: T.Tensor((8, rows, 128), "float32")):
         with T.Kernel(1, threads=256):
             first, second = (
                 T.alloc_shared((rows, 128), "float32"),
                 T.alloc_shared((rows, 128), "float32"),
             )
-            for k in T.serial(4):
+            for k in T.serial(8):
                 T.copy(X[k, :, :], first)
                 T.copy(first, Y[k, :, :])
-                T.copy(Y[3 - k, :, :], second)
+                T.copy(Y[7 - k, :, :], second)
                 T.copy(second, X[k, :, :])
 
     return main

@@ -17,8 +17,8 @@ from tilelang_mfma.layout.moves import WIDEST, Move, Pattern, find_moves
 from tilelang_mfma.layout.tir import as_expr, evaluate
 from tilelang_mfma.program.copies import Copy, TileRead
 
-_FEWEST_LINES = 2
-"""A load holds L1 as long as so many lines would, however few it touches."""
+_EACH_LOAD = 2
+"""Lines that L1 could serve while it takes in one more instruction."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,7 +28,7 @@ class Source:
     pattern: Pattern
     moves: tuple[Move, ...]
     lines: int
-    """The cache lines that one wave's loads touch, added up."""
+    """The cache lines that one wave's loads touch, or that their bytes would fill, added up."""
     firsts: tuple[int, ...] = ()
     """For each register that is loaded, one of the pattern's that needs its element."""
     places: tuple[int, ...] = ()
@@ -54,8 +54,10 @@ def find_source(copy: Copy, read: TileRead, pattern: Pattern) -> Source:
 
     def loaded(own: Distribution, at: np.ndarray, *numbers: np.ndarray) -> Source:
         moves = find_moves(own, at[None], size)
-        lines = (np.unique(at[:WAVE, move.register] * size // CACHE_LINE_BYTES) for move in moves)
-        count = sum(max(len(touched), _FEWEST_LINES) for touched in lines)
+        count = 0
+        for move in moves:
+            touched = np.unique(at[:WAVE, move.register] * size // CACHE_LINE_BYTES)
+            count += max(len(touched), WAVE * move.count * size // CACHE_LINE_BYTES) + _EACH_LOAD
         return Source(pattern, moves, count, *(tuple(each.ravel().tolist()) for each in numbers))
 
     plain = loaded(found, offsets)

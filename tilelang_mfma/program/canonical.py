@@ -29,8 +29,13 @@ def canonical(kernel: Kernel) -> tirx.Stmt:
 
 
 def _plain_call(call: tirx.Call) -> tirx.PrimExpr | None:
-    """Drops a cache hint, and the constants that `&` and `|` keep from the simplifier."""
+    """Drops a cache hint, and the constants that `&` and `|` keep from the simplifier.
+
+    It also negates a condition with `not`, as C++ makes a true value of `~` on either.
+    """
     name = ir.op_name(call)
+    if name == "tirx.bitwise_not" and str(call.dtype).startswith("bool"):
+        return tirx.Not(call.args[0])
     if name == ir.CHOICE and isinstance(call.args[0], tirx.IntImm):
         return call.args[1 if call.args[0].value else 2]
     if name in ir.LOGICAL and str(call.dtype) == "bool":

@@ -110,16 +110,14 @@ def _in_iteration(values: Mapping[tirx.Var, Index], node: Node) -> list[Node]:
 
 
 def with_implied_stages(nodes: Sequence[Node]) -> tuple[Node, ...]:
-    """Gives stages to each plain `for` that loads tiles itself, and has no loop within that does."""
+    """Gives stages to each innermost plain `for` that loads tiles, unless it names a schedule."""
 
     def staged(node: Node) -> list[Node]:
-        is_plain = (
-            isinstance(node, Loop) and getattr(node.header, "kind", None) == tirx.ForKind.SERIAL
-        )
-        if not (isinstance(node, Loop) and is_plain) or node.stages or not loads_tiles(node):
+        if not (isinstance(node, Loop) and loads_tiles(node)) or node.stages or node.asked:
             return [node]
         inner = (n for n in walk(node.bodies[0]) if isinstance(n, Loop))
-        if any(loop.stages or loads_tiles(loop) for loop in inner):
+        is_serial = getattr(node.header, "kind", None) == tirx.ForKind.SERIAL
+        if not is_serial or any(loop.stages or loads_tiles(loop) for loop in inner):
             return [node]
         return [replace(node, stages=_IMPLIED_STAGES, is_implied=True)]
 
@@ -132,7 +130,7 @@ def loads_tiles(loop: Loop) -> bool:
 
 
 def with_plain_bodies(kernel: Kernel, nodes: Sequence[Node]) -> tuple[Node, ...]:
-    """Writes out a pipelined loop's names, and gives each tile that it loads a statement of its own.
+    """Writes out a pipelined loop's names, and gives each tile that it loads its own statement.
 
     It also drops the user's barriers from a loop of GEMMs, if they can order only what `Effects`
     shows. We place those anyway.

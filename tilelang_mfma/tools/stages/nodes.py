@@ -44,12 +44,12 @@ def program_text(program: Program) -> str:
 
 
 def plan_text(plan: Plan) -> str:
-    budget = plan.budget
+    budget, shared_by = plan.budget, plan.budget.occupancy or plan.budget.target
     names = {layout: buffer.name for buffer, layout in reversed([*plan.fragments.items()])}
     lines = [
         _launch(plan.program.kernel),
         f"budget: {budget.registers} registers, and {budget.lds_bytes} bytes of LDS"
-        + f", for {budget.occupancy} workgroups" * bool(budget.occupancy),
+        + f", for {shared_by} workgroups" * bool(budget.occupancy or shared_by > 1),
         *(f"concession: {c.value}" for c in Concession if c in budget.concessions),
     ]
     for buffer, layout in plan.fragments.items():
@@ -127,7 +127,8 @@ def _lines(nodes: Sequence[Node], notes: Callable[[Node], Sequence[str]]) -> Ite
 def _statement(node: Node) -> str:
     if isinstance(node, Block):
         stages = node.stages if isinstance(node, Loop) else 0
-        return header(node.header) + f", num_stages={stages}" * bool(stages) + ":"
+        is_asked = isinstance(node, Loop) and stages and not node.is_implied
+        return header(node.header) + f", num_stages={stages}" * bool(is_asked) + ":"
     if isinstance(node, Opaque):
         return brief(node.stmt)
     if isinstance(node, Fetch):
