@@ -26,7 +26,10 @@ def time_cell(result: Result | None) -> str:
         return "–"
     if result.refusal:
         return "refused"
-    return "wrong" if result.correct is False else f"{result.microseconds:.1f}"
+    if not result.figures:
+        return "wrong"
+    time = f"{result.figures.microseconds:.1f}"
+    return f"wrong ({time})" if result.correct is False else time
 
 
 def _chip(chip: str, rows: Rows, commit: str) -> Iterator[str]:
