@@ -73,9 +73,10 @@ class MemoryHazards:
         for side, own in enumerate(dealt):
             used = Effects.of(*(part for known, _ in axes for part, _ in known[side])).variables
             spans = {v: self._span(v) for v in (*self._kernel.rows, *used) if v not in own}
-            if prod(map(len, [own[self._kernel.thread], *spans.values()])) > _MOST_POINTS:
+            counts = [len(own[self._kernel.thread]), *map(len, spans.values())]
+            if prod(counts) > _MOST_POINTS:
                 return False
-            point, *others = np.indices([*map(len, [own[self._kernel.thread], *spans.values()])])
+            point, *others = np.indices(counts)
             grid = {v: values[point] for v, values in own.items()}
             grid |= {v: spans[v].start + step for v, step in zip(spans, others, strict=True)}
             owner = ir.ravel([grid[t] for t in self._threads], [1 << 10] * len(self._threads))

@@ -92,13 +92,13 @@ class EarlyLoads:
             count, stores = early.split.registers, early.split.user.effects.accesses
             names = [a.storage.name for a in stores if a.writes and a.in_lds]
             names = names or [early.split.old.buffer.name]
-            verdict = None, f"it would take {count} registers, and about {room} are free"
+            route, reason = None, f"it would take {count} registers, and about {room} are free"
             if count <= room:
                 when = "one iteration ahead" if early.moves else "before the loop"
-                verdict, room = ("registers", f"{when}, in {count} registers"), room - count
+                route, reason, room = "registers", f"{when}, in {count} registers", room - count
                 yield early
             notes[:] = [note for note in notes if note.buffer not in names]
-            notes += [Verdict(name, *verdict) for name in dict.fromkeys(names)]
+            notes += [Verdict(name, route, reason) for name in dict.fromkeys(names)]
 
     def _rewritten(self, feeding: Feeding, chosen: Sequence[_Early]) -> list[Node]:
         loop, splits = feeding.loop, [early.split for early in chosen]

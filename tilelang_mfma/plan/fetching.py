@@ -88,7 +88,7 @@ class Fetcher:
         return not (is_rare or isinstance(block, Pipeline))
 
     def _starts(self, nodes: Sequence[Node]) -> list[_Start]:
-        """Finds how far up each statement's loads can go. They keep their order among themselves."""
+        """Finds how far up each statement's loads can go, keeping their order."""
         starts, in_flight = list[_Start](), Counter[Node]()
         for at, node in enumerate(nodes):
             for loads, count, split in self._loads(node):

@@ -94,7 +94,7 @@ def _others(program: Program, first: Plan, read: Reader) -> Iterator[Plan]:
 
 
 def _sharing(program: Program, budget: Budget) -> Iterator[Plan]:
-    """Makes the first plans that fit: one whose tiles keep their own bytes, and one that need not."""
+    """Makes the first plan that fits if each tile has its own bytes, and the first if not."""
     found: dict[int, Plan] = {}
     for sharing in (False, True):
         for number, variant in enumerate(_leaner(program, budget)):

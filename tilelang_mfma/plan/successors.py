@@ -102,7 +102,7 @@ def _fits(
     nodes: Sequence[Node],
     fragments: Mapping[tirx.Buffer, Distribution],
 ) -> bool:
-    """Whether the rest of the outer loop can hold the first tiles, and need no more than it does."""
+    """Whether the rest of the outer loop has the registers to hold the first tiles."""
     pressure, inside = Pressure(nodes, budget, fragments), {*walk([loop])}
     others = (n for n in walk([outer]) if not isinstance(n, Block) and n not in inside)
     staged = sum(registers([c.bytes], 1, budget.threads) for c in loop.copies if not c.direct)

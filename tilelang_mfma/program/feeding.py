@@ -109,7 +109,7 @@ def pipelined_loops(kernel: Kernel, nodes: Sequence[Node]) -> list[Feeding]:
 
 
 def without_names(feeding: Feeding, nodes: Sequence[Node]) -> tuple[Node, ...]:
-    """Replaces each name that the loop does not feed with its value, wherever TIR may read memory."""
+    """Replaces each name that the loop does not feed with its value, in all that may load."""
 
     def block(body: Sequence[Node], outer: Mapping[tirx.Var, Index]) -> tuple[Node, ...]:
         values, found, named = dict(outer), list[Node](), dict[Node, tirx.Var]()

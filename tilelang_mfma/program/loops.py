@@ -83,9 +83,8 @@ def _unrolled(loop: Loop) -> Iterator[Node]:
     """Yields each iteration's nodes. What they define gets new names, as each is defined once."""
     header, inside = loop.header, list(walk(loop.bodies[0]))
     named = [n.stmt.var for n in inside if isinstance(n, Opaque) and isinstance(n.stmt, tirx.Bind)]
-    counters = [
-        n.header.loop_var for n in inside if isinstance(getattr(n, "header", None), tirx.For)
-    ]
+    headers = (node.header for node in inside if isinstance(node, Loop))
+    counters = [inner.loop_var for inner in headers if isinstance(inner, tirx.For)]
     for number in range(int(header.extent)):
         values = {v: tirx.Var(v.name, v.type_annotation) for v in (*named, *counters)}
         values[header.loop_var] = ir.plain(header.min + number)

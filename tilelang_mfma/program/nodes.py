@@ -130,7 +130,7 @@ class Map(Node):
 
 
 def _sets_all(code: tirx.Stmt, buffer: tirx.Buffer, spans: Mapping[tirx.Var, Index]) -> bool:
-    """Whether some store that is sure to run covers the buffer, as the variables count to `spans`."""
+    """Whether a store that is sure to run covers the buffer, as variables count to `spans`."""
     if isinstance(code, tirx.SeqStmt):
         return any(_sets_all(part, buffer, spans) for part in code.seq)
     if isinstance(code, tirx.For) and ir.is_zero(code.min) and isinstance(code.extent, tirx.IntImm):
@@ -351,7 +351,7 @@ def expand(nodes: Iterable[Node], change: Callable[[Any], Sequence[Node]]) -> tu
     return tuple(within(part) for node in nodes for part in change(node))
 
 
-def replaced(nodes: Iterable[Node], parts: Mapping[Node, Sequence[Node]]) -> tuple[Node, ...]:
+def replaced(nodes: Iterable[Node], parts: Mapping[Any, Sequence[Node]]) -> tuple[Node, ...]:
     """Puts other nodes in the place of these."""
     return expand(nodes, lambda node: parts.get(node, [node])) if parts else tuple(nodes)
 

@@ -15,7 +15,7 @@ from tvm import tirx
 from tilelang_mfma.device import helpers, ir
 from tilelang_mfma.program.effects import Effects, is_arithmetic, may_divide_by_zero
 from tilelang_mfma.program.kernel import Kernel
-from tilelang_mfma.program.nodes import Block, Gemm, Loop, Map, Node, Opaque, Table, expand, walk
+from tilelang_mfma.program.nodes import Block, Loop, Map, Node, Opaque, Table, expand, walk
 from tilelang_mfma.program.uniformity import Uniformity
 
 _DIVISIONS = "Div", "Mod", "FloorDiv", "FloorMod"
@@ -80,15 +80,9 @@ class _Namer:
 
 
 def _code(node: Node) -> tirx.Stmt:
-    if isinstance(node, Gemm):
-        return tirx.Evaluate(0)
-    return (
-        node.header
-        if isinstance(node, Block)
-        else node.body
-        if isinstance(node, Map)
-        else node.stmt
-    )
+    if isinstance(node, Block | Map):
+        return node.header if isinstance(node, Block) else node.body
+    return node.stmt if isinstance(node, Opaque) else tirx.Evaluate(0)
 
 
 def _quotients(node: Node) -> list[Any]:

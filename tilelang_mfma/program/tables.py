@@ -73,7 +73,8 @@ def _in_strips(feeding: Feeding, conditions: Sequence[tirx.PrimExpr]) -> list[No
     kernel, loop, header = feeding.kernel, feeding.loop, feeding.loop.header
     variable, lane = header.loop_var, kernel.thread % WAVE
     is_long = kernel.facts.bounds(header.extent)[1] > WAVE
-    (loop,) = expand([loop], lambda node: [node.placed(depth=node.place.depth + is_long)])
+    deeper = expand(loop.bodies[0], lambda node: [node.placed(depth=node.place.depth + is_long)])
+    loop = replace(loop, bodies=(deeper,)).placed(depth=loop.place.depth + is_long)
     strip, number = tirx.Var("strip", variable.dtype), tirx.Var(variable.name, "int32")
     first = strip * WAVE if is_long else ir.zero(variable.dtype)
     length = tirx.min(header.extent - first, WAVE).astype("int32")

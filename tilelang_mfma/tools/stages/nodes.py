@@ -145,7 +145,8 @@ def _statement(node: Node) -> str:
     spans = zip(node.variables, node.extents, strict=True)
     over = ", ".join(f"{variable.name} < {brief(extent)}" for variable, extent in spans)
     if isinstance(node, Reduce):
-        return f"{'cum' * isinstance(node, Scan)}{node.kind} over {node.variables[node.dim].name}, {over}: {brief(node.body)}"
+        kind = "cum" * isinstance(node, Scan) + node.kind
+        return f"{kind} over {node.variables[node.dim].name}, {over}: {brief(node.body)}"
     return f"{'copy' if isinstance(node, Copy) else 'map'} {over}: {brief(node.body)}"
 
 
