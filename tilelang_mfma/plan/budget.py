@@ -41,6 +41,7 @@ class Concession(Enum):
     """What a plan gives up to fit its share of LDS."""
 
     DIRECT_READS = "elementwise statements read tensors, not copies of them in LDS"
+    COMPUTED_OPERANDS = "an A that the kernel computes stays in registers"
     HOISTED_OPERANDS = "operands that a loop leaves alone stay in registers"
     SHARED_BYTES = "a loop's tiles share bytes, with barriers between their uses"
     NO_WAVES_ALONG_K = "no GEMM splits K among its waves"
@@ -50,7 +51,7 @@ class Concession(Enum):
     NESTED_CHUNKS = "a statement that writes several such copies nests their chunks"
 
 
-IN_ONE_PROGRAM = tuple(Concession)[2:]
+IN_ONE_PROGRAM = tuple(Concession)[3:]
 """Those that leave the program as it is, in the order in which they are made."""
 
 

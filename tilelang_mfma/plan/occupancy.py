@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 
 from tilelang_mfma.arch import SIMDS_PER_CU, WAVE
 from tilelang_mfma.device import ir
@@ -23,6 +24,7 @@ from tilelang_mfma.program.forwarding import without_lds_copies
 from tilelang_mfma.program.kernel import OCCUPANCY, source_of
 from tilelang_mfma.program.model import Program, takes_more_threads
 from tilelang_mfma.program.nodes import Loop, effects_of, walk
+from tilelang_mfma.program.promotion import with_operands_in_registers
 
 _ENOUGH_WAVES = 2 * SIMDS_PER_CU
 """With two on each SIMD, one computes while the other waits."""
@@ -111,15 +113,17 @@ def _may_fit(program: Program, budget: Budget, sharing: bool) -> bool:
 
 def _leaner(program: Program, budget: Budget) -> Iterator[tuple[Program, Budget]]:
     """Yields the program as it is usually planned, and then with ever fewer tiles in LDS."""
-    operands = steady_operands(program)
-    yield hoisted(program, worth_hoisting(program, budget, operands)), budget
-    if (
-        direct := without_lds_copies(program.kernel, program.uniformity, program.nodes)
-    ) is not program.nodes:
-        program = replace(program, nodes=direct)
-        operands, budget = steady_operands(program), budget.conceding(Concession.DIRECT_READS)
-        yield hoisted(program, worth_hoisting(program, budget, operands)), budget
-    chosen = worth_hoisting(program, budget, operands)
+    changes = {
+        Concession.DIRECT_READS: partial(without_lds_copies, program.kernel, program.uniformity),
+        Concession.COMPUTED_OPERANDS: partial(with_operands_in_registers, program.kernel),
+    }
+    for concession in (None, *changes):
+        if concession is not None:
+            if (nodes := changes[concession](program.nodes)) is program.nodes:
+                continue
+            program, budget = replace(program, nodes=nodes), budget.conceding(concession)
+        chosen = worth_hoisting(program, budget, operands := steady_operands(program))
+        yield hoisted(program, chosen), budget
     readers = Counter(operand.tile for operand in operands if operand not in chosen)
     for tile in sorted(readers, key=readers.__getitem__):
         chosen += [o for o in operands if o.tile.same_as(tile) and o not in chosen]

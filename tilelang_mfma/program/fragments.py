@@ -30,11 +30,9 @@ from tilelang_mfma.program.nodes import (
     Node,
     Opaque,
     Reduce,
-    Scan,
     effects_of,
     expand,
     is_tile_level,
-    redirected,
     walk,
 )
 from tilelang_mfma.program.operators import loops
@@ -70,32 +68,6 @@ def only_asked_threads(kernel: Kernel, nodes: Iterable[Node], known: Uniformity)
 def _is_collective(node: Node) -> bool:
     together = {BARRIER, RETURN, *BREAKS} if isinstance(node, Opaque) else {BARRIER}
     return any(is_tile_level(n) or n.effects.calls & together for n in walk([node]))
-
-
-def with_scans_in_registers(kernel: Kernel, nodes: tuple[Node, ...]) -> tuple[Node, ...]:
-    """Makes a fragment of each tile in LDS that is only filled, scanned and read as it lies.
-
-    TileLang passes a fragment through such a tile to scan it.
-    """
-    scans = (node for node in walk(nodes) if isinstance(node, Scan))
-    tiles = {b for scan in scans for b in scan.effects.buffers if ir.is_shared(b)}
-
-    def as_it_lies(node: Node, tile: tirx.Buffer) -> bool:
-        accesses = node.effects.on(tile.data)
-        if not (accesses and isinstance(node, Map) and node.place.group.everyone):
-            return not accesses
-        own = all(a.indices is not None and a.buffer.same_as(tile) for a in accesses)
-        spans = dict(zip(node.variables, node.extents, strict=True))
-        along = ([spans.get(i, int(ir.is_zero(i))) for i in a.indices or ()] for a in accesses)
-        return own and all(all(map(ir.same, extents, ir.shape_of(tile))) for extents in along)
-
-    targets = {
-        tile: ir.onto(tirx.decl_buffer(tile.shape, tile.dtype, tile.name, scope="local.fragment"))
-        for tile in tiles
-        if ir.is_static(tile) and tile.data not in kernel.layouts and not kernel.rows
-        if all(as_it_lies(node, tile) for node in walk(nodes))
-    }
-    return redirected(nodes, targets)
 
 
 def assign_storage(kernel: Kernel, nodes: tuple[Node, ...]) -> tuple[Node, ...]:

@@ -29,7 +29,6 @@ from tilelang_mfma.program.nodes import (
     walk,
 )
 
-_IMPLIED_STAGES = 2
 _SHORT_LOOP, _MOST_UNROLLED = 4, 48
 """Bound the code's size: a loop's iterations, and the statements of all of them."""
 
@@ -118,7 +117,9 @@ def with_implied_stages(nodes: Sequence[Node]) -> tuple[Node, ...]:
         is_serial = getattr(node.header, "kind", None) == tirx.ForKind.SERIAL
         if not is_serial or any(loop.stages or loads_tiles(loop) for loop in inner):
             return [node]
-        return [replace(node, stages=_IMPLIED_STAGES, is_implied=True)]
+        # A second stage allows double buffering, which only MFMAs keep busy enough to pay for.
+        multiplies = any(isinstance(inner, Gemm) for inner in walk([node]))
+        return [replace(node, stages=1 + multiplies, is_implied=True)]
 
     return expand(nodes, staged)
 

@@ -16,7 +16,7 @@ from math import prod
 from tvm import tirx
 
 from tilelang_mfma.device import helpers, ir
-from tilelang_mfma.program.effects import Effects, inline_bindings, may_divide_by_zero
+from tilelang_mfma.program.effects import Effects, may_divide_by_zero
 from tilelang_mfma.program.facts import within
 from tilelang_mfma.program.feeding import Feeding, pipelined_loops
 from tilelang_mfma.program.fills import one_store
@@ -37,23 +37,26 @@ def with_masks_skipped(kernel: Kernel, nodes: tuple[Node, ...]) -> tuple[Node, .
     return replaced(nodes, made)
 
 
+def _only_store(body: tirx.Stmt) -> tirx.BufferStore | None:
+    """Gives the body as one store, if all that precedes it only names values."""
+    *names, last = ir.statements(body)
+    for name in reversed(names):
+        if not (isinstance(name, tirx.Bind) and Effects.of(name.value).is_pure):
+            return None
+        last = ir.substitute(last, {name.var: name.value})
+    return one_store(last)
+
+
 def _split(feeding: Feeding, node: Map) -> list[Node]:
-    store, is_static = (
-        one_store(inline_bindings(node.body)),
-        all(isinstance(n, int) for n in node.extents),
-    )
-    if store is None or not (
-        ir.is_fragment(store.buffer) and is_static and node.effects.writes == {store.buffer.data}
-    ):
+    store, is_static = _only_store(node.body), all(isinstance(n, int) for n in node.extents)
+    if store is None or not (is_static and ir.is_fragment(store.buffer)):
         return []
     is_large = prod(node.extents) >= _FEWEST_ELEMENTS * feeding.kernel.threads
+    is_own = len(store.indices) == len(node.variables) and all(
+        map(ir.same, store.indices, node.variables)
+    )
     own, arms = ir.load(store.buffer, store.indices), _arms(store.value)
-    if not (
-        arms
-        and is_large
-        and node.place.group.everyone
-        and all(map(ir.same, store.indices, node.variables))
-    ):
+    if not (arms and is_large and is_own and node.place.group.everyone):
         return []
     test, yes, no = arms
     for holds, usual, rare in (True, yes, no), (False, no, yes):

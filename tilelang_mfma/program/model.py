@@ -13,7 +13,7 @@ from tilelang_mfma.arch import WAVE
 from tilelang_mfma.device import ir
 from tilelang_mfma.layout.distribution import Distribution
 from tilelang_mfma.layout.tir import is_injective
-from tilelang_mfma.program import fragments, reshaping, views
+from tilelang_mfma.program import fragments, promotion, reshaping, views
 from tilelang_mfma.program.canonical import canonical, flat_tensors
 from tilelang_mfma.program.dynamic import with_flat_tiles
 from tilelang_mfma.program.effects import ATOMICS, BARRIER, BREAKS, Effects, carried
@@ -79,7 +79,7 @@ def read_program(kernel: Kernel) -> Program:
     nodes = redirected(nodes, views.grown(kernel, nodes))
     if kernel.asked_threads < kernel.threads:
         nodes = tuple(fragments.only_asked_threads(kernel, nodes, Uniformity.of(kernel, nodes)))
-    nodes = fragments.assign_storage(kernel, fragments.with_scans_in_registers(kernel, nodes))
+    nodes = fragments.assign_storage(kernel, promotion.with_scans_in_registers(kernel, nodes))
     legalizer = GemmLegalizer(kernel, views.bases(kernel, nodes))
     nodes = expand(expand(nodes, legalizer.around_loop), legalizer.around_gemm)
     nodes = expand(nodes, partial(with_usable_scales, legalizer))
