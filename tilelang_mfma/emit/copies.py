@@ -204,7 +204,7 @@ class Staging:
         self._transfer = None if window is None else Transfer(pattern, window, thread)
         self._rolled = False
         self._ready = self._staged[0]
-        if window is not None and copy.sources and not copy.is_verbatim:
+        if window is not None and (copy.gathers or (copy.sources and not copy.is_verbatim)):
             self._ready = ir.array(f"{target.name}_ready", count, copy.value.dtype)
         self._tables: list[tuple[tirx.BufferLoad, tirx.Buffer]] = []
         for entry in copy.table_entries() if copy.prefetched and window and not copy.reads else ():

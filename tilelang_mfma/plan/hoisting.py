@@ -17,13 +17,13 @@ from tilelang_mfma.plan.budget import Budget, registers
 from tilelang_mfma.program.call import Region
 from tilelang_mfma.program.fills import Fill
 from tilelang_mfma.program.model import Program
-from tilelang_mfma.program.nodes import Block, Branch, Gemm, Loop, Node, expand, walk
+from tilelang_mfma.program.nodes import Block, Branch, Gemm, Loop, Node, effects_of, expand, walk
 from tilelang_mfma.tileop.tilings import SMALLEST_MFMA, Policy
 
 
 @dataclass(frozen=True)
 class Operand:
-    """A whole tile in LDS that a GEMM reads, and the outermost loop that leaves it alone."""
+    """A whole tile in LDS that a GEMM reads, and the first loop from which on it is unchanged."""
 
     gemm: Gemm
     side: int
@@ -39,10 +39,15 @@ def steady_operands(program: Program) -> list[Operand]:
     found: dict[tuple[Gemm, int], Operand] = {}
 
     def visit(nodes: Sequence[Node], filled: frozenset[tirx.Buffer]) -> frozenset[tirx.Buffer]:
+        first: dict[tirx.Buffer, Loop] = {}
         for node in nodes:
+            first = {
+                t: loop for t, loop in first.items() if t.data not in effects_of([node]).writes
+            }
             if isinstance(node, Loop) and node.place.group.everyone:
                 for operand in _left_alone(program, node, filled):
-                    found.setdefault((operand.gemm, operand.side), operand)
+                    earliest = replace(operand, loop=first.setdefault(operand.tile, node))
+                    found.setdefault((operand.gemm, operand.side), earliest)
             if isinstance(node, Block):
                 after = [visit(body, filled) for body in node.bodies]
                 is_even = isinstance(node, Branch) and not program.uniformity.diverges(node)

@@ -156,9 +156,13 @@ class Copy(Map):
         if loads and by_rows and all(_is_in_one_row(kernel, x, column, width) for x in loads):
             return replace(self, value=value, conditions=conditions, rows=loads)
         loads = tuple(x for x in _outermost_loads(self.value) if ir.is_global(x.buffer))
-        is_computed = not isinstance(self.value, tirx.BufferLoad)
-        is_safe = all(may_speculate(kernel, load) for load in loads)
-        return replace(self, gathers=loads) if is_computed and is_safe else self
+        if isinstance(self.value, tirx.BufferLoad) or not all(
+            may_speculate(kernel, x) for x in loads
+        ):
+            return self
+        if (masked := _mask_in_address(kernel, self.value, column)) is not None:
+            return replace(self, value=masked, gathers=(masked,))
+        return replace(self, gathers=loads)
 
 
 @dataclass(frozen=True, eq=False)
@@ -232,6 +236,24 @@ def _masked_load(
             if along and not ir.mentions(condition, along):
                 return load, (condition,)
     return value, ()
+
+
+def _mask_in_address(
+    kernel: Kernel, value: tirx.PrimExpr, column: tirx.Var
+) -> tirx.BufferLoad | None:
+    """Makes `load if condition else 0` a load from beyond the tensor, unless it has vectors."""
+    if ir.op_name(value) != ir.CHOICE or not ir.is_zero(value.args[2]):
+        return None
+    condition, load, _ = value.args
+    if not (isinstance(load, tirx.BufferLoad) and kernel.is_plain_tensor(load.buffer)):
+        return None
+    *rows, last = load.indices
+    if not any(
+        ir.mentions(index, [column])
+        for index in (*rows, ir.plain(last - column.astype(last.dtype)))
+    ):
+        return None
+    return ir.load(load.buffer, [*rows, tirx.Select(condition, last, tirx.const(-1, last.dtype))])
 
 
 def _tile_read(
