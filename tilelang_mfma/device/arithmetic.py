@@ -43,6 +43,7 @@ _EXTREMES = {
 }
 """TileLang's own compare and select, which takes longer and lets a NaN through."""
 _CHOOSE = define("num::choose", "lanes", pure=True, lanes=1)
+_EITHER = define("num::either", "lanes", pure=True)
 _SAME = define("num::same", "lanes", pure=True)
 _REPRESENTABLE = define("num::representable", "lanes", pure=True)
 
@@ -251,14 +252,22 @@ def _supplied(call: tirx.Call, arguments: Sequence[tirx.PrimExpr]) -> tirx.PrimE
 
 
 def _without_a_branch(select: tirx.Select) -> tirx.PrimExpr | None:
-    """Calls `choose` for a select. TileLang's `?:` branches around all but the cheapest arms."""
+    """Calls a function for a select, which takes both values.
+
+    TileLang's `?:` branches around all but the cheapest arms. Between two elements of a thread's
+    array it picks an address, which sends the array to scratch memory.
+    """
     arms = (select.true_value, select.false_value)
-    loads = (load for arm in arms for load in ir.nodes(arm, tirx.BufferLoad))
-    if str(select.dtype) not in ("float16", "float32") or any(
-        ir.in_memory(x.buffer) for x in loads
-    ):
+    if any(ir.in_memory(load.buffer) for arm in arms for load in ir.nodes(arm, tirx.BufferLoad)):
         return None
-    return _CHOOSE.value(select.dtype, select.condition.astype("int32"), *arms)
+    if str(select.dtype) in ("float16", "float32"):
+        return _CHOOSE.value(select.dtype, select.condition.astype("int32"), *arms)
+    test = select.condition
+    test = test.value if isinstance(test, tirx.Broadcast) else test
+    stored = (isinstance(arm, tirx.BufferLoad) or _EITHER.is_called_by(arm) for arm in arms)
+    return (
+        _EITHER.value(select.dtype, test, *arms) if test.dtype.lanes == 1 and all(stored) else None
+    )
 
 
 def _at_declared_width(reinterpret: tirx.Call) -> tirx.Call | None:

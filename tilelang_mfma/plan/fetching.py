@@ -62,7 +62,7 @@ class Fetcher:
         self._program, self._kernel, self._fragments = program, program.kernel, fragments
         self._pressure = Pressure(nodes, budget, fragments)
         needed = max(map(self._pressure.needed, nodes), default=0)
-        workgroups = max(budget.workgroups(lds_bytes, needed), 1)
+        workgroups = self._kernel.resident(budget.workgroups(lds_bytes, needed))
         most = budget.arch.registers_per_lane(budget.threads, workgroups)
         self._most = min(most, budget.registers, max(needed, MAX_VGPRS))
 
@@ -74,9 +74,8 @@ class Fetcher:
         body: list[Node] = []
         for position, node in enumerate(nodes):
             body += [start.loads for start in starts if start.position == position]
-            if isinstance(node, Map) and (
-                splits := [s.split for s in starts if s.user is node and s.split]
-            ):
+            splits = [s.split for s in starts if s.user is node and s.split]
+            if isinstance(node, Map) and splits:
                 node = without_loads(node, splits)
             elif isinstance(node, Block) and self._enters(node):
                 node = replace(node, bodies=tuple(map(self.block, node.bodies)))
@@ -95,9 +94,8 @@ class Fetcher:
                 passed: list[Node] = []
                 for other in nodes[starts[-1].position if starts else 0 : at + 1][::-1]:
                     room = min(self._most - self._pressure.needed(other), _MOST_IN_FLIGHT)
-                    if in_flight[other] + count > room or (
-                        passed and not self._may_pass(loads, other)
-                    ):
+                    is_full = in_flight[other] + count > room
+                    if is_full or (passed and not self._may_pass(loads, other)):
                         break
                     passed.append(other)
                 if passed and isinstance(node, Map):
@@ -108,9 +106,8 @@ class Fetcher:
 
     def _loads(self, node: Node) -> list[tuple[Node, int, Split | None]]:
         if isinstance(node, Copy) and ir.is_shared(node.target.buffer):
-            return [
-                (Fetch(node.place, node), registers([node.bytes], 1, self._kernel.threads), None)
-            ]
+            count = registers([node.bytes], 1, self._kernel.threads)
+            return [(Fetch(node.place, node), count, None)]
         splits = splits_of(self._program, node, lambda _: True) if type(node) is Map else ()
         return [(split.fill, split.registers, split) for split in splits]
 

@@ -283,24 +283,36 @@ class _Planner:
         """
         loops = sorted(self._every_loop, key=_precedence)
         for loop in (loop for loop in loops if loop not in layouts.of):
-            best = self._starting_from(loop, layouts)
-            others = (other for other in loops if other.uses and other not in layouts.of)
-            for other in islice(others, _TRIALS if best.conversions else 0):
-                trial = self._starting_from(other, layouts)
-                best = trial if loop in trial.of and trial.cost < best.cost else best
+            joined = self._joined(loop, layouts)
+            group = [other for other in loops if other in joined]
+            best = self._starting_from(group, layouts)
+            for other in islice(group[1:], _TRIALS if best.conversions else 0):
+                trial = self._starting_from([other, *group], layouts)
+                best = trial if trial.cost < best.cost else best
             layouts.of.update(_added(best))
         for fragment in (f for f in self._fragments if f not in layouts.of):
             first, _ = self._loops[fragment][0]
             layouts.of[fragment] = _deal(Sweep(fragment.shape, (), first.threads), {})
 
-    def _starting_from(self, loop: Sweep, layouts: Layouts) -> Layouts:
+    def _joined(self, loop: Sweep, layouts: Layouts) -> set[Sweep]:
+        """Finds the loops that this one reaches, through fragments that have no layout yet."""
+        found, queue = {loop}, [loop]
+        while queue:
+            free = (use.fragment for use in queue.pop().uses if use.fragment not in layouts.of)
+            new = {other for f in free for other, _ in self._loops[f] if other not in layouts.of}
+            queue += new - found
+            found |= new
+        return found
+
+    def _starting_from(self, loops: Sequence[Sweep], layouts: Layouts) -> Layouts:
+        """Lays out the loops in turn. Where one walks along rows, their lengths are priced too."""
         trial = Layouts(ChainMap({}, layouts.of))
-        self._spread(trial, self._fix(trial, loop, _complete(loop, trial)))
-        if any(walks_rows(other.uses) for other in self._every_loop):
-            for other, found in _added(trial).items():
-                trial.cost += (
-                    found.registers * _ELEMENT * other.weight if isinstance(other, Sweep) else 0
-                )
+        for loop in (loop for loop in loops if loop not in trial.of):
+            self._spread(trial, self._fix(trial, loop, _complete(loop, trial)))
+        if any(walks_rows(loop.uses) for loop in loops):
+            trial.cost += _ELEMENT * sum(
+                trial.of[loop].registers * loop.weight for loop in {*loops}
+            )
         return trial
 
 

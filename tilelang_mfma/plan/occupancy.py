@@ -22,9 +22,10 @@ from tilelang_mfma.plan.planner import Plan, check_fragments, check_registers, f
 from tilelang_mfma.program.errors import blaming
 from tilelang_mfma.program.forwarding import without_lds_copies
 from tilelang_mfma.program.kernel import OCCUPANCY, source_of
-from tilelang_mfma.program.model import Program, takes_more_threads
+from tilelang_mfma.program.model import Program
 from tilelang_mfma.program.nodes import Loop, effects_of, walk
 from tilelang_mfma.program.promotion import with_operands_in_registers
+from tilelang_mfma.program.threads import takes_more_threads
 
 _ENOUGH_WAVES = 2 * SIMDS_PER_CU
 """With two on each SIMD, one computes while the other waits."""
@@ -59,9 +60,8 @@ def _cycles(plan: Plan) -> float:
 def _is_short_of_waves(plan: Plan) -> bool:
     """Whether a grid that can fill the chip still leaves a compute unit with too few."""
     kernel, waves = plan.program.kernel, ceil_div(plan.budget.threads, WAVE)
-    units = kernel.arch.compute_units
-    resident = min(plan.workgroups, ceil_div(kernel.most_workgroups, units))
-    return 4 * kernel.most_workgroups >= units and resident * waves < _ENOUGH_WAVES
+    is_large = 4 * kernel.most_workgroups >= kernel.arch.compute_units
+    return is_large and kernel.resident(plan.workgroups) * waves < _ENOUGH_WAVES
 
 
 def _first(program: Program, budget: Budget) -> Plan:

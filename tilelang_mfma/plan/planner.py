@@ -104,7 +104,7 @@ class Plan:
     def wants_two_waves(self) -> bool:
         """Whether a second wave on each SIMD is there to be had, if registers stay within half."""
         kernel, waves = self.program.kernel, ceil_div(self.budget.threads, WAVE)
-        resident = min(self.workgroups, ceil_div(kernel.most_workgroups, kernel.arch.compute_units))
+        resident = kernel.resident(self.workgroups)
         is_near = max(map(self.pressure.needed, self.nodes), default=0) > MAX_VGPRS // 4
         return is_near and self.budget.threads >= WAVE and waves <= SIMDS_PER_CU < resident * waves
 

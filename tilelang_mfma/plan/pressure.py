@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping, Sequence
 
 from tvm import tirx
 
-from tilelang_mfma.device import ir
 from tilelang_mfma.layout.distribution import Distribution
 from tilelang_mfma.plan.budget import FOR_ADDRESSES, Budget, held_by, registers
 from tilelang_mfma.plan.pipelines import Pipeline
@@ -16,13 +15,8 @@ Live = frozenset[tirx.Buffer]
 
 
 class Pressure:
-    """Counts the registers that fragments hold. One with no layout yet takes an even share."""
-
     def __init__(
-        self,
-        nodes: Sequence[Node],
-        budget: Budget,
-        layouts: Mapping[tirx.Buffer, Distribution] = {},
+        self, nodes: Sequence[Node], budget: Budget, layouts: Mapping[tirx.Buffer, Distribution]
     ) -> None:
         self._budget, self._layouts, self._peaks = budget, layouts, dict[Node, int]()
         self._block(nodes, Live())
@@ -34,17 +28,11 @@ class Pressure:
     def needed(self, node: Node) -> int:
         """Adds those for addresses, and for operands if the node multiplies."""
         multiplies = any(isinstance(inner, Gemm) for inner in walk([node]))
-        return (
-            self._budget.needed(self.held(node)) if multiplies else self.held(node) + FOR_ADDRESSES
-        )
+        held = self.held(node)
+        return self._budget.needed(held) if multiplies else held + FOR_ADDRESSES
 
     def _held(self, buffers: Live) -> int:
-        return sum(
-            held_by([b], self._layouts)
-            if b in self._layouts
-            else registers(ir.shape_of(b), ir.element_size(b), self._budget.threads)
-            for b in buffers
-        )
+        return held_by(buffers, self._layouts)
 
     def _staging(self, node: Block) -> int:
         return sum(

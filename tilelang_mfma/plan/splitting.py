@@ -113,11 +113,8 @@ def _split(program: Program, node: Map, load: tirx.BufferLoad) -> Split | None:
 
 def _divisor(program: Program, node: Map, load: tirx.BufferLoad, axis: int) -> int:
     """Counts the neighbours along an axis that load the same element."""
-    facts, extent = (
-        program.kernel.facts.with_loops(node.variables, node.extents),
-        node.extents[axis],
-    )
-    divisor, (group, member) = 1, ir.variables(2)
+    facts = program.kernel.facts.with_loops(node.variables, node.extents)
+    extent, divisor, (group, member) = node.extents[axis], 1, ir.variables(2)
     while extent % (wider := 2 * divisor) == 0:
         inside = facts.with_loops([group, member], [extent // wider, wider])
         moved = (

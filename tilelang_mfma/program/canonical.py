@@ -14,6 +14,7 @@ from tilelang_mfma.layout.tir import as_expr, offset_function
 from tilelang_mfma.program.effects import BREAKS, CONTINUE, Effects
 from tilelang_mfma.program.facts import within
 from tilelang_mfma.program.kernel import Kernel
+from tilelang_mfma.program.lookups import with_lookups_as_selects
 from tilelang_mfma.program.nodes import bodies_of, with_bodies
 from tilelang_mfma.program.pointers import with_visible_lds
 
@@ -25,7 +26,8 @@ def canonical(kernel: Kernel) -> tirx.Stmt:
     body = ir.rewrite(kernel.root.body, _unblocked, "SBlockRealize")
     body = ir.rewrite(body, _plain_call, "Call")
     body = ir.rewrite(with_visible_lds(body, kernel.buffers), _plain_loop, "For", "While")
-    return ir.rewrite(body, lambda access: _signed(kernel, access), "BufferLoad", "BufferStore")
+    body = ir.rewrite(body, lambda access: _signed(kernel, access), "BufferLoad", "BufferStore")
+    return with_lookups_as_selects(body)
 
 
 def _plain_call(call: tirx.Call) -> tirx.PrimExpr | None:

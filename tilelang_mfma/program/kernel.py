@@ -17,7 +17,7 @@ from tvm.target import Target
 from tilelang_mfma.arch import ALIGNMENT, Arch, target_arch
 from tilelang_mfma.device import ir
 from tilelang_mfma.device.helpers import IMPORT
-from tilelang_mfma.layout.distribution import Index
+from tilelang_mfma.layout.distribution import Index, ceil_div
 from tilelang_mfma.layout.tir import as_view
 from tilelang_mfma.program.allreduce import without_allreduces
 from tilelang_mfma.program.effects import Effects, is_arithmetic
@@ -80,6 +80,10 @@ class Kernel:
     @property
     def has_known_grid(self) -> bool:
         return all(isinstance(axis.extent, tirx.IntImm) for axis in axes_of(self.launch).values())
+
+    def resident(self, room: int) -> int:
+        """Counts the workgroups that a compute unit runs at a time, if it has room for so many."""
+        return max(1, min(room, ceil_div(self.most_workgroups, self.arch.compute_units)))
 
     def changed_by(self, effects: Effects) -> frozenset[tirx.Var]:
         """Finds the storage that these effects may write, through overlapping tensors too."""

@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from itertools import combinations
 
 from tvm import tirx
 
 from tilelang_mfma.device import ir
-from tilelang_mfma.layout.distribution import Index
-from tilelang_mfma.program.effects import BARRIER, BREAKS, Access, inline_bindings
+from tilelang_mfma.program.effects import BARRIER, Access, inline_bindings
 from tilelang_mfma.program.feeding import pipelined_loops, without_names
 from tilelang_mfma.program.fills import Fill
 from tilelang_mfma.program.kernel import Kernel
 from tilelang_mfma.program.nodes import (
-    Block,
     Branch,
     Gemm,
     Loop,
@@ -28,83 +25,6 @@ from tilelang_mfma.program.nodes import (
     replaced,
     walk,
 )
-
-_SHORT_LOOP, _MOST_UNROLLED = 4, 48
-"""Bound the code's size: a loop's iterations, and the statements of all of them."""
-
-
-def with_short_loops_unrolled(
-    nodes: Sequence[Node], is_pipelined: bool = False
-) -> tuple[Node, ...]:
-    """Writes out the short plain loops that would keep loads from being in flight together.
-
-    Those are the ones with no GEMM that load tiles, and in a pipelined loop the ones with a GEMM
-    that load none.
-    """
-    found: list[Node] = []
-    for node in nodes:
-        if isinstance(node, Block):
-            within = is_pipelined or (
-                isinstance(node, Loop) and (node.stages > 0 or loads_tiles(node))
-            )
-            bodies = (with_short_loops_unrolled(body, within) for body in node.bodies)
-            node = replace(node, bodies=tuple(bodies))
-        if isinstance(node, Loop) and _is_short(node):
-            multiplies = any(isinstance(inner, Gemm) for inner in walk([node]))
-            if (is_pipelined and not loads_tiles(node)) if multiplies else loads_tiles(node):
-                found += _unrolled(node)
-                continue
-        found.append(node)
-    return tuple(found)
-
-
-def _is_short(loop: Loop) -> bool:
-    count, inside = getattr(loop.header, "extent", None), list(walk(loop.bodies[0]))
-    return (
-        isinstance(count, tirx.IntImm)
-        and count.value <= _SHORT_LOOP
-        and count.value * len(inside) <= _MOST_UNROLLED
-        and not (loop.stages or loop.asked or loop.inner_effects.calls & {*BREAKS})
-        and not any(isinstance(node, Loop) and node.stages for node in inside)
-        and not any(
-            str(v.dtype) == "handle"
-            for n in inside
-            if isinstance(n, Opaque)
-            for v in ir.defined(n.stmt)
-        )
-        and all(
-            isinstance(n, int) for node in inside if isinstance(node, Map) for n in node.extents
-        )
-    )
-
-
-def _unrolled(loop: Loop) -> Iterator[Node]:
-    """Yields each iteration's nodes. What they define gets new names, as each is defined once."""
-    header, inside = loop.header, list(walk(loop.bodies[0]))
-    named = [n.stmt.var for n in inside if isinstance(n, Opaque) and isinstance(n.stmt, tirx.Bind)]
-    headers = (node.header for node in inside if isinstance(node, Loop))
-    counters = [inner.loop_var for inner in headers if isinstance(inner, tirx.For)]
-    for number in range(int(header.extent)):
-        values = {v: tirx.Var(v.name, v.type_annotation) for v in (*named, *counters)}
-        values[header.loop_var] = ir.plain(header.min + number)
-        yield from expand(loop.bodies[0], partial(_in_iteration, values))
-
-
-def _in_iteration(values: Mapping[tirx.Var, Index], node: Node) -> list[Node]:
-    change = partial(ir.substitute, values=values)
-    if isinstance(node, Branch) and isinstance(
-        holds := ir.plain(change(node.header.condition)), int
-    ):
-        return [part for inner in node.bodies[not holds] for part in _in_iteration(values, inner)]
-    node = node.rewritten(change).placed(depth=node.place.depth - 1)
-    if isinstance(node, Opaque) and isinstance(bind := node.stmt, tirx.Bind):
-        return [replace(node, stmt=tirx.Bind(values[bind.var], bind.value))]
-    if isinstance(node, Block) and isinstance(header := node.header, tirx.For):
-        return [replace(node, header=ir.with_loop(header, loop_var=values[header.loop_var]))]
-    if isinstance(node, Gemm):
-        clear, start = (ir.plain(change(value)) for value in (node.call.clear, node.call.k_start))
-        return [replace(node, call=replace(node.call, clear=clear, k_start=start))]
-    return [node]
 
 
 def with_implied_stages(nodes: Sequence[Node]) -> tuple[Node, ...]:

@@ -9,36 +9,25 @@ from functools import partial
 
 from tvm import tirx
 
-from tilelang_mfma.arch import WAVE
 from tilelang_mfma.device import ir
 from tilelang_mfma.layout.distribution import Distribution
 from tilelang_mfma.layout.tir import is_injective
 from tilelang_mfma.program import fragments, promotion, reshaping, views
 from tilelang_mfma.program.canonical import canonical, flat_tensors
 from tilelang_mfma.program.dynamic import with_flat_tiles
-from tilelang_mfma.program.effects import ATOMICS, BARRIER, BREAKS, Effects, carried
 from tilelang_mfma.program.fills import loops_on_tensors
 from tilelang_mfma.program.forwarding import with_plain_fills
 from tilelang_mfma.program.gemms import GemmLegalizer
 from tilelang_mfma.program.kernel import Kernel
-from tilelang_mfma.program.loops import (
-    with_implied_stages,
-    with_plain_bodies,
-    with_short_loops_unrolled,
-)
+from tilelang_mfma.program.loops import with_implied_stages, with_plain_bodies
 from tilelang_mfma.program.masks import with_masks_skipped
 from tilelang_mfma.program.nibbles import as_bytes
 from tilelang_mfma.program.nodes import (
-    Block,
-    Map,
     Node,
-    Table,
     address_taken,
     effects_of,
     expand,
-    is_tile_level,
     redirected,
-    walk,
 )
 from tilelang_mfma.program.parse import parse
 from tilelang_mfma.program.pointers import tensors_in_lds
@@ -48,16 +37,7 @@ from tilelang_mfma.program.renaming import with_one_purpose_each
 from tilelang_mfma.program.scales import with_usable_scales
 from tilelang_mfma.program.tables import with_tables
 from tilelang_mfma.program.uniformity import Uniformity
-
-_WITHIN_A_WAVE = (
-    "tl.shfl_",
-    "tl.warp_reduce_",
-    "tl.ballot",
-    "tl.any_sync",
-    "tl.all_sync",
-    "tl.sync_warp",
-)
-"""How the names begin of the calls that concern no other wave."""
+from tilelang_mfma.program.unrolling import with_short_loops_unrolled
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,33 +78,6 @@ def read_program(kernel: Kernel) -> Program:
     kernel = replace(kernel, facts=kernel.facts.with_nodes(loops_on_tensors(nodes)))
     given = fragments.given_layouts(kernel, nodes)
     return Program(kernel, nodes, Uniformity.of(kernel, nodes), given, _fixed_tiles(kernel, nodes))
-
-
-def takes_more_threads(program: Program) -> bool:
-    """Whether the kernel could not tell if further waves shared its tile-level work."""
-    kernel, nodes = program.kernel, list(walk(program.nodes))
-    notes = (n for n in nodes if isinstance(getattr(n, "header", None), tirx.AttrStmt))
-    statements = {node for node in nodes if not isinstance(node, Table)} - {*notes}
-    calls = {call for node in statements for call in node.effects.calls}
-    return (
-        any(map(is_tile_level, nodes))
-        and kernel.threads % WAVE == 0
-        and not (kernel.rows or kernel.imported)
-        and all(call.startswith(_WITHIN_A_WAVE) for call in calls - {BARRIER, *BREAKS, *ATOMICS})
-        and not any(f.data in kernel.layouts for f in effects_of(program.nodes).fragments)
-        and not any(_parts_threads(program, node) for node in nodes)
-    )
-
-
-def _parts_threads(program: Program, node: Node) -> bool:
-    """Whether tile-level work in the node depends on which thread does it."""
-    if isinstance(node, Block):
-        together = (is_tile_level(n) or BARRIER in n.effects.calls for n in walk([node]))
-        return program.uniformity.diverges(node) and any(together)
-    own = Effects(
-        variables=node.effects.variables | (carried(node.body) if isinstance(node, Map) else set())
-    )
-    return is_tile_level(node) and (not node.place.group.everyone or program.uniformity.varies(own))
 
 
 def _check_tile_layouts(kernel: Kernel) -> None:

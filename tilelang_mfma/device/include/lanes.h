@@ -67,6 +67,11 @@ template <class T, int n> TL_DEVICE Lanes<T, n> choose(Lanes<int, n> first, Lane
   });
 }
 
+template <class T> TL_DEVICE T either(bool first, T a, T b) {
+  if (first) return a;
+  return b;
+}
+
 // Divides in a call, or TileLang would fold it and print the constant with too few digits.
 TL_DEVICE double reciprocal(float x) { return 1.0 / double(x); }
 
