@@ -44,9 +44,6 @@ _HOMES = {
 }
 _TILELANG = "0.1.16"
 
-snapshot.serve_imports()
-forks.install()
-
 
 def _require_tilelang() -> None:
     try:
@@ -56,10 +53,15 @@ def _require_tilelang() -> None:
             raise
         found = "none"
     if found.partition("+")[0] != _TILELANG:
+        pinned = ", after any package that pins another, such as vLLM or SGLang" * (found != "none")
         raise ImportError(
             f"tilelang-mfma needs TileLang {_TILELANG}, and found {found}: "
-            f"run `pip install tilelang=={_TILELANG}`"
-        )
+            f"run `pip install tilelang=={_TILELANG}`{pinned}"
+        ) from None
+
+
+snapshot.serve_imports(explain_failure=_require_tilelang)
+forks.install()
 
 
 def __getattr__(name: str) -> Any:

@@ -14,7 +14,7 @@ import importlib.util
 import linecache
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path, PosixPath
 from types import ModuleType, SimpleNamespace
@@ -60,11 +60,15 @@ def stamp(*parts: str, without: tuple[str, ...] = ()) -> str:
     return total.hexdigest()
 
 
-def serve_imports() -> None:
-    sys.meta_path.insert(0, _Finder())
+def serve_imports(explain_failure: Callable[[], None]) -> None:
+    """Starts serving. `explain_failure` may raise a clearer error for a module that cannot load."""
+    sys.meta_path.insert(0, _Finder(explain_failure))
 
 
 class _Finder:
+    def __init__(self, explain_failure: Callable[[], None]) -> None:
+        self._explain_failure = explain_failure
+
     def find_spec(
         self, name: str, folders: Sequence[str] | None, target: ModuleType | None = None, /
     ) -> ModuleSpec | None:
@@ -72,12 +76,16 @@ class _Finder:
             stem = os.path.join(folders[0], name.rpartition(".")[2])
             for path in (os.path.join(stem, "__init__.py"), f"{stem}.py"):
                 if path in _FILES:
-                    loader = _Loader(name, path)
+                    loader = _Loader(name, path, self._explain_failure)
                     return importlib.util.spec_from_file_location(name, path, loader=loader)
         return None
 
 
 class _Loader(SourceFileLoader):
+    def __init__(self, name: str, path: str, explain_failure: Callable[[], None]) -> None:
+        super().__init__(name, path)
+        self._explain_failure = explain_failure
+
     def get_data(self, path: str) -> bytes:
         return _FILES[path].content if path in _FILES else super().get_data(path)
 
@@ -92,7 +100,11 @@ class _Loader(SourceFileLoader):
         """
         source = self.get_source(self.name) or ""
         linecache.cache[self.path] = len(source), None, source.splitlines(True), self.path
-        super().exec_module(module)
+        try:
+            super().exec_module(module)
+        except (ImportError, AttributeError):
+            self._explain_failure()
+            raise
 
     def get_resource_reader(self, name: str | None = None) -> Any:
         return SimpleNamespace(files=lambda: _Resource(self.path).parent)

@@ -82,16 +82,22 @@ def test_a_moved_seam_is_named_and_nothing_stays_installed(monkeypatch, owner, n
     assert state() == stock
 
 
-@pytest.mark.parametrize("content", ["__version__ = '0.1.17'", None])
-def test_another_tilelang_gives_one_line(tmp_path, content):
+@pytest.mark.parametrize(
+    ("content", "use"),
+    [
+        (None, "import tilelang_mfma as m; m.enable()"),
+        ("__version__ = '0.1.12'", "import tilelang_mfma as m; m.enable()"),
+        ("__version__ = '0.1.12'", "from tilelang_mfma.intrinsics import MatrixCoreIntrinEmitter"),
+    ],
+)
+def test_another_tilelang_gives_one_line(tmp_path, content, use):
     (tmp_path / "tilelang.py").write_text(content or "raise ModuleNotFoundError(name='tilelang')")
-    code = (
-        f"import sys; sys.path.insert(0, {str(tmp_path)!r}); import tilelang_mfma as m; m.enable()"
-    )
+    code = f"import sys; sys.path.insert(0, {str(tmp_path)!r}); {use}"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    pinned = ", after any package that pins another, such as vLLM or SGLang" * bool(content)
     assert done.stderr.splitlines()[-1] == (
         f"ImportError: tilelang-mfma needs TileLang 0.1.16, and found "
-        f"{'0.1.17' if content else 'none'}: run `pip install tilelang==0.1.16`"
+        f"{'0.1.12' if content else 'none'}: run `pip install tilelang==0.1.16`{pinned}"
     )
 
 
