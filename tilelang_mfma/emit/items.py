@@ -32,6 +32,8 @@ class Work:
 @dataclass(frozen=True)
 class Barrier:
     after_lds: bool = False
+    source: str = ""
+    """The line of the user's own `T.sync_threads`."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,7 +80,8 @@ def as_written(items: Iterable[Item]) -> tirx.Stmt:
             return item.around(*map(as_written, item.bodies))
         if isinstance(item, Work):
             return item.code
-        return helpers.BARRIER_AFTER_LDS() if item.after_lds else helpers.BARRIER()
+        barrier = helpers.BARRIER_AFTER_LDS() if item.after_lds else helpers.BARRIER()
+        return ir.written_at(item.source, barrier)[0]
 
     return ir.sequence(map(code, items))
 

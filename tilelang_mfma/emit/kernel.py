@@ -59,7 +59,7 @@ class _Emitter:
             return items
         stmt = node.stmt if isinstance(node, Opaque) else None
         if stmt is not None and ir.op_name(stmt) == BARRIER and stmt.value.args[0].value != "warp":
-            return [Barrier()]
+            return [Barrier(source=node.place.source)]
         return [*emit_leaf(self.storage, node)]
 
     def _pipeline(self, loop: Pipeline) -> list[Item]:
