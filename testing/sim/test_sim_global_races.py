@@ -1,4 +1,4 @@
-"""Races in global memory between a workgroup's waves are reported; legal look-alikes are not."""
+"""Races in global memory between waves or workgroups are reported; legal look-alikes are not."""
 
 import mmap
 import tracemalloc
@@ -8,7 +8,7 @@ import pytest
 from sim_kit import CHIPS, kernels, run
 
 from tilelang_mfma import sim
-from tilelang_mfma.sim.sanitizer import global_races
+from tilelang_mfma.sim.sanitizer import global_races, overwrites
 
 # The bodies of kernels of two waves. Each workgroup has 256 words of `g` and 128 of `out`.
 RACY = {
@@ -34,6 +34,9 @@ RACY = {
         asm volatile("s_mov_b32 m0, %0\n s_nop 0\n buffer_load_dword %1, %2, 0 offen lds"
             :: "s"(256 * WAVE), "v"(4 * LANE), "s"(buffer(1024)) : "memory");
         g[t] = t;""",
+    "workgroups_overlap": "all[t + 64 * blockIdx.x] = t;",
+    "workgroups_byte_in_a_word": "if (blockIdx.x) ((u8*)all)[4 * t + 1] = 1; else all[t] = 0;",
+    "workgroups_beside_atomics": "atomicAdd(out, 1); if (t == 70) all[9] = blockIdx.x;",
     "another_workgroups_barrier": """
         if (!WAVE) g[LANE] = 1;
         if (WAVE && !blockIdx.x) {
@@ -58,7 +61,15 @@ LEGAL = {
         if (WAVE) __hip_atomic_store(g, 1, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
         else while (!__hip_atomic_load(g, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT));""",
     "dropped_stores": "BUILTIN(raw_buffer_store_b32)(t, buffer(128), t < 32 ? 4 * t : 128, 0, 0);",
-    "other_workgroups": "(g - 256 * blockIdx.x)[(t + 64 * blockIdx.x) % 128] = t;",
+    "workgroups_that_agree": "all[t] = t;",
+    "workgroups_that_agree_at_last": "all[t] = blockIdx.x; fence(); all[t] = t;",
+    "workgroups_bytes_side_by_side": "((u8*)all)[4 * t + blockIdx.x] = blockIdx.x;",
+    "workgroups_atomics": "atomicAdd(all + t, blockIdx.x); g[128 + t] = blockIdx.x;",
+    "workgroups_that_take_turns": """
+        while (__hip_atomic_load(all + 200, __ATOMIC_ACQUIRE, __HIP_MEMORY_SCOPE_AGENT)
+            != blockIdx.x);
+        all[t] += blockIdx.x + 1; __threadfence(); sync();
+        if (!t) atomicAdd(all + 200, 1);""",
     "released_one_by_one": """
         g[t] = t;
         if (WAVE && !blockIdx.x) for (int i = 0; i < 3000; i++) asm volatile("s_nop 0");
@@ -67,7 +78,7 @@ LEGAL = {
 SOURCE = "".join(
     f"""KERNEL {name}(int* g, int* out) {{
         extern __shared__ int lds[]; int t = threadIdx.x;
-        g += 256 * blockIdx.x; out += 128 * blockIdx.x;
+        int* all = g; g += 256 * blockIdx.x; out += 128 * blockIdx.x;
         auto sync = [] {{ __syncthreads(); }};
         auto fence = [] {{ asm volatile("" ::: "memory"); }};
         auto buffer = [&](int size) {{ return BUILTIN(make_buffer_rsrc)(g, 0, size, 0x27000); }};
@@ -77,6 +88,10 @@ SOURCE = "".join(
 SOURCE += """
 KERNEL shift(u8* source, u8* target, long at) {
     target[at + threadIdx.x] = source[at + threadIdx.x];
+}
+KERNEL scatter(int* target, const int* places) {
+    int number = blockIdx.y * gridDim.x + blockIdx.x;
+    target[128 * places[number] + threadIdx.x] = number;
 }
 KERNEL stream(int* total, const int* x, int iterations) {
     int t = threadIdx.x, sum = total[t];
@@ -117,6 +132,32 @@ def test_the_finding_names_the_byte_and_both_accesses():
     assert finding.instruction.mnemonic == "global_load_dword"
     assert f"it reads byte {4 * (512 + 3)} of g in global memory" in finding.detail
     assert "wave 1 writes it at `global_store_dword" in finding.detail
+
+
+def test_an_overwrite_names_both_workgroups_in_any_batch():
+    def scatter(places, **options):
+        target, kernel = np.zeros(200 * 128, np.int32), kernels(SOURCE, "gfx942")["scatter"]
+        run(kernel, (100, 2), 128, options, target=target, places=places)
+
+    places = np.arange(200, dtype=np.int32)
+    scatter(places)
+    places[199] = 3
+    for options in ({}, {"sanitize": False, "overwrites": True}):
+        finding = race_in(scatter, places, **options)
+        assert (finding.workgroup, finding.wave, finding.buffer) == ((99, 1, 0), 0, "target")
+        assert f"byte {3 * 128 * 4} of target" in finding.detail
+        assert "workgroup (3, 0, 0) leaves another value there at `global_store" in finding.detail
+    scatter(places, workgroups=[3, 3, 4])
+
+
+def test_a_full_log_of_stores_is_examined_and_accuses_no_unfinished_workgroup(monkeypatch):
+    monkeypatch.setattr(overwrites, "_LOGGED_LANES", 100)
+    launch("workgroups_that_agree_at_last")
+    monkeypatch.setattr(overwrites, "_LOGGED_LANES", 64 * 128)
+    places, target = np.arange(300, dtype=np.int32), np.zeros(300 * 128, np.int32)
+    places[1] = 0
+    race_in(run, kernels(SOURCE, "gfx942")["scatter"], 300, 128, target=target, places=places)
+    assert not target[-128:].any(), "the run stopped early"
 
 
 def test_tensors_may_overlap_and_exceed_four_gibibytes():

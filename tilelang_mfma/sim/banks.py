@@ -2,15 +2,26 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 
-from tilelang_mfma.arch import BANK_BYTES, Arch
+from tilelang_mfma.arch import BANK_BYTES, Arch, LdsPhases
 
 
-def access_cycles(
+class Served(NamedTuple):
+    """An LDS access as the banks see it, with a row for each wave and lane group."""
+
+    phases: LdsPhases
+    dwords: np.ndarray
+    """Those that the lanes want, in order. An inactive lane's are negative."""
+    ways: np.ndarray
+    """For each of them, how many distinct dwords are wanted from its bank."""
+
+
+def serve(
     arch: Arch, addresses: np.ndarray, active: np.ndarray | None, width: int, write: bool
-) -> tuple[np.ndarray, int]:
-    """Each wave's cycles, and the cycles that the access would take with no conflict."""
+) -> Served:
     by_width = arch.lds_writes if write else arch.lds_reads
     phases = by_width[min(size for size in by_width if size >= width)]
     groups = np.array(phases.groups)
@@ -23,5 +34,13 @@ def access_cycles(
     distinct[:, 1:] &= wanted[:, 1:] != wanted[:, :-1]
     slots = wanted % phases.banks + np.arange(len(wanted))[:, None] * phases.banks
     load = np.bincount(slots[distinct], minlength=len(wanted) * phases.banks)
-    worst = load.reshape(len(addresses), len(groups), phases.banks).max(axis=2)
-    return np.maximum(worst, 1).sum(axis=1), len(groups)
+    return Served(phases, wanted, load[slots])
+
+
+def access_cycles(
+    arch: Arch, addresses: np.ndarray, active: np.ndarray | None, width: int, write: bool
+) -> tuple[np.ndarray, int]:
+    """Each wave's cycles, and the cycles that the access would take with no conflict."""
+    phases, _, ways = serve(arch, addresses, active, width, write)
+    worst = ways.reshape(len(addresses), len(phases.groups), -1).max(axis=2)
+    return np.maximum(worst, 1).sum(axis=1), len(phases.groups)

@@ -7,7 +7,7 @@ register.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -17,6 +17,7 @@ from tilelang_mfma.arch import MAX_VGPRS, REGISTERS_PER_LANE, WAVE
 from tilelang_mfma.sim.errors import Fault, Finding, SanitizerError
 from tilelang_mfma.sim.program import EXEC, Instruction, Kernel
 from tilelang_mfma.sim.registers import SCALAR_REGISTERS
+from tilelang_mfma.sim.results import TracedLdsAccess
 
 _STALE = 0x7BAD7BAD
 """What a register holds before it is written: large in every format."""
@@ -36,6 +37,7 @@ class LaunchState:
     sliced: bool = False
     symbols: dict[str, int] = field(default_factory=dict)
     conflicts: dict[int, int] = field(default_factory=dict)
+    lds_accesses: dict[Hashable, TracedLdsAccess] = field(default_factory=dict)
 
     @cached_property
     def executed(self) -> list[int]:

@@ -21,6 +21,7 @@ from tilelang_mfma.sim.machine import Machine
 from tilelang_mfma.sim.memory import GlobalMemory
 from tilelang_mfma.sim.program import Kernel
 from tilelang_mfma.sim.results import Run
+from tilelang_mfma.sim.sanitizer.overwrites import OverwriteCheck, may_take_turns
 from tilelang_mfma.sim.scheduler import Scheduler
 from tilelang_mfma.sim.sliced import VoidSlice, sliced
 from tilelang_mfma.sim.slices import Criterion
@@ -54,6 +55,7 @@ def launch(
     workgroups: Iterable[int | Sequence[int]] | None = None,
     trace: bool = False,
     sanitize: bool = True,
+    overwrites: bool = False,
     progress: bool = True,
     instruction_limit: int | None = None,
     work_limit: int | None = None,
@@ -69,6 +71,7 @@ def launch(
         workgroups: Run only these, each given as (x, y, z) or as a flat index with x fastest.
         trace: Record what each wave of the first workgroup executes.
         sanitize: Look for faults. Out-of-bounds accesses are errors even without it.
+        overwrites: Look for workgroups that overwrite each other, even without `sanitize`.
         progress: Show a bar on stderr once the run has taken a few seconds.
         instruction_limit: Stop a wave after this many instructions.
         work_limit: Refuse a launch whose waves would execute more than this many in all. Its first
@@ -96,11 +99,14 @@ def launch(
         memory, patterns = GlobalMemory(traffic), PatternCache()
         meter = _Meter(state, memory, count, limit)
         user = abi.user_sgprs(state, memory, shape, args, dynamic_lds)
+        compares = (sanitize or overwrites) and count > 1 and not (only or may_take_turns(kernel))
+        stores = OverwriteCheck(kernel, shape, memory) if compares else None
         entries, work, cost = None, list[int](), 0
         with meter.showing(progress), np.errstate(all="ignore"):
             for n, batch in enumerate(_batches(chosen, size // state.waves_per_group, not only)):
                 ids = np.stack(np.unravel_index(batch, shape[::-1])[::-1], axis=1)
-                machine = Machine(state, memory, patterns, ids, trace and n == 0 and not only)
+                tracing = trace and n == 0 and not only
+                machine = Machine(state, memory, patterns, stores, ids, tracing)
                 abi.start_waves(machine, user)
                 scheduler = Scheduler(machine, code, meter.update)
                 meter.begin(len(batch))
@@ -111,6 +117,8 @@ def launch(
                 passed = scheduler.executed + machine.skipped
                 work += passed.reshape(len(batch), -1).sum(axis=1).tolist()
                 machine.close()
+                if stores:
+                    stores.end_batch(is_last=len(work) == count)
             meter.begin(0)
         waves, conflicts = count * state.waves_per_group, MappingProxyType(state.conflicts)
         executed = code.totals(state.executed)
@@ -125,6 +133,7 @@ def launch(
             executed,
             conflicts,
             entries,
+            tuple(state.lds_accesses.values()),
         )
 
     if only is None:

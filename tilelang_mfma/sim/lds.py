@@ -18,6 +18,7 @@ from tilelang_mfma.sim.counters import ALL, Rows
 from tilelang_mfma.sim.errors import Fault
 from tilelang_mfma.sim.memory import Bytes, Span, first_lane, is_aligned
 from tilelang_mfma.sim.program import Instruction
+from tilelang_mfma.sim.results import TracedLdsAccess
 from tilelang_mfma.sim.traffic import AccessKind
 
 _CACHED_LANES = 1 << 22
@@ -202,6 +203,15 @@ class Lds:
             self._launch.conflicts[c.pc] = self._launch.conflicts.get(c.pc, 0) + lost
         if self._batch.tracing:
             self._batch.traffic[c.sel, 0] += cycles
+            if c.traced and (place := (c.pc, access.place)) not in self._launch.lds_accesses:
+                rows, active = slice(len(c.traced)), pattern.active
+                self._launch.lds_accesses[place] = TracedLdsAccess(
+                    c.pc,
+                    pattern.addresses[rows] + access.offset,
+                    None if active is None else active[rows],
+                    width,
+                    write,
+                )
 
     def span(self, access: LdsAccess) -> Span:
         return Span("LDS", self.data, access.pattern.flat + access.offset, access.pattern.active)

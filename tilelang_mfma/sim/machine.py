@@ -11,9 +11,10 @@ from tilelang_mfma.sim.batch import Batch, LaunchState, Waves
 from tilelang_mfma.sim.counters import ALL, MAX_LGKMCNT, MAX_VMCNT, UNORDERED, Rows, WaitCounter
 from tilelang_mfma.sim.lds import AddressPattern, Lds, LdsAccess, PatternCache
 from tilelang_mfma.sim.matrices import OperandCache
-from tilelang_mfma.sim.memory import Bytes, GlobalMemory
+from tilelang_mfma.sim.memory import Bytes, GlobalMemory, Span
 from tilelang_mfma.sim.sanitizer.barriers import BarrierCheck
 from tilelang_mfma.sim.sanitizer.global_races import GlobalRaceCheck
+from tilelang_mfma.sim.sanitizer.overwrites import OverwriteCheck
 from tilelang_mfma.sim.sanitizer.races import LdsRaceCheck
 from tilelang_mfma.sim.sanitizer.taint import LdsTaint, Taint
 from tilelang_mfma.sim.traffic import AccessKind
@@ -23,13 +24,17 @@ _DYNAMIC_STACK_BYTES = 4096
 
 
 class Machine(Batch):
-    """Everything that an instruction can read or change. Batches share `memory` and `patterns`."""
+    """Everything that an instruction can read or change.
+
+    A launch's batches share `memory`, `patterns` and `overwrites`.
+    """
 
     def __init__(
         self,
         launch: LaunchState,
         memory: GlobalMemory,
         patterns: PatternCache,
+        overwrites: OverwriteCheck | None,
         workgroups: np.ndarray,
         tracing: bool,
     ) -> None:
@@ -45,6 +50,7 @@ class Machine(Batch):
         self.lds_taint = LdsTaint(self, self.lds)
         self.lds_races = LdsRaceCheck(self, self.lds)
         self.global_races = GlobalRaceCheck(self, memory)
+        self.overwrites = overwrites
         self.barriers = BarrierCheck(self, self.lds, self.lds_races)
 
     @cached_property
@@ -98,6 +104,14 @@ class Machine(Batch):
                 return span.bytes.read(span.offsets, width)
             values[span.lanes] = span.bytes.read(span.offsets, width)
         return values
+
+    def write_global(self, c: Waves, span: Span, values: np.ndarray) -> None:
+        """Stores the bytes of each lane that lies in the span, and shows them to the checks."""
+        stored = values if span.lanes is None else values[span.lanes]
+        span.bytes.write(span.offsets, stored)
+        self.global_races.record(c, span, stored.shape[-1], AccessKind.WRITE, stored)
+        if self.overwrites:
+            self.overwrites.record(c, span, stored)
 
 
 class Cohort(Waves):

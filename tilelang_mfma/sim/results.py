@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
+
 from tilelang_mfma.sim.program import Kernel
 from tilelang_mfma.sim.traffic import Traffic
 
@@ -24,6 +26,17 @@ class TraceEntry(NamedTuple):
     """The distinct cache lines that those bytes lie in."""
     tensor: str = ""
     """The one that the first of them belongs to."""
+
+
+class TracedLdsAccess(NamedTuple):
+    """Where one `ds_*` instruction pointed."""
+
+    instruction: int
+    addresses: np.ndarray
+    """In bytes, by [wave, lane]."""
+    active: np.ndarray | None
+    width: int
+    write: bool
 
 
 @dataclass(frozen=True)
@@ -47,6 +60,8 @@ class Run:
     direct-to-LDS loads are not counted."""
     trace: tuple[tuple[TraceEntry, ...], ...] | None = field(repr=False)
     """With `trace=True`, what each wave of the first workgroup executed."""
+    lds_accesses: tuple[TracedLdsAccess, ...] = field(repr=False, default=())
+    """With `trace=True`, each distinct access of that workgroup."""
 
     @property
     def workgroups(self) -> int:

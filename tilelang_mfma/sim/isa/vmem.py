@@ -209,9 +209,7 @@ def _store(mode: str, shape: Shape, d: Decoder) -> Execute:
                 for span in c.machine.memory.writable_spans(
                     c, segment.addresses, segment.active, segment.width
                 ):
-                    stored = values if span.lanes is None else values[span.lanes]
-                    span.bytes.write(span.offsets, stored)
-                    c.machine.global_races.record(c, span, segment.width, AccessKind.WRITE, stored)
+                    c.machine.write_global(c, span, values)
         c.machine.vm.issue(c)
 
     return run
@@ -278,9 +276,7 @@ def _scalar_store(d: Decoder) -> Execute:
         words = c.s[c.sel, source.first : source.first + source.size]
         values = np.ascontiguousarray(words).view(np.uint8)[:, None]
         for span in machine.memory.writable_spans(c, locate(c), None, width):
-            stored = values if span.lanes is None else values[span.lanes]
-            span.bytes.write(span.offsets, stored)
-            machine.global_races.record(c, span, width, AccessKind.WRITE, stored)
+            machine.write_global(c, span, values)
         machine.smem.issue(c)
 
     return run

@@ -25,9 +25,12 @@ from tilelang_mfma.sim.traffic import AccessKind
 _LOGGED_LANES = 1 << 20
 """Beyond this the longest log is examined early. At 8 bytes of offset and up to 16 of data for
 each lane, that bounds the logs to 24 MiB."""
-_COHERENT = frozenset({"glc", "sc0", "sc1"})
-"""The modifiers of atomic and volatile loads and stores. gfx90a's atomic stores have none."""
-_WIDEST_ACCESS, _WIDEST_VALUE = 16, 8
+WIDEST_ACCESS, WIDEST_VALUE = 16, 8
+
+
+def is_coherent(instruction: Instruction) -> bool:
+    """Whether a load or a store is atomic or volatile. gfx90a's atomic stores do not show it."""
+    return not instruction.modifiers.keys().isdisjoint({"glc", "sc0", "sc1"})
 
 
 @dataclass(slots=True, eq=False)
@@ -50,8 +53,8 @@ class _GlobalAccess:
         per_wave = self.span.offsets.shape[1] if lanes is None else lanes.sum(axis=1)
         row = np.repeat(np.arange(len(self.waves)), per_wave * count)
         cell = (self.addresses()[:, None] // unit + np.arange(count)).ravel()
-        value = np.zeros(cell.size, f"u{min(unit, _WIDEST_VALUE)}")
-        if self.values is not None and unit <= _WIDEST_VALUE:
+        value = np.zeros(cell.size, f"u{min(unit, WIDEST_VALUE)}")
+        if self.values is not None and unit <= WIDEST_VALUE:
             value = self.values.reshape(-1).view(value.dtype)
         cells = Cells(cell, self.waves[row], np.full(cell.size, order, np.int32), value)
         return cells if self.live is None else cells.where(self.live[row])
@@ -77,7 +80,7 @@ class _Log:
 
     def unit(self) -> int:
         """The largest cell that none of the accesses splits."""
-        bits = _WIDEST_ACCESS
+        bits = WIDEST_ACCESS
         for access in self.accesses:
             bits |= int(np.bitwise_or.reduce(access.addresses())) | access.width
         return bits & -bits
@@ -97,7 +100,7 @@ class GlobalRaceCheck:
         """Logs an access. `values` has the bytes that a store's active lanes write."""
         if not self._enabled:
             return
-        if not _COHERENT.isdisjoint(c.instruction.modifiers):
+        if is_coherent(c.instruction):
             if kind is AccessKind.READ:
                 return  # The store that it pairs with may look plain, as on gfx90a.
             if kind is AccessKind.WRITE:
@@ -135,7 +138,7 @@ class GlobalRaceCheck:
         unit = log.unit()
         if not self._shares_a_cell(log, unit):
             return None
-        unit = min(unit, _WIDEST_VALUE)
+        unit = min(unit, WIDEST_VALUE)
         cells = Cells.join(access.cells(order, unit) for order, access in enumerate(log.accesses))
         kinds = [access.kind for access in log.accesses]
         cells, numbers = self._contested(cells, kinds)
