@@ -1,4 +1,5 @@
-"""Each topic of advice is earned by a kernel, and followed: the estimated time must fall.
+"""Each kind of advice is earned by a kernel, and followed. That must save at least half of any
+saving that it states, and else some time. `test_causes.py` has the cures that suit any kernel.
 
 The changes are read from the advice's own words wherever those give numbers.
 """
@@ -10,36 +11,14 @@ import pytest
 import tilelang.language as T
 import torch
 from kernels import assert_exact, compiled, matmul
-from tools_kernels import line_of
+from tools_kernels import earn, facts_of, line_of
 
 from examples.decode_gemm import decode_gemm
 from tilelang_mfma import report
+from tilelang_mfma.tools.advice import cures
+from tilelang_mfma.tools.advice.trials import with_stages
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-
-
-_FACTS = {}
-
-
-def facts_of(function, chip="gfx942"):
-    """Several tests mend their kernels into the same one, which is reported on once."""
-    if (key := (function.script(show_meta=True), chip)) not in _FACTS:
-        _FACTS[key] = json.loads(report(compiled(function, chip)).json())
-    return _FACTS[key]
-
-
-def earn(topic, function, chip="gfx942"):
-    """The advice, and a function that checks the kernel which follows it."""
-    before = facts_of(function, chip)
-    (advice,) = (advice for advice in before["advice"] if advice["topic"] == topic)
-    assert advice["source"] in advice["text"] and advice["saves"] > 0
-
-    def follow(changed):
-        after = facts_of(changed, chip)
-        assert after["microseconds"] < before["microseconds"]
-        assert advice["text"] not in [other["text"] for other in after["advice"]]
-
-    return advice, follow
 
 
 def number(pattern, advice, default=None):
@@ -78,8 +57,8 @@ def test_a_decode_is_sent_one_way_until_nothing_is_left():
         (_, n, k), threads, stages = setting
         facts = facts_of(decode_gemm(4, 7168, 2048, "bfloat16", n, k, stages, threads))
         times.append(facts["microseconds"])
-        (advice,) = facts["advice"]
-        if advice["topic"] in ("none", "split"):
+        (advice,) = [a for a in facts["advice"] if re.search("M×N×K|threads=", a["text"])] or [None]
+        if advice is None:
             break
         setting = retiled(advice, *setting)
     assert 1 < len(times) < 4 and times == sorted(set(times), reverse=True)
@@ -109,7 +88,7 @@ def test_a_tile_that_is_a_chunk_of_the_algorithm_is_left_alone():
                 T.gemm_v2(x, x, gram, transpose_B=True)
             T.copy(gram, Gram[chunk * 128, 0])
 
-    assert [advice["topic"] for advice in facts_of(main)["advice"]] == ["none"]
+    assert not any("M×N×K" in advice["text"] for advice in facts_of(main)["advice"])
 
 
 def test_splitting_a_long_k():
@@ -204,14 +183,13 @@ def test_smaller_blocks_without_a_gemm():
     follow(doubled(2 * number(r"launch (\d+) times", advice)))
 
 
-def looped(stages=2, guard=False, leave=False, counter=False, in_place=False, annotate=None):
+def looped(stages=2, chase=False, in_place=False, annotate=None):
     """A workgroup for each compute unit, with any of these flaws."""
 
     @T.prim_func
     def main(
         A: T.Tensor((304 * 64, 1024), "float16"),
         B: T.Tensor((64, 1024), "float16"),
-        Skipped: T.Tensor((1,), "int32"),
         C: T.Tensor((304 * 64, 1024), "float16"),
     ):
         with T.Kernel(304, threads=256) as block:
@@ -221,52 +199,73 @@ def looped(stages=2, guard=False, leave=False, counter=False, in_place=False, an
             if annotate is not None:
                 T.annotate_layout(annotate(a, c))
             T.clear(c)
-            count = 16 - Skipped[0]
             column = T.alloc_var("int32", init=0)
-            for k in T.Pipelined(16 if guard or leave else count, num_stages=stages):  # Main loop.
-                if leave and k >= count:
-                    T.loop_break()
-                if not guard or k < count:
-                    T.copy(A[block * 64, column if counter else k * 64], a)
+            for k in T.Pipelined(16, num_stages=stages):  # Main loop.
+                T.copy(A[block * 64, column if chase else k * 64], a)  # Loads a.
                 T.copy(B[0, k * 64], b)
-                if counter:
-                    column += 64
+                if chase:
+                    column += T.if_then_else(a[0, 0] > 1, 128, 64)
                 T.gemm_v2(a, b, c, transpose_B=True)  # The GEMM.
                 if in_place is not False:
-                    T.copy(c, (A if in_place == "A" else C)[block * 64, k * 64])
+                    T.copy(c, (A if in_place == "A" else C)[block * 64, 960 - k * 64])
             T.copy(c, C[block * 64, 0])
 
     return main
 
 
 @pytest.mark.parametrize(
-    ("flaw", "words", "mended"),
+    ("flaw", "words", "mended", "is_checked"),
     [
-        ({"stages": 0}, "make it T.Pipelined(..., num_stages=2)", {}),
-        ({"guard": True}, "straight into the loop's body", {}),
-        ({"leave": True}, "compute the trip count before the loop", {}),
-        ({"counter": True}, "from the loop's variable", {}),
-        ({"in_place": "A"}, "write to another tensor", {"in_place": "C"}),
+        ({"stages": 0}, "T.Pipelined(..., num_stages=2)", {}, True),
+        ({"chase": True}, "addresses that the loop's variable decides", {}, False),
+        ({"in_place": "A"}, "write to another tensor", {"in_place": "C"}, False),
     ],
 )
-def test_prefetching(flaw, words, mended):
-    advice, follow = earn("prefetch", looped(**flaw))
-    assert words in advice["text"] and "a" in advice["buffers"]
-    assert advice["source"] == line_of(__file__, "Main loop.")
+def test_prefetching(flaw, words, mended, is_checked):
+    advice, follow = earn("prefetch", looped(**flaw), is_checked=is_checked)
+    assert words in advice["text"] and line_of(__file__, "Main loop.") in advice["text"]
+    assert (advice["source"], advice["buffers"]) == (line_of(__file__, "Loads a."), ["a"])
     follow(looped(**mended))
+
+
+def shallow(stages):
+    """Its tile is a chunk of the algorithm, so only its stages can change."""
+
+    @T.prim_func
+    def main(X: T.Tensor((304 * 32, 1024), "float16"), Gram: T.Tensor((304 * 32, 32), "float32")):
+        with T.Kernel(304, threads=64) as chunk:
+            x, gram = T.alloc_shared((32, 32), "float16"), T.alloc_fragment((32, 32), "float32")
+            T.clear(gram)
+            for k in T.Pipelined(32, num_stages=stages):
+                T.copy(X[chunk * 32, k * 32], x)
+                T.gemm_v2(x, x, gram, transpose_B=True)
+            T.copy(gram, Gram[chunk * 32, 0])
+
+    return main
+
+
+def test_more_stages():
+    advice, follow = earn("prefetch", shallow(2), is_checked=True)
+    follow(shallow(number(r"num_stages=(\d+)", advice)))
+
+
+def test_a_change_that_does_not_pay_is_not_advised(monkeypatch):
+    monkeypatch.setattr(cures, "with_stages", lambda loop, _: with_stages(loop, 0))
+    first = json.loads(report(compiled(shallow(2))).json())["advice"][0]
+    assert first["text"].endswith(cures.GENERAL["prefetch"]) and first["saves"] is None
 
 
 def test_dropping_a_layout_that_conflicts():
     plain = looped(annotate=lambda a, c: {a: T.Layout((64, 64), lambda i, j: [i, j])})
-    advice, follow = earn("bank-conflicts", plain, "gfx950")
-    assert "drop `a` from T.annotate_layout" in advice["text"]
+    advice, follow = earn("bank-conflicts", plain, "gfx950", is_checked=True)
+    assert "Drop `a` from T.annotate_layout" in advice["text"]
     assert advice["source"] == line_of(__file__, "The GEMM.")
     follow(looped())
 
 
 def test_dropping_a_layout_that_has_to_be_converted():
     rows = T.Fragment((64, 64), lambda i, j: (i * 4 + j // 16, j % 16))
-    advice, follow = earn("conversion", looped(annotate=lambda a, c: {c: rows}))
+    advice, follow = earn("conversion", looped(annotate=lambda a, c: {c: rows}), is_checked=True)
     assert "drop `c` from T.annotate_layout" in advice["text"]
     follow(looped())
 
@@ -288,7 +287,7 @@ def test_padding_the_rows_of_a_shared_buffer():
 
         return main
 
-    advice, follow = earn("bank-conflicts", row_sums())
+    advice, follow = earn("bank-conflicts", row_sums(), is_checked=True)
     assert (advice["source"], advice["buffers"]) == (line_of(__file__, "Down a column."), ["x"])
     follow(row_sums(number(r"x: T.Layout\(\(128, 64\), lambda i, j: i \* (\d+) \+ j\)", advice)))
 
@@ -304,7 +303,7 @@ def test_ending_spills(flawed, words, mended):
     def gemm(tile, threads):
         return matmul(tile, (4864, 6144, 128), tb=True, out="float16", threads=threads, stages=2)
 
-    advice, follow = earn("scratch", gemm(*flawed))
+    advice, follow = earn("scratch", gemm(*flawed), is_checked="threads" in words)
     assert words in advice["text"]
     follow(gemm(*mended))
 

@@ -1,16 +1,18 @@
 import io
+import json
 
 import numpy as np
 import pytest
 import tilelang.language as T
 import tools_kernels as made
+from kernels import compiled
 from matplotlib.colors import to_rgb
 from matplotlib.image import imread
 from mfma_reference import MFMAS, MIXED
 from tilelang.layout import make_swizzled_layout
 from tvm import tirx
 
-from tilelang_mfma import plot_layout
+from tilelang_mfma import plot_layout, report
 from tilelang_mfma.arch import GFX942
 from tilelang_mfma.layout import drawing
 from tilelang_mfma.tools.compiled import Compiled
@@ -155,6 +157,29 @@ def test_a_kernels_buffers_are_drawn_as_planned():
     figure = plot_layout(made.conflicted(), buffer="a", against="b")
     assert "up to 4-way" in words(figure) and "No bank conflicts" in words(figure)
     assert [axes.get_ylabel() for axes in figure.axes[:4:2]] == ["M", "N"]
+
+
+def test_a_tile_shows_the_conflicts_of_every_access_as_the_report_counts_them():
+    @T.prim_func
+    def main(X: T.Tensor((64, 64), "float32"), Y: T.Tensor((64,), "float32")):
+        with T.Kernel(1, threads=64):
+            rows, columns = T.alloc_shared((32, 64), "float32"), T.alloc_shared((32, 64), "float32")
+            lane, total = T.get_thread_binding(), T.alloc_var("float32", init=0)
+            for i in T.serial(32):
+                rows[i, lane] = X[i, lane]
+            total += rows[3, 63 - lane]
+            for i in T.serial(32):
+                columns[i, lane] = X[32 + i, lane] + total
+            if lane < 8:
+                total += columns[lane, 5]
+            Y[lane] = total
+
+    kernel = compiled(main)
+    counted = json.loads(report(kernel).json())["kernels"][0]["sample"]["bank_conflicts"]["cycles"]
+    assert "No bank conflicts" in words(plot_layout(kernel, buffer="rows"))
+    assert f"up to {counted + 1}-way" in words(plot_layout(kernel, buffer="columns"))
+    marked = Compiled(kernel).buffer("columns").memory.ways > 1
+    assert np.argwhere(marked).tolist() == [[row, 5] for row in range(8)]
 
 
 def test_buffers_that_tilelang_lays_out_are_drawn_too():

@@ -152,7 +152,6 @@ def test_a_conversion_and_a_refused_prefetch_give_their_reasons():
     facts = json.loads(found.json())
     assert [c["buffer"] for c in facts["kernels"][0]["conversions"]] == ["c"]
     assert "none: nothing is prefetched (a: the loop writes A" in str(found)
-    assert "the loop writes A" in advice(facts, "prefetch")
 
 
 def shown(found):

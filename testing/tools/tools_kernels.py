@@ -1,12 +1,17 @@
 """Small kernels with something to report. Each is compiled once."""
 
 import functools
+import json
 from pathlib import Path
 
+import tilelang
 import tilelang.language as T
 from kernels import compiled, matmul, target
 
+from tilelang_mfma import report
 from tilelang_mfma.intrinsics import MatrixCoreIntrinEmitter
+from tilelang_mfma.runtime import executable_of
+from tilelang_mfma.sim.timing import time_launch
 
 MARKUP = '</script><img src=x onerror="document.title=1">&amp;$x^$'
 
@@ -16,6 +21,34 @@ def line_of(file, comment):
     lines = Path(file).read_text("utf-8").splitlines()
     (number,) = (n for n, line in enumerate(lines, 1) if line.endswith(f"# {comment}"))
     return f"{file}:{number}"
+
+
+_FACTS = {}
+
+
+def facts_of(function, chip="gfx942"):
+    """A kernel that several tests use is reported on once."""
+    if (key := (function.script(show_meta=True), chip)) not in _FACTS:
+        _FACTS[key] = json.loads(report(compiled(function, chip)).json())
+    return _FACTS[key]
+
+
+def earn(topic, function, chip="gfx942", is_checked=False):
+    """The advice, and a function that checks the kernel which follows it."""
+    before = facts_of(function, chip)
+    advice = next((each for each in before["advice"] if each["topic"] == topic), None)
+    assert advice, [each["text"] for each in before["advice"]]
+    assert advice["source"] in advice["text"] and advice["statement"] in advice["text"]
+    assert advice["share"] > 0 and (advice["saves"] is not None) == is_checked
+
+    def follow(changed, **options):
+        launches = executable_of(
+            tilelang.compile(changed, -1, target=target(chip), **options)
+        ).launches()
+        after = sum(time_launch(each.sample, each.grid).microseconds for each in launches)
+        assert before["microseconds"] - after > (advice["saves"] or 0) / 2
+
+    return advice, follow
 
 
 @functools.cache

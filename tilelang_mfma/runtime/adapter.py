@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import shlex
+import warnings
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -27,7 +28,7 @@ from tilelang_mfma.toolchain.store import Store, digest
 from .executable import Executable
 from .expressions import tvm
 from .lines import lower_with_directives, places_in, source_lines
-from .lowered import Lowered
+from .lowered import Lowered, lower_quietly
 from .signature import Signature
 
 SIMULATOR = ExecutionBackendSpec("simulator")
@@ -169,6 +170,20 @@ def _post_processed() -> bool:
 
 
 CACHE = SimulatorCache()
+
+
+def compiled_like(
+    kernel: Any, function: Any, pass_configs: Mapping[str, Any], compute_units: int | None
+) -> Executable:
+    """Compiles another function for the simulator, with a kernel's target, options and outputs."""
+    context = dataclasses.replace(kernel.backend_context, execution_backend=SIMULATOR)
+    lowered = lower_quietly(function, context, {**settings_of(kernel), **pass_configs})
+    chip, flags = build_options(kernel)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        build = toolchain.build(lowered.source, chip, flags)
+    signature = Signature(function, executable_of(kernel).signature.outputs, chip)
+    return Executable(lowered, signature, build, compute_units=compute_units)
 
 
 def executable_of(kernel: Any) -> Executable:

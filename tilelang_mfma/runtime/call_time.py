@@ -33,6 +33,8 @@ class TimedLaunch:
     """A workgroup's fault. The first may be sound, and then it stands for all in `time`."""
     after: frozenset[int]
     """The earlier launches that had to run whole."""
+    cost: int
+    """The instructions that the simulator ran to time it."""
 
 
 def time_call(sandboxed: Sandboxed) -> Iterator[TimedLaunch]:
@@ -40,7 +42,7 @@ def time_call(sandboxed: Sandboxed) -> Iterator[TimedLaunch]:
     launches, whole = sandboxed(), frozenset[int]()
     accesses: dict[str, timing.LaunchTime] = {}
     for index, count in sorted(_representatives(launches).items()):
-        time, fault = _time(launches[index])
+        time, fault, cost = _time(launches[index])
         while time:
             writers = _writers(launches[:index], accesses, time.census.steering)
             if writers <= whole:
@@ -52,10 +54,10 @@ def time_call(sandboxed: Sandboxed) -> Iterator[TimedLaunch]:
                 cause = "is too large to simulate" if is_large else "does not run to its end"
                 time = replace(time, doubt=f"it depends on an earlier launch, which {cause}")
                 break
-            time, fault = _time(launches[index])
+            time, fault, cost = _time(launches[index])
         if time:
             accesses[launches[index].symbol] = time
-        yield TimedLaunch(index, launches[index], count, time, fault, whole)
+        yield TimedLaunch(index, launches[index], count, time, fault, whole, cost)
 
 
 def prepared(sandboxed: Sandboxed, whole: Collection[int]) -> Sequence[Launch]:
@@ -68,17 +70,23 @@ def prepared(sandboxed: Sandboxed, whole: Collection[int]) -> Sequence[Launch]:
     return launches
 
 
-def _time(launch: Launch) -> tuple[timing.LaunchTime | None, sim.SimulationError | None]:
+def _time(launch: Launch) -> tuple[timing.LaunchTime | None, sim.SimulationError | None, int]:
+    costs = []
+
+    def sample_each(workgroups: Sequence[int], **options: Any) -> sim.Run:
+        costs.append((run := launch.sample(workgroups, **options)).cost)
+        return run
+
     def sample_first(workgroups: Sequence[int], **options: Any) -> sim.Run:
-        return launch.sample([0] * len(workgroups), **options)
+        return sample_each([0] * len(workgroups), **options)
 
     fault = None
-    for sample in (launch.sample, sample_first):
+    for sample in (sample_each, sample_first):
         try:
-            return timing.time_launch(sample, launch.grid), fault
+            return timing.time_launch(sample, launch.grid), fault, sum(costs)
         except sim.SimulationError as error:
             fault = fault or error
-    return None, fault
+    return None, fault, sum(costs)
 
 
 def _writers(

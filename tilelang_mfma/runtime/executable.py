@@ -129,9 +129,9 @@ class Executable:
         values = self.signature.overlaps.resolved(values)
         return self._launches(self.signature.with_outputs(values, scope), InPlace())
 
-    def sandboxed_launches(self, inputs: Sequence[Any]) -> list[Launch]:
+    def sandboxed_launches(self, inputs: Sequence[Any], noise: bool = False) -> list[Launch]:
         """Lists launches as `launches` does, in a `Sandbox` of their own: they change no tensor."""
-        scope, sandbox = self.signature.check(inputs, SANDBOX_DEVICES), Sandbox()
+        scope, sandbox = self.signature.check(inputs, SANDBOX_DEVICES), Sandbox(noise)
         values = self.signature.overlaps.resolved(inputs, sandbox.snapshot)
         return self._launches(self.signature.with_outputs(values, scope, "meta"), sandbox)
 
@@ -160,8 +160,7 @@ class Executable:
         count = len(function.dtypes)
         sizes = dict(zip(function.launch_tags, call.values[count:], strict=True))
         dynamic_lds = sizes.get(_DYNAMIC_LDS, 0)
-        static_lds = self.build.resources[call.symbol].group_segment_fixed_size
-        base = -(-static_lds // _DYNAMIC_LDS_ALIGNMENT) * _DYNAMIC_LDS_ALIGNMENT
+        base = dynamic_lds_base(self.build.resources[call.symbol].group_segment_fixed_size)
         ends = [*function.lds_offsets.values(), dynamic_lds]
         args = map(_argument, function.dtypes, call.values)
         return Launch(
@@ -185,6 +184,10 @@ class Executable:
             ),
             source_lines=self._find_lines,
         )
+
+
+def dynamic_lds_base(static_bytes: int) -> int:
+    return -(-static_bytes // _DYNAMIC_LDS_ALIGNMENT) * _DYNAMIC_LDS_ALIGNMENT
 
 
 def _argument(dtype: str, value: Any) -> Any:

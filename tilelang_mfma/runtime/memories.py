@@ -15,6 +15,7 @@ from .devices import byte_view, bytes_of, span_of
 SANDBOX_DEVICES = "cpu", "cuda", "meta"
 _PAST_REAL_ADDRESSES = 1 << 48
 _ALIGNMENT = 256
+_GOLDEN = np.uint32(0x9E3779B1)
 
 
 class InPlace:
@@ -31,18 +32,20 @@ class Sandbox:
     """Launches see each other's writes, but no tensor does. Only what they touch costs anything.
 
     A tensor may be on a GPU. One on the meta device holds zeros, unless `snapshot` made it.
+    With `noise`, it holds small numbers that differ from place to place.
     """
 
-    def __init__(self) -> None:
-        self._overlay, self._free = Overlay(), _PAST_REAL_ADDRESSES
+    def __init__(self, noise: bool = False) -> None:
+        self._overlay, self._free, self._noise = Overlay(), _PAST_REAL_ADDRESSES, noise
         self._originals: dict[torch.UntypedStorage, torch.Tensor] = {}
 
     def of(self, tensor: torch.Tensor) -> Bytes:
         size = span_of(tensor)
         if not tensor.is_meta:
             return Overlaid(self._overlay, tensor.data_ptr(), size, _fetcher(tensor))
-        original = self._originals.get(tensor.untyped_storage())
-        return self.filled(size, 0) if original is None else self._apart(size, _fetcher(original))
+        if (original := self._originals.get(tensor.untyped_storage())) is not None:
+            return self._apart(size, _fetcher(original))
+        return self._apart(size, _noise) if self._noise else self.filled(size, 0)
 
     def filled(self, size: int, byte: int) -> Bytes:
         return self._apart(size, lambda at, width: np.full((*at.shape, width), byte, np.uint8))
@@ -67,6 +70,12 @@ def _fetcher(tensor: torch.Tensor) -> Fetch:
     if tensor.is_cpu or not tensor.numel():
         return Bytes(byte_view(tensor)).read
     return partial(_gather, bytes_of(tensor))
+
+
+def _noise(offsets: np.ndarray, width: int) -> np.ndarray:
+    """Hashes each offset to a byte from 0x38 to 0x3F: in any float format, a number below 2."""
+    mixed = (offsets[..., None] + np.arange(width)).astype(np.uint32) * _GOLDEN
+    return (0x38 | (mixed ^ mixed >> 15) * _GOLDEN >> 29).astype(np.uint8)
 
 
 def _gather(memory: torch.Tensor, offsets: np.ndarray, width: int) -> np.ndarray:

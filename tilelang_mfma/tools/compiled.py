@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import json
+import logging
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property, partial
 from math import prod
 from typing import Any
 
@@ -18,7 +19,8 @@ from tilelang.transform.pass_config import normalize_pass_configs
 from tvm import IRModule, tirx
 from tvm.ir.instrument import pass_instrument
 
-from tilelang_mfma.arch import Arch, get_arch, modelled_units
+from tilelang_mfma import sim
+from tilelang_mfma.arch import BANK_BYTES, Arch, get_arch, modelled_units
 from tilelang_mfma.device import ir
 from tilelang_mfma.device.ir import is_fragment, is_shared
 from tilelang_mfma.layout.distribution import Axis, Digit, Distribution
@@ -28,28 +30,36 @@ from tilelang_mfma.layout.tiles import TileUse
 from tilelang_mfma.plan.fills import FillPattern
 from tilelang_mfma.program.kernel import LAYOUTS
 from tilelang_mfma.program.launch import ROOT
-from tilelang_mfma.runtime import executable_of
+from tilelang_mfma.runtime import Executable, executable_of
+from tilelang_mfma.runtime.adapter import compiled_like, settings_of
+from tilelang_mfma.runtime.executable import dynamic_lds_base
 from tilelang_mfma.seams.backend import enabled_chip
+from tilelang_mfma.sim.banks import serve
 from tilelang_mfma.tools.layouts import layout_view
 from tilelang_mfma.tools.outline import Outline, outlines
-from tilelang_mfma.tools.views import AXES, Holders, LdsMap, View, default_axes, times
+from tilelang_mfma.tools.samples import first_workgroups
+from tilelang_mfma.tools.views import AXES, Holders, LdsMap, Service, View, default_axes, times
 
 Record = Mapping[str, Any]
 
 _NO_PLAN: Record = {"gemms": [], "loops": [], "conversions": [], "fragments": [], "tiles": []}
 _APPLIES_LAYOUTS = "tl.LowerTileOp"
+_log = logging.getLogger("tilelang_mfma")
 
 
 class Compiled:
     """What `tilelang.compile` returns, as one `CompiledKernel` for each `T.Kernel` in it."""
 
-    def __init__(self, kernel: Any, compute_units: int | None = None) -> None:
+    def __init__(
+        self, kernel: Any, compute_units: int | None = None, is_users: bool = True
+    ) -> None:
+        """An operator's kernel is not the user's to change."""
         if not isinstance(kernel, tilelang.JITKernel):
             raise TypeError(
                 f"a {type(kernel).__name__} is not a compiled kernel: pass what tilelang.compile "
                 "returns, or what the .compile(...) of a @tilelang.jit function does"
             )
-        self._kernel = kernel
+        self._kernel, self.function, self.is_users = kernel, kernel.prim_func, is_users
         executable = executable_of(kernel)
         count = modelled_units(kernel.target.attrs) if compute_units is None else compute_units
         self.arch: Arch = get_arch(executable.build.arch).with_compute_units(count)
@@ -58,6 +68,25 @@ class Compiled:
         symbols = sorted(self.executable.lowered.kernels, key=lambda s: host.find(f'"{s}"'))
         self.kernels = [CompiledKernel(self, index, symbol) for index, symbol in enumerate(symbols)]
         self.outlines = outlines(kernel.prim_func, len(symbols))
+
+    @cached_property
+    def runs(self) -> Mapping[str, sim.Run]:
+        """A traced workgroup of each kernel that has one, by symbol. A report sets its own."""
+        return first_workgroups(self.executable)
+
+    @property
+    def settings(self) -> Mapping[str, Any]:
+        return settings_of(self._kernel)
+
+    def changed(self, function: tirx.PrimFunc, **pass_configs: Any) -> Executable | None:
+        """Compiles a variant of the function. Gives None if that fails, or we are disabled."""
+        if enabled_chip() is None:
+            return None
+        try:
+            return compiled_like(self._kernel, function, pass_configs, self.arch.compute_units)
+        except Exception as error:  # The user's own kernel compiled, and is still worth a report.
+            _log.debug("tilelang-mfma: a variant does not compile: %s", error, exc_info=True)
+            return None
 
     def buffer(self, name: str) -> View:
         """Finds a buffer by name: in the plans first, as asking TileLang means lowering again."""
@@ -155,7 +184,8 @@ class CompiledKernel:
                 layout = Layout(list(shape), lambda *at: list(at))
             if layout is not None and (is_shared(buffer) or is_fragment(buffer)):
                 name, dtype = buffer.name, str(buffer.dtype)
-                views.append(layout_view(name, layout, dtype, self.whole.arch, self._base(name)))
+                view = layout_view(name, layout, dtype, self.whole.arch, self._base(name))
+                views.append(self._watched(view, view.memory) if view.memory else view)
         return views
 
     def operands(self, gemm: Record) -> list[View]:
@@ -175,7 +205,7 @@ class CompiledKernel:
             if operand["tile"] is not None and (tile := self._tiles[operand["tile"]].memory):
                 starts = operand["corner"]
                 at = np.ix_(*(start + np.arange(n) for start, n in zip(starts, shape, strict=True)))
-                memory = replace(tile, offsets=tile.offsets[at], uses=(), whole=tile)
+                memory = replace(tile, offsets=tile.offsets[at], whole=tile)
             name = f"{operand['role']} ({operand['name']})"
             views.append(View(name, shape, None, _axes(operand), holders, memory))
         c = Holders.of(_distribution(gemm["c"]), gemm["team"])
@@ -209,8 +239,37 @@ class CompiledKernel:
             view = View(name, (rows, columns), record["dtype"], self._axes_of("tile", index, 2))
             if prod(stack) > 1:
                 view = view.noting(f"This is the first of {times(stack)} such tiles.")
-            views.append(replace(view, memory=memory))
+            views.append(self._watched(view, memory, prod(stack)))
         return views
+
+    def _watched(self, view: View, memory: LdsMap, count: int = 1) -> View:
+        seen = partial(self._served, view.name, memory, count)
+        return replace(view, memory=replace(memory, simulated=seen))
+
+    def _served(self, name: str, memory: LdsMap, count: int) -> list[Service]:
+        """Lists the traced workgroup's accesses to a stack of `count` tiles, as if to the first.
+
+        Other data may use the same bytes at other times, so a statement must also name the tile.
+        """
+        if (run := self.whole.runs.get(self.symbol)) is None:
+            return []
+        sources, found = self.whole.executable.source_lines(), []
+        size = int(memory.dwords.max()) + 1
+        start = (dynamic_lds_base(run.kernel.resources.lds_bytes) + memory.base) // BANK_BYTES
+
+        @cache
+        def may_touch(source: str) -> bool:
+            buffers = self.outline.buffers_at(source)
+            return not buffers or any(name in (each.name, each.data.name) for each in buffers)
+
+        for index, addresses, active, width, write in run.lds_accesses:
+            if may_touch(sources.get(run.kernel.instructions[index].line, "")):
+                phases, dwords, ways = serve(self.whole.arch, addresses, active, width, write)
+                inside = (dwords >= start) & (dwords < start + size * count)
+                dwords = np.where(inside, (dwords.astype(int) - start) % size, -1)
+                if inside.any():
+                    found.append(Service(phases.groups, width, write, dwords, ways * inside))
+        return found
 
     def _base(self, name: str) -> int:
         return self.whole.executable.lowered.kernels[self.symbol].lds_offsets.get(name, 0)

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
-from functools import partial
 from math import prod
 from typing import Any
 
@@ -13,21 +12,23 @@ from tilelang_mfma import sim
 from tilelang_mfma.arch import MAX_WAVES_PER_SIMD, SIMDS_PER_CU, WAVE, Arch
 from tilelang_mfma.runtime import Launch
 from tilelang_mfma.runtime.executable import Executable
-from tilelang_mfma.runtime.expressions import Scope, variables
+from tilelang_mfma.runtime.expressions import Scope
 from tilelang_mfma.runtime.memories import SANDBOX_DEVICES
-from tilelang_mfma.runtime.signature import Signature
 from tilelang_mfma.sim import timing
 from tilelang_mfma.sim.timing.accuracy import MEASURED
+from tilelang_mfma.tools.causes import Cause, causes_of
 from tilelang_mfma.tools.compiled import Compiled, CompiledKernel, Record
-from tilelang_mfma.tools.samples import KernelSample, Timed, sample_launches
+from tilelang_mfma.tools.out_of_range import OutOfRange, count_reads
+from tilelang_mfma.tools.quoting import statement_at
+from tilelang_mfma.tools.samples import KernelSample, Timed, sample_launches, usual_sizes
 from tilelang_mfma.tools.views import View
 
 VERSION = 1
 
-_USUAL_SIZE, _LEAST_SIZE = 4096, 16
-_MOST_ELEMENTS = 1 << 28
 _LISTED = 8
 """Lines that are named for their conflicts, and for their stalls."""
+_LEAST_CAUSE = 0.002
+"""A cause with less of its kernel's time is not listed."""
 _SEEN = 0.5
 """Fewer cycles than this are not listed."""
 _GEMM_FIELDS = ("m", "n", "k", "a_type", "b_type", "multiplied_as", "instructions", "waves")
@@ -38,6 +39,9 @@ class Study:
     facts: dict[str, Any]
     samples: Mapping[str, KernelSample]
     """By symbol, for each kernel that is launched."""
+    causes: Mapping[str, Sequence[Cause]]
+    """Likewise, for each that has a time."""
+    inputs: Sequence[Any]
     scope: Scope
     """The call's dynamic sizes and scalars."""
 
@@ -49,10 +53,17 @@ def gather(
     workgroup: Sequence[int] | None,
 ) -> Study:
     executable, signature = compiled.executable, compiled.executable.signature
-    assumed = _usual_sizes(signature, sizes) if inputs is None else {}
+    assumed = usual_sizes(signature, sizes) if inputs is None else {}
     values = signature.made_up_inputs({**assumed, **sizes}, "meta") if inputs is None else inputs
-    sandboxed = partial(executable.sandboxed_launches, values)
-    launches, samples = sandboxed(), sample_launches(sandboxed, workgroup)
+    launches = executable.sandboxed_launches(values)
+    samples = sample_launches(executable, values, inputs is None, workgroup)
+    compiled.runs = {symbol: each.traced.run for symbol, each in samples.items() if each.traced}
+    causes = {
+        built.symbol: causes_of(sample.times, executable.source_lines(), built.outline.syncs)
+        for built in compiled.kernels
+        if (sample := samples.get(built.symbol)) and sample.times
+    }
+    beyond = count_reads(compiled, values) if compiled.is_users else [None] * len(compiled.kernels)
     doubts = {symbol: _doubt(sample, inputs is None) for symbol, sample in samples.items()}
     firsts = {launch.symbol: launch for launch in reversed(launches)}
     times = Counter(launch.symbol for launch in launches)
@@ -78,6 +89,10 @@ def gather(
                 "uncounted": (doubt := doubts.get(built.symbol)),
                 "time": (sample := samples.get(built.symbol))
                 and _time([] if doubt else sample.times),
+                "causes": []
+                if doubt or not sample
+                else _causes(causes.get(built.symbol, ()), sample),
+                "out_of_range": sample and _out_of_range(beyond[built.index]),
                 **_decisions(built),
                 **_resources(built, firsts.get(built.symbol)),
                 "sample": sample and _sampled(sample, executable),
@@ -85,21 +100,7 @@ def gather(
             for built in compiled.kernels
         ],
     }
-    return Study(facts, samples, signature.check(values, SANDBOX_DEVICES))
-
-
-def _usual_sizes(signature: Signature, given: Collection[str]) -> dict[str, int]:
-    """Picks a value for each dynamic size and integer scalar not given, with no huge tensor."""
-    sizes = {p.var: _USUAL_SIZE for p in signature.inputs if p.shape is None and "int" in p.dtype}
-    for shape in (p.shape for p in signature.parameters if p.shape):
-        dynamic = [var for size in shape for var in variables(size)]
-        fixed = prod(int(size) for size in shape if not list(variables(size)))
-        size = _USUAL_SIZE
-        while size > _LEAST_SIZE and fixed * size ** len(dynamic) > _MOST_ELEMENTS:
-            size //= 2
-        sizes.update({var: min(size, sizes.get(var, size)) for var in dynamic})
-    named = ((signature.names_of(var), size) for var, size in sizes.items())
-    return {names[0]: size for names, size in named if set(names).isdisjoint(given)}
+    return Study(facts, samples, causes, values, signature.check(values, SANDBOX_DEVICES))
 
 
 def _has_mfma(code: sim.Kernel) -> bool:
@@ -139,6 +140,33 @@ def _time(launches: Sequence[Timed]) -> dict[str, Any] | None:
         "parts": parts,
         "error": kind and {"kind": kind, **MEASURED[longest.work.chip, kind]._asdict()},
     }
+
+
+def _causes(causes: Sequence[Cause], sample: KernelSample) -> list[Record]:
+    whole = sum(count * time.microseconds for count, time in sample.times)
+    return [
+        {
+            "topic": cause.topic,
+            "source": cause.source or None,
+            "statement": statement_at(cause.source),
+            "microseconds": cause.microseconds,
+            "share": cause.microseconds / whole,
+            "line": cause.instruction.line,
+            "text": cause.instruction.text,
+        }
+        for cause in causes
+        if cause.microseconds >= _LEAST_CAUSE * whole
+    ]
+
+
+def _out_of_range(found: OutOfRange | None) -> Record | None:
+    if found is None:
+        return None
+    reads = [
+        {"tensor": name, "source": at or None, "statement": statement_at(at), "elements": count}
+        for (name, at), count in Counter(found.elements).most_common()
+    ]
+    return {"workgroups": found.workgroups, "reads": reads}
 
 
 def _decisions(built: CompiledKernel) -> dict[str, Any]:

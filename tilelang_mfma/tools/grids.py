@@ -103,7 +103,7 @@ def bank_colours(memory: LdsMap, banks: np.ndarray) -> np.ndarray:
 
 def describe_conflicts(memory: LdsMap) -> str:
     if (phase := memory.worst_phase) is None:
-        return "No planned GEMM reads it, so conflicts are not marked: the report counts them."
+        return "No access to it is known, so conflicts are not marked."
     return (
         f"Bank conflicts, up to {phase.cycles}-way." if phase.cycles > 1 else "No bank conflicts."
     )

@@ -12,10 +12,11 @@ from tvm import tirx
 from tilelang_mfma.device import ir
 from tilelang_mfma.layout.distribution import Index
 from tilelang_mfma.program.call import GEMMS, GemmCall, Region
+from tilelang_mfma.program.effects import BARRIER
 from tilelang_mfma.program.kernel import LAYOUTS, source_of
 from tilelang_mfma.program.launch import ROOT
 
-_REGION, _THREAD_INDEX = "tl.region", "tl.launch_thread_idx"
+REGION, _THREAD_INDEX = "tl.region", "tl.launch_thread_idx"
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,6 +92,13 @@ class Outline:
         return ir.mentions(self.root, self.thread_indices)
 
     @cached_property
+    def syncs(self) -> set[str]:
+        """Lists the lines that call `T.sync_threads`."""
+        return {
+            source_of(s) for s in ir.nodes(self.root, tirx.Evaluate) if ir.op_name(s) == BARRIER
+        }
+
+    @cached_property
     def gemms(self) -> list[SourceGemm]:
         return [
             SourceGemm(source_of(each), GemmCall.of(each.value), self._loop_around(each))
@@ -103,7 +111,7 @@ class Outline:
         found = []
         for each in ir.nodes(self.root, tirx.Evaluate):
             ends = list(each.value.args)[:2] if ir.op_name(each) not in ("", *GEMMS) else []
-            if [ir.op_name(end) for end in ends] == [_REGION] * 2:
+            if [ir.op_name(end) for end in ends] == [REGION] * 2:
                 source, target = map(Region.of, ends)
                 if (loads := ir.is_global(source.buffer)) != ir.is_global(target.buffer):
                     tensor, tile = (source, target) if loads else (target, source)
@@ -125,11 +133,28 @@ class Outline:
         around = (n for n in self.loops if any(map(statement.same_as, ir.nodes(n.body))))
         return next(around, None)
 
-    def accesses(self, source: str | None = None) -> Iterator[tirx.BufferLoad | tirx.BufferStore]:
-        """Yields the loads and stores of one line, or else all."""
-        for each in ir.nodes(self.root, tirx.Evaluate | tirx.BufferStore | tirx.Bind):
-            if source is None or source_of(each) == source:
-                yield from ir.nodes(each, tirx.BufferLoad | tirx.BufferStore)
+    @cached_property
+    def _by_line(self) -> dict[str, list[tirx.Stmt]]:
+        found: dict[str, list[tirx.Stmt]] = {}
+        for each in ir.nodes(self.root, tirx.Stmt):
+            if not isinstance(each, tirx.SeqStmt) and (source := source_of(each)):
+                found.setdefault(source, []).append(each)
+        return found
+
+    def statements(self, source: str) -> list[tirx.Stmt]:
+        """Lists those that start on one line, innermost first."""
+        return self._by_line.get(source, [])
+
+    def buffers_at(self, source: str) -> list[tirx.Buffer]:
+        """Lists the buffers that one line's statements touch, in their bodies too."""
+        kinds = tirx.BufferLoad | tirx.BufferStore
+        accesses = (a for each in self.statements(source) for a in ir.nodes(each, kinds))
+        return list(dict.fromkeys(access.buffer for access in accesses))
+
+    def loop_at(self, source: str) -> tirx.For | None:
+        """Finds the innermost serial loop that is on this line, or around it."""
+        loops = (self._loop_around(each) for each in self.statements(source))
+        return next((n for n in self.loops if source_of(n) == source), next(loops, None))
 
     def reach(self, call: GemmCall, axis: int) -> Reach | None:
         """Finds how M, N or K (0, 1 or 2) lies in a tensor, if any copy shows it."""

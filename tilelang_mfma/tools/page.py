@@ -64,6 +64,7 @@ def _body(facts: Record, compiled: Compiled, runs: Mapping[str, TracedWorkgroup]
     buffers = compiled.buffers()
     for kernel, built in zip(facts["kernels"], compiled.kernels, strict=True):
         yield _element("h2", kernel["symbol"])
+        yield from map(_section, prose.cause_sections(kernel))
         if run := runs.get(built.symbol):
             yield _timeline(kernel["sample"], run, compiled.executable.source_lines())
         for section, gemm in zip(prose.gemm_sections(kernel), built.plan["gemms"], strict=True):

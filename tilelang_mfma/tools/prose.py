@@ -9,14 +9,16 @@ from math import prod
 
 from tilelang_mfma.arch import ARCHS, WAVE, Arch
 from tilelang_mfma.schedule.orders import KINDS
+from tilelang_mfma.tools.causes import TOPICS
 from tilelang_mfma.tools.compiled import Record
+from tilelang_mfma.tools.quoting import quoted
 from tilelang_mfma.tools.views import counted, times
 
 LabelledLine = tuple[str, str]
 """A label and its text. One with no label continues the one above."""
 
 _WIDTH, _LABEL = 100, 16
-_SHOWN_LINES = 3
+_SHOWN_LINES, _SHOWN_CAUSES, _LEAST_SHOWN = 3, 8, 0.01
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,36 @@ def preamble(facts: Record) -> str:
         if facts[key]:
             text += f" Sizes {verb}: {', '.join(f'{n}={v}' for n, v in facts[key].items())}."
     return text
+
+
+def cause_sections(kernel: Record) -> list[Section]:
+    """Lists a kernel's largest causes, if it has a time."""
+    rows = [
+        (
+            f"{cause['share']:.0%}",
+            f"{TOPICS[cause['topic']]}: {quoted(cause['source'], cause['statement'])}, most in "
+            f"{cause['text'].split()[0]} at assembly line {cause['line']}",
+        )
+        for cause in kernel["causes"][:_SHOWN_CAUSES]
+        if cause["share"] >= _LEAST_SHOWN
+    ]
+    return [Section("Where its time goes, estimated", rows)] * bool(rows)
+
+
+def _out_of_range(kernel: Record, found: Record) -> list[Section]:
+    total = prod(kernel["grid"]) * kernel["launches"]
+    ran = found["workgroups"] or total
+    scope = f"{ran:,} of {total:,} workgroups" if ran < total else "all workgroups"
+    rows = [
+        (
+            read["tensor"] + " ",
+            f"{read['elements']:,} beyond it at {quoted(read['source'], read['statement'])}",
+        )
+        for read in found["reads"]
+    ]
+    rows += [("", "Each gives zero. That suits a ragged edge, but can hide a wrong offset.")]
+    title = f"Reads out of range, counted in {scope}"
+    return [Section(title, rows if found["reads"] else [("Elements", "none")])]
 
 
 def gemm_sections(kernel: Record) -> list[Section]:
@@ -74,6 +106,8 @@ def kernel_sections(facts: Record, kernel: Record) -> list[Section]:
     sample = kernel["sample"] or {}
     if sample.get("faults"):
         sections.append(Section("Faults", _listed("Found", sample["faults"])))
+    if beyond := kernel["out_of_range"]:
+        sections += _out_of_range(kernel, beyond)
     if sample.get("counted"):
         title = f"Counted in workgroup ({', '.join(map(str, sample['workgroup']))})"
         sections.append(Section(title, list(_counts(sample))))
@@ -92,13 +126,18 @@ def summary(facts: Record) -> Section:
         rows = list(_time(facts))
     elif doubts := [kernel["uncounted"] for kernel in facts["kernels"] if kernel["uncounted"]]:
         rows = [("Time", f"unknown, as the work cannot be counted: {doubts[0]}")]
-    return Section("Estimated, not measured", [*rows, ("Next", best), *_listed("Later", others)])
+    rows += [("Next", best), *_listed("Later", others)]
+    beyond = (kernel["out_of_range"] for kernel in facts["kernels"] if kernel["out_of_range"])
+    if names := dict.fromkeys(read["tensor"] for found in beyond for read in found["reads"]):
+        rows.append(("Out of range", f"reads beyond {', '.join(names)} give zeros: see below"))
+    return Section("Estimated, not measured", rows)
 
 
 def as_text(facts: Record) -> str:
     blocks = [heading(facts), _block(summary(facts)), textwrap.fill(preamble(facts), _WIDTH)]
     for kernel in facts["kernels"]:
         blocks.append(f"Kernel {kernel['symbol']}\n{'=' * min(len(kernel['symbol']) + 7, _WIDTH)}")
+        blocks += map(_block, cause_sections(kernel))
         blocks += map(_block, [*gemm_sections(kernel), *kernel_sections(facts, kernel)])
     return "\n\n".join(blocks)
 
@@ -113,8 +152,7 @@ def figure(number: float) -> str:
 def _advice(advice: Record) -> str:
     if not advice["saves"]:
         return advice["text"]
-    rounded = float(f"{advice['saves']:.2g}")
-    return f"{advice['text']} It may save about {figure(rounded)} µs."
+    return f"{advice['text']} Compiled so, it is estimated {figure(advice['saves'])} µs faster."
 
 
 def _time(facts: Record) -> Iterator[LabelledLine]:

@@ -101,7 +101,7 @@ def report(
         raise ValueError("an operator picks its kernel by its arguments: give inputs=[...]")
     with enabled():
         picked, arguments = call_of(kernel, inputs, compute_units)
-        return _report(Compiled(picked), arguments, None, workgroup)
+        return _report(Compiled(picked, is_users=False), arguments, None, workgroup)
 
 
 def _units_holding(inputs: Sequence[Any], kernel: Any) -> int | None:

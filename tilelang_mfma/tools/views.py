@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from tilelang_mfma.arch import BANK_BYTES, WAVE, Arch
 from tilelang_mfma.layout import tiles
-from tilelang_mfma.layout.banks import BankAccess
 from tilelang_mfma.layout.distribution import Distribution, Index
 from tilelang_mfma.layout.swizzle import TileLayout
+from tilelang_mfma.sim.banks import serve
 
 UNNAMED = ("row", "column")
 AXES = {"A": ("M", "K"), "B": ("K", "N"), "C": ("M", "N")}
@@ -59,6 +59,17 @@ class Phase:
     write: bool
 
 
+class Service(NamedTuple):
+    """How the banks serve one access to a tile, with a row for each wave and group of lanes."""
+
+    groups: Sequence[tuple[int, ...]]
+    width: int
+    write: bool
+    dwords: np.ndarray
+    """From the tile's start, or -1 for a lane that takes none of it."""
+    ways: np.ndarray
+
+
 @dataclass(frozen=True, eq=False)
 class LdsMap:
     """The offset, in elements, of each [row, column] of a tile in LDS."""
@@ -69,9 +80,11 @@ class LdsMap:
     base: int = 0
     """The tile's address in bytes."""
     uses: tuple[tiles.TileUse, ...] = ()
-    """Empty where it is not known how the tile is accessed."""
+    """The planned accesses, if any are known."""
+    simulated: Callable[[], Sequence[Service]] = tuple
+    """Lists the accesses of a workgroup that ran."""
     whole: LdsMap | None = None
-    """The tile that `uses` are of, if this is only a part of it."""
+    """The tile that those accesses are to, if this is only a part of it."""
 
     @property
     def size(self) -> int:
@@ -96,32 +109,36 @@ class LdsMap:
     def ways(self) -> np.ndarray:
         """Gives each element's worst conflict: the most dwords wanted from its bank at once."""
         whole = self.whole or self
-        ways = np.ones(whole.dwords.max() + 1 + self.bank_count, int)
-        for _, dwords, sharing in whole._phases:
-            np.maximum.at(ways, dwords.ravel(), sharing.ravel())
+        ways = np.ones(whole.dwords.max() + 2 + self.bank_count, int)
+        for service in whole._services:
+            np.maximum.at(ways, service.dwords.ravel(), service.ways.ravel())
         return ways[self.dwords]
 
     @property
     def worst_phase(self) -> Phase | None:
         """Finds the first of the slowest phases, and prefers a read."""
-        if not self._phases:
+        if not (services := (self.whole or self)._services):
             return None
-        access, dwords, sharing = max(self._phases, key=lambda p: (p[2].max(), not p[0].write))
-        row, groups = int(sharing.max(axis=1).argmax()), access.phases(self.arch).groups
-        lanes, wanted = groups[row % len(groups)], tuple(dwords[row])
-        return Phase(lanes, wanted, int(sharing.max()), access.width, access.write)
+        groups, width, write, dwords, ways = max(
+            services, key=lambda s: (s.ways.max(), not s.write)
+        )
+        row = int(ways.max(axis=1).argmax())
+        return Phase(groups[row % len(groups)], tuple(dwords[row]), int(ways.max()), width, write)
 
     @cached_property
-    def _phases(self) -> list[tuple[BankAccess, np.ndarray, np.ndarray]]:
-        """Lists each access, its dwords of [lane group, lane], and how many share their bank."""
-        found = []
-        for access in tiles.accesses(cast(TileLayout, self), self.uses, self.arch):
-            dwords, banks = np.sort(access.dwords(self.arch)), access.phases(self.arch).banks
-            bins = dwords % banks + np.arange(len(dwords))[:, None] * banks
-            distinct = np.diff(dwords, prepend=-1) != 0
-            if dwords.size:
-                found.append((access, dwords, np.bincount(bins[distinct])[bins]))
-        return found
+    def _services(self) -> Sequence[Service]:
+        """Lists the accesses that the simulator saw, or else those that were planned."""
+        if seen := self.simulated():
+            return seen
+        planned = tiles.accesses(cast(TileLayout, self), self.uses, self.arch)
+        return [
+            Service(phases.groups, each.width, each.write, dwords, ways)
+            for each in planned
+            if each.addresses.size
+            for phases, dwords, ways in [
+                serve(self.arch, each.addresses, None, each.width, each.write)
+            ]
+        ]
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,53 +1,84 @@
-"""Defines what a rule of advice is given, `Case`, and what it gives back, `Advice`."""
+"""Defines what a rule of advice is given, `Case`, and what it gives back."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from math import prod
+from math import inf, prod
 from typing import Any
 
+from tvm import tirx
+
 from tilelang_mfma.arch import Arch
+from tilelang_mfma.device import ir
 from tilelang_mfma.device.formats import OPERAND_FORMATS
 from tilelang_mfma.layout.distribution import Index
 from tilelang_mfma.runtime.expressions import Scope
 from tilelang_mfma.sim import timing
 from tilelang_mfma.sim.timing.parameters import PARAMETERS, Parameters
-from tilelang_mfma.tools.compiled import Record
+from tilelang_mfma.tools.advice.trials import Change
+from tilelang_mfma.tools.compiled import CompiledKernel, Record
 from tilelang_mfma.tools.outline import Outline, SourceGemm
+from tilelang_mfma.tools.quoting import quoted, statement_at
 
 FORMATS = {found.name: found for found in OPERAND_FORMATS}
-MEMORY_STALLS = ("global memory wait", "global load issue")
-LDS_STALLS = ("LDS wait", "LDS read issue", "LDS write issue", "barrier")
 
 TILE = "tile"
 """The knob for a workgroup's share of the work: its tiles, its threads and its iterations."""
 
 
 @dataclass(frozen=True)
+class Cure:
+    """What to do about a cause."""
+
+    text: str
+    buffers: Sequence[str] = ()
+    knobs: Sequence[str] = ()
+    """What it changes, such as `TILE`. No other advice may change the same."""
+    change: Change | None = None
+    """If it has one, it is given only where that is seen to pay."""
+    topic: str = ""
+    """In place of the cause's."""
+
+
+@dataclass(frozen=True)
 class Advice:
+    """A cause and its cure."""
+
     topic: str
     text: str
-    saves: float | None = None
-    """Rough microseconds of the whole call. None for what must be mended whatever it saves."""
+    costs: float | None = None
+    """The cause's microseconds in a whole call. None for what must be mended whatever it costs."""
     source: str = ""
     buffers: Sequence[str] = ()
     knobs: Sequence[str] = ()
-    """What it changes: `TILE`, or one thing about one buffer. No other advice may change them."""
+    change: Change | None = None
+    saves: float | None = None
+    """The microseconds that the change saved, once it has been tried."""
+    guess: float = inf
+    """Rough microseconds that a new tile or grid saves. It picks advice, and is never stated."""
 
 
 @dataclass(frozen=True)
 class Case:
     """One kernel, whose sampled workgroup ran to its end and did the kernel's work."""
 
-    arch: Arch
+    built: CompiledKernel
     kernel: Record
-    outline: Outline
     scope: Scope
     time: timing.LaunchTime
     """Of its first launch."""
     microseconds: float
     """Of all its launches."""
+    whole_call: float
+
+    @property
+    def arch(self) -> Arch:
+        return self.built.whole.arch
+
+    @property
+    def outline(self) -> Outline:
+        return self.built.outline
 
     @property
     def chip(self) -> Parameters:
@@ -78,10 +109,12 @@ class Case:
         cycles = self.counts["trips"] * self.estimate["loop_cycles"]
         return min(1.0, cycles / self.estimate["workgroup_cycles"])
 
-    def lost_to(self, *reasons: str) -> float:
-        """Gives the share of an iteration in which the matrix cores idle for these reasons."""
-        idle = self.estimate["idle_cycles"]
-        return sum(idle.get(reason, 0) for reason in reasons) / self.estimate["loop_cycles"]
+    def part(self, name: str) -> float:
+        """Gives the microseconds of one of the time's parts, in all its launches."""
+        return self.time.parts[name] * self.microseconds / self.time.microseconds
+
+    def share(self, microseconds: float) -> str:
+        return f"{microseconds / self.whole_call:.0%} of the time"
 
     def value(self, expression: Index | None) -> int | None:
         """Evaluates it for this call. Gives None if it depends on the workgroup, or on a tensor."""
@@ -103,6 +136,15 @@ class Case:
 
 def at(source: str | None) -> str:
     return f" at {source}" if source else ""
+
+
+def where(source: str | None) -> str:
+    """Names a line, with its statement."""
+    return f" at {quoted(source, statement_at(source))}" if source else ""
+
+
+def bytes_of(buffer: tirx.Buffer) -> int:
+    return prod(ir.shape_of(buffer)) * ir.element_size(buffer)
 
 
 def listed(items: Iterable[str]) -> str:

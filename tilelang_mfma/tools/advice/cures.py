@@ -1,189 +1,204 @@
-"""Advises on where data lies and when it is fetched: scratch, prefetch, banks and layouts."""
+"""Says what to do about each topic of cause, in this kernel and in any."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
-from math import prod
+from collections.abc import Callable, Iterator, Sequence
 
+import tilelang.language as T
 from tvm import tirx
 
-from tilelang_mfma.arch import BANK_BYTES, SIMDS_PER_CU, WAVE
+from tilelang_mfma.arch import BANK_BYTES, CACHE_LINE_BYTES, SIMDS_PER_CU, WAVE
 from tilelang_mfma.device import ir
+from tilelang_mfma.device.arithmetic import asks_for_fast_math
 from tilelang_mfma.program.kernel import source_of
-from tilelang_mfma.runtime.tuning.sketch import load_cycles
-from tilelang_mfma.tools.advice.case import (
-    LDS_STALLS,
-    MEMORY_STALLS,
-    TILE,
-    Advice,
-    Case,
-    at,
-    named,
-)
+from tilelang_mfma.tools.advice.case import TILE, Case, Cure, at, bytes_of, named
+from tilelang_mfma.tools.advice.formats import widening
+from tilelang_mfma.tools.advice.trials import Change, with_annotation, with_layouts, with_stages
+from tilelang_mfma.tools.causes import Cause
+from tilelang_mfma.tools.compiled import Record
 from tilelang_mfma.tools.views import times
 
-# Choices, not fits. testing/tools/test_advice.py follows the advice and sees the estimate fall.
-_SHORT_LOOP = 8
-"""Iterations. With fewer, other workgroups hide about as much latency as a prefetch would."""
-_COST_OF_PREFETCH = 0.05
-"""Of an iteration: it takes registers or LDS, and so may leave room for fewer workgroups."""
+_FAST_MATH, _THREADS = "tl.enable_fast_math", "tl.launch_threads"
+_SLOW_FUNCTIONS = {f"tirx.{name}" for name in ("exp", "log", "log2", "tanh", "sigmoid", "sqrt")}
+_NARROW = re.compile(r"(?:load|store)_[us]?(byte|short)")
+_NARROW_SIZES = {"byte": "one byte", "short": "two bytes"}
+_DEEPEST = 4
+"""The most stages that are tried."""
+
+GENERAL = {
+    "vector": "Compute less for each element: work out once what a loop does not change, "
+    "convert less often, and prefer multiplications and T.exp2 to divisions and other functions.",
+    "prefetch": "Keep more loads in flight: load for several iterations at once, with addresses "
+    "that depend on nothing else that the loop loads or writes.",
+    "latency": "Have each workgroup load and store more at once, with no branch between its loads, "
+    "so that it waits less often.",
+    "coalescing": "Have neighbouring threads take neighbouring elements: run the innermost index "
+    "along the tensor's last axis, through a shared tile if need be, or store the tensor "
+    "transposed.",
+    "atomics": "Add up more within a workgroup before each atomic, and use a plain store where "
+    "only one workgroup writes.",
+    "memory": "Move fewer bytes: store a narrower type, load each tile for more work, or fuse the "
+    "kernel with the one that makes or takes the data.",
+    "scratch": "Keep less in each thread at a time.",
+    "bank-conflicts": "Have neighbouring threads take neighbouring elements of the tile.",
+    "lds": "Keep in fragments what each thread needs only for itself, and reduce across threads "
+    "once, after the loop.",
+    "barrier": "Do more between barriers, and reduce across waves once, after the loop.",
+    "control": "Do more in each iteration and under each branch, or use T.unroll.",
+}
+"""The cure of each topic, for any kernel."""
 
 
-def _scratch_saving(case: Case) -> float:
-    """Estimates the saving without scratch. Outside the main loop it is too rare to matter."""
-    return case.saving(
-        (1 - case.estimate["mfma_busy"]) * case.in_loop / 2 * bool(case.counts["scratch"])
-    )
+def _vector(case: Case, causes: Sequence[Cause]) -> Iterator[Cure]:
+    yield from widening(case)
+    settings = case.built.whole.settings
+    if not (settings.get(_FAST_MATH) or asks_for_fast_math(settings)):
+        statements = case.outline.statements(causes[0].source)
+        if any(map(_is_slow, (node for each in statements for node in ir.nodes(each)))):
+            text = f'Pass pass_configs={{"{_FAST_MATH}": True}}, if the last bits may change.'
+            yield Cure(text, change=Change(pass_configs={_FAST_MATH: True}))
 
 
-def _bytes(buffer: tirx.Buffer) -> int:
-    return prod(ir.shape_of(buffer)) * ir.element_size(buffer)
+def _is_slow(node: object) -> bool:
+    is_division = isinstance(node, tirx.Div) and "float" in str(node.dtype)
+    return is_division or ir.op_name(node) in _SLOW_FUNCTIONS
 
 
-def spills(case: Case) -> Iterator[Advice]:
-    fragments = [buffer for buffer in case.outline.buffers if ir.is_fragment(buffer)]
-    if not (spilled := case.kernel["resources"]["spilled_vgprs"]) or not fragments:
+def _prefetch(case: Case, causes: Sequence[Cause]) -> Iterator[Cure]:
+    if (loop := case.outline.loop_at(causes[0].source)) is None:
         return
-    largest, source = max(fragments, key=_bytes), case.outline.source
-    cure = f"halve `{largest.name}` along its longer axis, with the tiles that feed it"
-    # Beyond a wave on each SIMD, more threads bring no more registers.
-    if case.kernel["threads"] < SIMDS_PER_CU * WAVE and not case.outline.counts_threads:
-        cure = f"share it among threads={SIMDS_PER_CU * WAVE}"
-    text = (
-        f"The T.Kernel{at(source)} spills {spilled} registers, and its largest fragment is "
-        f"`{largest.name}`, {times(ir.shape_of(largest))}: {cure}."
-    )
-    yield Advice("scratch", text, _scratch_saving(case), source, [largest.name], [TILE])
+    buffers = case.outline.buffers_at(causes[0].source)
+    if late := next((fill for fill in _fills(case, loop, buffers) if not fill["route"]), None):
+        cure = "Load it in the loop's own body, from addresses that the loop's variable decides."
+        if {buffer.name for buffer in buffers} & case.outline.written:
+            cure = "If no iteration reads what an earlier one wrote, write to another tensor."
+        tile, reason = late["buffer"], late["reason"]
+        yield Cure(f"In {_named(loop)}, `{tile}` is not prefetched, as {reason}. {cure}", [tile])
+    elif loop.kind == tirx.ForKind.SERIAL and loop not in case.outline.pipelined:
+        yield _staged(loop, 2, [buffer.name for buffer in buffers if not ir.is_global(buffer)], [])
 
 
-def arrays_in_scratch(case: Case) -> Iterator[Advice]:
-    used, threads = case.kernel["resources"], case.kernel["threads"]
-    arrays = [buffer for buffer in case.outline.buffers if buffer.scope() == "local"]
-    if used["spilled_vgprs"] or not used["scratch_bytes"] or not arrays:
+def more_stages(case: Case, causes: Sequence[Cause]) -> Iterator[Cure]:
+    """Deepens a prefetch that is still waited for."""
+    if causes[0].topic != "prefetch" or (loop := case.outline.loop_at(causes[0].source)) is None:
         return
-    array, source = max(arrays, key=_bytes), case.outline.source
-    cure = "index it only by constants and the variables of T.unroll loops"
-    if used["lds_bytes"] + _bytes(array) * threads <= case.arch.lds_bytes:
-        shape = (*ir.shape_of(array), threads)
-        cure += f", or make it T.alloc_shared({shape}) with the thread as its last index"
-    text = f"The local array `{array.name}` of the T.Kernel{at(source)} lives in memory: {cure}."
-    yield Advice("scratch", text, _scratch_saving(case), source, [array.name])
+    fills = _fills(case, loop, case.outline.buffers_at(causes[0].source))
+    tiles = [fill["buffer"] for fill in fills if fill["route"]]
+    if tiles and int(loop.annotations.get("num_stages", 0)) < _DEEPEST:
+        yield _staged(loop, _DEEPEST, tiles, [TILE])
 
 
-def _prefetch_saving(case: Case, loop: tirx.For) -> float:
-    """Estimates the saving from prefetching, which hides loads behind the rest of an iteration."""
-    iterations, estimate = case.value(loop.extent) or case.counts["trips"], case.estimate
-    iteration = estimate["workgroup_cycles"] * case.in_loop / iterations
-    tiles = [each.tile.buffer for each in case.outline.copies_in(loop) if each.loads]
-    if tiles and ir.is_fragment(max(tiles, key=_bytes)):
-        return 0.0  # Its next load cannot leave until the GEMM is done with the registers.
-    if iterations < _SHORT_LOOP and estimate["workgroups_per_cu"] > 1:
-        return 0.0
-    least = load_cycles(case.chip, sum(map(_bytes, tiles)), estimate["workgroups_per_cu"])
-    hidden = min(case.lost_to(*MEMORY_STALLS), 1 - least / iteration) - _COST_OF_PREFETCH
-    return case.saving(hidden * case.in_loop * (1 - 1 / iterations))
+def _fills(case: Case, loop: tirx.For, buffers: Sequence[tirx.Buffer]) -> list[Record]:
+    """Finds what the planner says of prefetching these buffers in this loop."""
+    planned = (each for each in case.kernel["loops"] if each["variable"] == loop.loop_var.name)
+    names = {buffer.name for buffer in buffers}
+    return [fill for each in planned for fill in each["fills"] if fill["buffer"] in names]
 
 
-def plain_loops(case: Case) -> Iterator[Advice]:
-    outline = case.outline
-    if outline.pipelined:
-        return
-    for loop in outline.loops:
-        loads = (each for each in outline.copies_in(loop) if each.loads)
-        tiles = [t.tile.buffer.name for t in loads if t.tensor.buffer.name not in outline.written]
-        if tiles:
-            source = source_of(loop)
-            text = (
-                f"The loop over {loop.loop_var.name}{at(source)} waits for {named(tiles)} on every "
-                "iteration: make it T.Pipelined(..., num_stages=2)."
-            )
-            yield Advice("prefetch", text, _prefetch_saving(case, loop), source, tiles, ["stages"])
+def _named(loop: tirx.For) -> str:
+    return f"the loop over {loop.loop_var.name}{at(source_of(loop))}"
 
 
-def obstacles(case: Case) -> Iterator[Advice]:
-    late: dict[tuple[str, str], list[str]] = {}
-    for planned in case.kernel["loops"]:
-        for fill in (fill for fill in planned["fills"] if fill["route"] is None):
-            late.setdefault((planned["variable"], fill["reason"]), []).append(fill["buffer"])
-    loops = {n.loop_var.name: n for n in case.outline.pipelined}
-    for (variable, reason), tiles in late.items():
-        if (cure := _cure(case, reason)) and (loop := loops.get(variable)) is not None:
-            source = source_of(loop)
-            text = (
-                f"The loop over {variable}{at(source)} does not prefetch {named(tiles)}, because "
-                f"{reason}: {cure}."
-            )
-            yield Advice("prefetch", text, _prefetch_saving(case, loop), source, tiles)
+def _staged(loop: tirx.For, stages: int, tiles: Sequence[str], knobs: Sequence[str]) -> Cure:
+    text = f"Make {_named(loop)} T.Pipelined(..., num_stages={stages})."
+    return Cure(text, tiles, knobs, with_stages(loop, stages))
 
 
-def _cure(case: Case, reason: str) -> str | None:
-    """Says how to remove the planner's reason not to prefetch a tile, if the user can."""
-    if written := re.fullmatch(r"the loop writes (.+), which this load depends on", reason):
-        if written[1] in case.outline.written:
-            return (
-                "if no iteration reads what an earlier one wrote, write to another tensor instead"
-            )
-        return "work it out in the copy itself, from the loop's variable and from tensors"
-    if "inside a branch" in reason:
-        return (
-            "move its T.copy straight into the loop's body. Reads beyond a tensor give zeros, so "
-            "they need no guard"
-        )
-    if "may leave early" in reason:
-        return "if it has a T.loop_break, compute the trip count before the loop instead"
-    return None
-
-
-def bank_conflicts(case: Case) -> Iterator[Advice]:
-    operands = {o["buffer"]: o["lds"] for g in case.kernel["gemms"] for o in g["operands"]}
-    conflicts, annotated = case.kernel["sample"]["bank_conflicts"], case.outline.annotated
-
-    def advice(cycles: float, source: str, names: Sequence[str], cure: str) -> Advice:
-        share = cycles / case.estimate["workgroup_cycles"]
-        if case.counts["conflict_cycles"] and case.counts["macs"]:
-            share = min(share, case.lost_to(*LDS_STALLS))
-        text = f"Bank conflicts in {named(names)}{at(source)} cost a workgroup {cycles:,.0f} cycles"
-        knobs = [f"layout of {name}" for name in names]
-        return Advice(
-            "bank-conflicts", f"{text}: {cure}.", case.saving(share), source, names, knobs
-        )
-
-    forced = [
-        n for n, tile in operands.items() if n in annotated and tile and tile["conflict_ways"] > 1
-    ]
-    if forced and conflicts["sources"]:
-        cure = f"drop {named(forced)} from T.annotate_layout, to have a swizzle solved"
-        yield advice(conflicts["cycles"], conflicts["sources"][0]["source"], forced, cure)
-    for line in (line for line in conflicts["sources"] if line["source"]):
-        for buffer in {access.buffer for access in case.outline.accesses(line["source"])}:
-            if buffer.name not in {*operands, *annotated} and (layout := _padded(case, buffer)):
-                cure = f"pad its rows, with T.annotate_layout({{{buffer.name}: {layout}}})"
-                yield advice(line["cycles"], line["source"], [buffer.name], cure)
-
-
-def _padded(case: Case, buffer: tirx.Buffer) -> str | None:
-    """Spells a layout whose rows begin one bank apart, if the buffer's begin in the same few."""
-    if not ir.is_shared(buffer) or len(buffer.shape) != 2 or buffer not in case.outline.buffers:
-        return None
-    (rows, columns), size = ir.shape_of(buffer), ir.element_size(buffer)
-    pad = max(1, BANK_BYTES // size)
-    fits = case.kernel["resources"]["lds_bytes"] + rows * pad * size <= case.arch.lds_bytes
-    if columns % (4 * pad) or not fits:
-        return None
-    return f"T.Layout({(rows, columns)}, lambda i, j: i * {columns + pad} + j)"
-
-
-def conversions(case: Case) -> Iterator[Advice]:
-    """Advises on conversions that annotations force. The planner's own are the cheapest way."""
-    users = {gemm["operands"][-1]["buffer"]: p.call.c.buffer.name for gemm, p in case.gemms}
-    through_lds = (c for c in case.kernel["conversions"] if c["route"] == "lds" and c["depth"])
-    moved = (users.get(conversion["buffer"], conversion["buffer"]) for conversion in through_lds)
-    if names := [name for name in moved if name in case.outline.annotated]:
-        source = case.outline.source
+def _scratch(case: Case, causes: Sequence[Cause]) -> Iterator[Cure]:
+    used, threads, outline = case.kernel["resources"], case.kernel["threads"], case.outline
+    fragments = [buffer for buffer in outline.buffers if ir.is_fragment(buffer)]
+    arrays = [buffer for buffer in outline.buffers if buffer.scope() == "local"]
+    if used["spilled_vgprs"] and fragments:
+        largest, most = max(fragments, key=bytes_of), SIMDS_PER_CU * WAVE
         text = (
-            f"The T.Kernel{at(source)} moves {named(names)} through LDS on every iteration, to "
-            f"change the layout that you gave: drop {named(names)} from T.annotate_layout."
+            f"The kernel spills {used['spilled_vgprs']} registers, and its largest fragment is "
+            f"`{largest.name}`, {times(ir.shape_of(largest))}:"
         )
-        saves = case.saving(case.lost_to(*LDS_STALLS) * case.in_loop)
-        yield Advice("conversion", text, saves, source, names)
+        # Beyond a wave on each SIMD, more threads bring no more registers.
+        if threads < most and not outline.counts_threads:
+            change = with_annotation(outline.root, _THREADS, [most, 1, 1])
+            yield Cure(f"{text} share it among threads={most}.", [largest.name], [TILE], change)
+        text += f" halve `{largest.name}` along its longer axis, with the tiles that feed it."
+        yield Cure(text, [largest.name], [TILE])
+    elif arrays and not used["spilled_vgprs"]:
+        array = max(arrays, key=bytes_of)
+        cure = "index it only by constants and the variables of T.unroll loops"
+        if used["lds_bytes"] + bytes_of(array) * threads <= case.arch.lds_bytes:
+            shape = (*ir.shape_of(array), threads)
+            cure += f", or make it T.alloc_shared({shape}) with the thread as its last index"
+        yield Cure(f"The local array `{array.name}` lives in memory: {cure}.", [array.name])
+
+
+def _bank_conflicts(case: Case, causes: Sequence[Cause]) -> Iterator[Cure]:
+    outline = case.outline
+    memories = {view.name: view.memory for view in case.built.planned if view.memory}
+    tiles = [
+        tile
+        for tile in outline.buffers_at(causes[0].source)
+        if tile in outline.buffers and tile.name in memories and memories[tile.name].ways.max() > 1
+    ]
+    if forced := [tile.name for tile in tiles if tile.name in outline.annotated]:
+        text = f"Drop {named(forced)} from T.annotate_layout, to have a swizzle solved."
+        yield Cure(text, forced, change=with_layouts(outline.root, {}, forced))
+    operands = {o["buffer"] for gemm in case.kernel["gemms"] for o in gemm["operands"]}
+    for tile in (t for t in tiles if len(t.shape) == 2 and t.name not in {*operands, *forced}):
+        yield _padded(case, tile)
+
+
+def _padded(case: Case, tile: tirx.Buffer) -> Cure:
+    """Starts each row a bank later."""
+    shape = ir.shape_of(tile)
+    pitch = shape[1] + max(1, BANK_BYTES // ir.element_size(tile))
+    change = with_layouts(
+        case.outline.root, {tile.data: T.Layout(shape, lambda i, j: i * pitch + j)}
+    )
+    layout = f"T.Layout({shape}, lambda i, j: i * {pitch} + j)"
+    text = f"Pad the rows of `{tile.name}`, with T.annotate_layout({{{tile.name}: {layout}}})."
+    return Cure(text, [tile.name], change=change)
+
+
+def _conversions(case: Case, causes: Sequence[Cause]) -> Iterator[Cure]:
+    """Explains why a fragment goes through LDS."""
+    users = {gemm["operands"][-1]["buffer"]: p.call.c.buffer.name for gemm, p in case.gemms}
+    through_lds = (c for c in case.kernel["conversions"] if c["route"] == "lds")
+    moved = {users.get(c["buffer"], c["buffer"]): c["reason"] for c in through_lds}
+    names = [name for name in moved if name in case.outline.annotated]
+    if names and not case.outline.counts_threads:
+        text = (
+            f"The kernel moves {named(names)} through LDS, to change the layout that you gave: "
+            f"drop {named(names)} from T.annotate_layout."
+        )
+        change = with_layouts(case.outline.root, {}, names)
+        yield Cure(text, names, ["fragments' layouts"], change, "conversion")
+    touched = case.outline.buffers_at(causes[0].source)
+    name = next((buffer.name for buffer in touched if buffer.name in moved), None)
+    if name and not any(map(ir.is_shared, touched)) and causes[0].topic == "lds":
+        text = (
+            f"`{name}` goes through LDS, as {moved[name]}. Index it in one way everywhere, by "
+            "the variables of T.Parallel."
+        )
+        yield Cure(text, [name], topic="conversion")
+
+
+def detail(cause: Cause) -> str:
+    """Describes a cause's costliest instruction."""
+    found, text = cause.footprint, f"most in {cause.instruction.mnemonic}"
+    if narrow := _NARROW.search(cause.instruction.mnemonic):
+        text += f", which moves {_NARROW_SIZES[narrow[1]]} a lane"
+    if cause.topic != "coalescing":
+        return text
+    lines, filled = found.lines / found.accesses, found.bytes / found.accesses / CACHE_LINE_BYTES
+    touches = f"touches {lines:.0f} cache lines where {max(filled, 1):.0f} would do"
+    return f"{text} and {touches}" if narrow else f"{text}, which {touches}"
+
+
+SPECIFIC: dict[str, Callable[[Case, Sequence[Cause]], Iterator[Cure]]] = {
+    "vector": _vector,
+    "prefetch": _prefetch,
+    "scratch": _scratch,
+    "bank-conflicts": _bank_conflicts,
+    "lds": _conversions,
+    "barrier": _conversions,
+}
+"""Each takes a topic's causes, the largest first."""

@@ -4,47 +4,40 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from tvm import tirx
+
 from tilelang_mfma.arch import Arch
 from tilelang_mfma.device import ir
 from tilelang_mfma.device.formats import BF16, E4M3, E5M2, OPERAND_FORMATS, Format
-from tilelang_mfma.tools.advice.case import FORMATS, TILE, Advice, Case, at, listed, named
+from tilelang_mfma.tools.advice.case import FORMATS, TILE, Case, Cure, at, listed, named
 from tilelang_mfma.tools.compiled import Record
 from tilelang_mfma.tools.outline import SourceGemm
 
 _BY_DTYPE = {found.dtypes[0]: found for found in OPERAND_FORMATS if found.dtypes}
-_SPARED_IN_A_CAST = 0.5
-"""A guess at the share of the vector work that is conversion, where the kernel does the cast."""
 
 
-def widening(case: Case) -> Iterator[Advice]:
+def widening(case: Case) -> Iterator[Cure]:
     arch, widened = case.arch, [(g, p) for g, p in case.gemms if _widens(g)]
     stored = {name: kind for name, kind in _inputs(case, widened) if not kind.native_on(arch)}
     if not stored or not (widened or arch.fp8):
         return
     kinds = list(dict.fromkeys(stored.values()))
     source = widened[0][1].source if widened else case.outline.source
-    share = case.lost_to("VALU", "s_nop") * case.in_loop
-    grown = max(_own(kind, arch).bits // kind.bits for kind in kinds)
-    yield Advice(
-        "widening",
+    yield Cure(
         f"{arch.name} has no {listed(kind.name for kind in kinds)}, so the "
         f"{'GEMM' if widened else 'T.Kernel'}{at(source)} converts {named(stored)} in software. "
         + " ".join(dict.fromkeys(_cure(kinds, kind, arch) for kind in kinds)),
-        case.saving(
-            share * (1 if widened else _SPARED_IN_A_CAST),
-            loaded_bytes=case.time.work.loaded_bytes * grown,
-        ),
-        source,
         list(stored),
         # Tiles that suit the conversion would not suit the kernel without it.
         [TILE] * bool(widened),
+        topic="widening",
     )
 
 
 def _inputs(case: Case, gemms: Sequence[tuple[Record, SourceGemm]]) -> Iterator[tuple[str, Format]]:
     """Yields the format of each tensor that is only read, and of these GEMMs' operands."""
     outline = case.outline
-    for buffer in (access.buffer for access in outline.accesses()):
+    for buffer in (access.buffer for access in ir.nodes(outline.root, tirx.BufferLoad)):
         read = ir.is_global(buffer) and buffer.name not in outline.written
         if read and str(buffer.dtype) in _BY_DTYPE:
             yield buffer.name, _BY_DTYPE[str(buffer.dtype)]

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from math import inf
 
 import numpy as np
 from tvm import tirx
@@ -14,7 +15,7 @@ from tilelang_mfma.layout.distribution import ceil_div
 from tilelang_mfma.program.kernel import source_of
 from tilelang_mfma.runtime.tuning.tiles import BLOCK, SPLITS
 from tilelang_mfma.sim import timing
-from tilelang_mfma.tools.advice.case import TILE, Advice, Case, at, listed, named
+from tilelang_mfma.tools.advice.case import TILE, Advice, Case, listed, named, where
 from tilelang_mfma.tools.views import counted
 
 # Choices, not fits. testing/tools/test_advice.py follows the advice and sees the estimate fall.
@@ -32,7 +33,34 @@ _LEAST_LATENCIES = 3
 
 def _sparse(case: Case) -> str:
     count, units = counted(case.workgroups, "workgroup"), case.arch.compute_units
-    return f"The T.Kernel{at(case.outline.source)} has {count} for {units} compute units"
+    return f"The kernel{where(case.outline.source)} has {count} for {units} compute units"
+
+
+def idling(
+    case: Case, topic: str, text: str, source: str, guess: float = inf, names: Sequence[str] = ()
+) -> Advice:
+    """Makes advice on compute units that idle."""
+    costs = case.part("idle compute units")
+    text = f"Idle compute units take {case.share(costs)}. {text}"
+    return Advice(topic, text, costs, source, names, [TILE] * (topic != "order"), guess=guess)
+
+
+def padding(
+    case: Case, useful: float, text: str, source: str, guess: float, names: Sequence[str]
+) -> Advice:
+    """Makes advice on a kernel in which only the share `useful` of the work counts."""
+    costs = (1 - useful) * (case.microseconds - case.part("launch") - case.part("memory"))
+    return Advice("padding", text, costs, source, names, [TILE], guess=guess)
+
+
+def any_grid(case: Case) -> Advice:
+    """Advises on idle compute units, where no other rule does."""
+    slots = case.time.estimate.workgroups_per_cu * case.arch.compute_units
+    if case.workgroups < case.arch.compute_units:
+        cure = "launch more, each with less of the work"
+    else:
+        cure = f"make them smaller or more even, or their number a multiple of {slots}"
+    return idling(case, "grid", f"{_sparse(case)}: {cure}.", case.outline.source)
 
 
 def _parts(case: Case, most: int) -> int:
@@ -55,20 +83,23 @@ def rows(case: Case) -> Iterator[Advice]:
     names = [written.call.c.buffer.name for _, written in gemms]
     source, busy = case.outline.source, case.estimate["mfma_busy"] * case.in_loop
 
-    def advice(topic: str, cause: str, new: int, saves: float) -> Advice:
-        text = (
+    def resized(cause: str, new: int) -> str:
+        return (
             f"{cause}: give each workgroup {new} rows in place of {now}, in {named(names)} and "
             "every buffer that shares them."
         )
-        return Advice(topic, text, saves, source, names, [TILE])
 
     if (parts := _parts(case, now // least)) > 1:
-        yield advice("grid", _sparse(case), now // parts, case.saving(busy * (1 - 1 / parts)))
+        text = resized(_sparse(case), now // parts)
+        yield idling(case, "grid", text, source, case.saving(busy * (1 - 1 / parts)), names)
     rounds = case.workgroups // case.arch.compute_units
     size = min(case.value(reach.size) or least for reach in reaches)
     if least % now == 0 and 1 < least // now <= rounds and size >= least:
-        cause = f"The waves of the T.Kernel{at(source)} have too few rows to share, and repeat work"
-        yield advice("padding", cause, least, case.saving((1 - now / least) / 2))
+        cause = (
+            f"The waves of the kernel{where(source)} have too few rows to share, and repeat work"
+        )
+        guess = case.saving((1 - now / least) / 2)
+        yield padding(case, now / least, resized(cause, least), source, guess, names)
 
 
 def blocks(case: Case) -> Iterator[Advice]:
@@ -81,7 +112,7 @@ def blocks(case: Case) -> Iterator[Advice]:
             f"{_sparse(case)}: if its elements do not depend on each other, launch {parts} times "
             f"as many, each with 1/{parts} of the block."
         )
-        yield Advice("grid", text, case.saving(share), case.outline.source, knobs=[TILE])
+        yield idling(case, "grid", text, case.outline.source, case.saving(share))
 
 
 def ordering(case: Case) -> Iterator[Advice]:
@@ -103,10 +134,10 @@ def ordering(case: Case) -> Iterator[Advice]:
     cycles = max(case.time.work.mean_cycles * _LEFT_UNEVEN, longest)
     source = case.outline.source
     text = (
-        f"The workgroups of the T.Kernel{at(source)} get {'longer' if rising else 'shorter'} along "
-        f"its {_ORDINALS[axis]} axis, so long ones start late: {listed(steps)}."
+        f"The workgroups of the kernel{where(source)} get {'longer' if rising else 'shorter'} "
+        f"along its {_ORDINALS[axis]} axis, so long ones start late: {listed(steps)}."
     )
-    yield Advice("order", text, case.saving(0, cycles=cycles), source)
+    yield idling(case, "order", text, source, case.saving(0, cycles=cycles))
 
 
 def splitting(case: Case) -> Iterator[Advice]:
@@ -121,13 +152,13 @@ def splitting(case: Case) -> Iterator[Advice]:
     saves -= case.time.parts["launch"] * case.kernel["launches"]
     source, units = source_of(loop), case.arch.compute_units
     text = (
-        f"The loop over {loop.loop_var.name}{at(source)} has {iterations} iterations, in "
+        f"The loop over {loop.loop_var.name}{where(source)} has {iterations} iterations, in "
         f"{counted(case.workgroups, 'workgroup')} for {units} compute units: share them among "
         f"{parts} times as many workgroups, if no iteration needs an earlier one's result. Add "
         "partial sums into zeroed float32 with T.atomic_add, or combine them in a second kernel. "
         "Their last bits may change."
     )
-    yield Advice("split", text, saves, source, knobs=[TILE])
+    yield idling(case, "split", text, source, saves)
 
 
 def _longest_loop(case: Case) -> tirx.For | None:

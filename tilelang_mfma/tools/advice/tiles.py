@@ -20,11 +20,14 @@ from tilelang_mfma.runtime.tuning.tiles import (
     TileRanges,
     depths,
 )
-from tilelang_mfma.tools.advice.case import FORMATS, TILE, Advice, Case, at, listed
-from tilelang_mfma.tools.advice.grid import splitting
+from tilelang_mfma.tools.advice.case import FORMATS, TILE, Advice, Case, at, listed, where
+from tilelang_mfma.tools.advice.grid import idling, padding, splitting
 from tilelang_mfma.tools.compiled import Record
 from tilelang_mfma.tools.outline import SourceGemm
 from tilelang_mfma.tools.views import counted, times
+
+STALL = "stall"
+"""The topic of a tile that is the cure for another cause."""
 
 # Choices, not fits. testing/tools/test_advice.py follows the advice and sees the estimate fall.
 _SURE = 0.18
@@ -73,7 +76,8 @@ def retiling(case: Case) -> Iterator[Advice]:
     if share >= _SURE and not only_prefetch:
         topic, cause = _cause(case, sketch, now, best)
         names = [buffer.name for buffer in written.buffers]
-        text = f"The GEMM{at(written.source)} {cause}: {_cure(written, now, best)}."
+        subject = f"GEMM{(at if topic == STALL else where)(written.source)}"
+        text = f"The {subject} {cause}: {_cure(written, now, best)}."
         if best[:2] != now[:2] and not (plain and len(gemm["operands"]) == 3):
             text += " Whatever else follows the tile, such as scales, must keep in step."
         if any(
@@ -82,8 +86,14 @@ def retiling(case: Case) -> Iterator[Advice]:
             text += " The new tile does not divide the tensors, so count tiles with T.ceildiv."
         matrix = case.time.work.matrix_cycles * sketch.useful(now) / sketch.useful(best)
         saves = case.saving(share, matrix_cycles=min(matrix, case.time.work.cycles * (1 - share)))
-        if all((split.saves or 0) < _OUTDONE * saves for split in splitting(case)):
-            yield Advice(topic, text, saves, written.source, names, [TILE])
+        if any(split.guess >= _OUTDONE * saves for split in splitting(case)):
+            return
+        if topic == "grid":
+            yield idling(case, topic, text, written.source, saves, names)
+        elif topic == "padding":
+            yield padding(case, sketch.useful(now), text, written.source, saves, names)
+        else:
+            yield Advice(topic, text, None, written.source, names, [TILE], guess=saves)
 
 
 def _size(case: Case, written: SourceGemm, now: GemmTile, axis: int) -> int | None:
@@ -166,8 +176,7 @@ def _cause(case: Case, sketch: Sketch, now: GemmTile, new: GemmTile) -> tuple[st
     gains = {"padding": sketch.useful(new) / sketch.useful(now), "grid": will_be / was}
     topic = max(gains, key=gains.__getitem__)
     if gains[topic] < 1 + _SURE:
-        idle = 1 - case.estimate["mfma_busy"] * case.in_loop
-        return "stall", f"leaves the matrix cores waiting for {idle:.0%} of a workgroup's time"
+        return STALL, "does too little at a time to hide that"
     if topic == "padding":
         return topic, f"spends {1 - sketch.useful(now):.0%} of its tiles on padding and repeats"
     uneven = f", in {sketch.rounds(now)} uneven rounds" * (sketch.rounds(now) > 1)
