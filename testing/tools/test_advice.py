@@ -292,20 +292,34 @@ def test_padding_the_rows_of_a_shared_buffer():
     follow(row_sums(number(r"x: T.Layout\(\(128, 64\), lambda i, j: i \* (\d+) \+ j\)", advice)))
 
 
+def squared(size, threads):
+    """Holds a fragment of `size` numbers through a loop."""
+    blocks = 304 * 160 * 1024 // size
+
+    @T.prim_func
+    def main(X: T.Tensor((size,), "float32"), Y: T.Tensor((blocks, size), "int8")):
+        with T.Kernel(blocks, threads=threads) as block:
+            x = T.alloc_fragment((size,), "float32")
+            T.copy(X, x)
+            for k in T.serial(block % 2 + 24):
+                for i in T.Parallel(size):
+                    x[i] = x[i] * x[i] + k
+            T.copy(x, Y[block, :])
+
+    return main
+
+
 @pytest.mark.parametrize(
     ("flawed", "words", "mended"),
     [
-        (((128, 256, 32), 64), "threads=256", ((128, 256, 32), 256)),
-        (((256, 512, 32), 512), "halve `c` along its longer axis", ((256, 256, 32), 512)),
+        ((320 * 64, 64), "threads=256", (320 * 64, 256)),
+        ((160 * 1024, 1024), "halve `x` along its longer axis", (80 * 1024, 1024)),
     ],
 )
 def test_ending_spills(flawed, words, mended):
-    def gemm(tile, threads):
-        return matmul(tile, (4864, 6144, 128), tb=True, out="float16", threads=threads, stages=2)
-
-    advice, follow = earn("scratch", gemm(*flawed), is_checked="threads" in words)
+    advice, follow = earn("scratch", squared(*flawed), is_checked="threads" in words)
     assert words in advice["text"]
-    follow(gemm(*mended))
+    follow(squared(*mended))
 
 
 def test_moving_an_array_out_of_scratch():

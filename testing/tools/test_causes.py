@@ -16,6 +16,8 @@ from tilelang_mfma.sim.timing.estimates import Replay
 from tilelang_mfma.tools import profile
 from tilelang_mfma.tools.advice.cures import GENERAL
 
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
 UNITS, F32 = 304, "float32"
 
 

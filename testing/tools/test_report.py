@@ -276,7 +276,7 @@ def test_an_idle_sample_and_a_fault_come_before_all_else():
         return facts_of(kernel, [integers((16, 16)), torch.tensor([mode], dtype=torch.int32)])
 
     assert "give real inputs" in facts_of(kernel)["advice"][0]["text"]
-    assert topics(with_mode(1)) == ["none"]
+    assert not {"fault", "not-run"} & {*topics(with_mode(1))}
     faulty = with_mode(2)
     assert topics(faulty)[0] == "fault"
     fault, source = faulty["kernels"][0]["sample"]["faults"][0], faulty["advice"][0]["source"]

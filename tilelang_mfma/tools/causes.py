@@ -24,7 +24,7 @@ TOPICS = {
     "coalescing": "uncoalesced accesses",
     "atomics": "atomics",
     "memory": "transfers to and from memory",
-    "scratch": "spills and other scratch accesses",
+    "scratch": "spills, scratch accesses and AGPR copies",
     "bank-conflicts": "bank conflicts",
     "lds": "LDS accesses and shuffles",
     "barrier": "barriers",
@@ -152,14 +152,16 @@ class _Code:
             yield self._topic(index), index, share
 
     def _topic(self, index: int) -> str:
-        kind = self._operations[index].kind
+        kind, name = self._operations[index].kind, self._instructions[index].mnemonic
+        is_repeated = self._run.executed[index] > self._run.waves
+        if name.startswith("v_accvgpr") and is_repeated:
+            return "scratch"
         if kind not in _GLOBAL:
             return _BY_CATEGORY.get(kind, "control")
-        if "_atomic" in self._instructions[index].mnemonic:
+        if "_atomic" in name:
             return "atomics"
         if self._footprints[index].is_scattered:
             return "coalescing"
-        is_repeated = self._run.executed[index] > self._run.waves
         return "prefetch" if is_repeated and kind is not Category.STORE else "latency"
 
     def traffic(self) -> Iterator[tuple[str, int, float]]:

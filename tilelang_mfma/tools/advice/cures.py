@@ -109,25 +109,28 @@ def _scratch(case: Case, causes: Sequence[Cause]) -> Iterator[Cure]:
     used, threads, outline = case.kernel["resources"], case.kernel["threads"], case.outline
     fragments = [buffer for buffer in outline.buffers if ir.is_fragment(buffer)]
     arrays = [buffer for buffer in outline.buffers if buffer.scope() == "local"]
-    if used["spilled_vgprs"] and fragments:
-        largest, most = max(fragments, key=bytes_of), SIMDS_PER_CU * WAVE
-        text = (
-            f"The kernel spills {used['spilled_vgprs']} registers, and its largest fragment is "
-            f"`{largest.name}`, {times(ir.shape_of(largest))}:"
-        )
-        # Beyond a wave on each SIMD, more threads bring no more registers.
-        if threads < most and not outline.counts_threads:
-            change = with_annotation(outline.root, _THREADS, [most, 1, 1])
-            yield Cure(f"{text} share it among threads={most}.", [largest.name], [TILE], change)
-        text += f" halve `{largest.name}` along its longer axis, with the tiles that feed it."
-        yield Cure(text, [largest.name], [TILE])
-    elif arrays and not used["spilled_vgprs"]:
+    spilled = used["spilled_vgprs"]
+    if arrays and used["scratch_bytes"] and not spilled:
         array = max(arrays, key=bytes_of)
         cure = "index it only by constants and the variables of T.unroll loops"
         if used["lds_bytes"] + bytes_of(array) * threads <= case.arch.lds_bytes:
             shape = (*ir.shape_of(array), threads)
             cure += f", or make it T.alloc_shared({shape}) with the thread as its last index"
         yield Cure(f"The local array `{array.name}` lives in memory: {cure}.", [array.name])
+    elif fragments:
+        largest, most = max(fragments, key=bytes_of), SIMDS_PER_CU * WAVE
+        text = f"spills {spilled} registers" if spilled else f"uses {used['agprs']} AGPRs"
+        text = (
+            f"The kernel {text}, and its largest fragment is `{largest.name}`, "
+            f"{times(ir.shape_of(largest))}:"
+        )
+        # Beyond a wave on each SIMD, more threads bring no more registers.
+        if threads < most and not outline.counts_threads:
+            change = with_annotation(outline.root, _THREADS, [most, 1, 1])
+            yield Cure(f"{text} share it among threads={most}.", [largest.name], [TILE], change)
+        if spilled:
+            text += f" halve `{largest.name}` along its longer axis, with the tiles that feed it."
+            yield Cure(text, [largest.name], [TILE])
 
 
 def _bank_conflicts(case: Case, causes: Sequence[Cause]) -> Iterator[Cure]:
