@@ -110,6 +110,17 @@ def test_a_wrong_tile_offset_leads_the_report(given):
     assert "zeros" not in advice["text"]
 
 
+def test_noise_that_fails_an_assertion_is_no_fault():
+    @T.prim_func
+    def main(X: T.Tensor((8, 512), "int32"), Y: T.Tensor((8, 512), "int32")):
+        with T.Kernel(8, threads=64) as b:
+            T.device_assert(X[b, 0] < 100)
+            for i in T.Parallel(512):
+                Y[b, i] = X[b, i] // (i + 1)
+
+    assert not json.loads(report(compiled(main)).json())["kernels"][0]["sample"]["faults"]
+
+
 def test_a_scatter_by_made_up_indices_is_not_accused():
     @T.prim_func
     def main(Places: T.Tensor((8,), "int32"), Y: T.Tensor((8, 64), "int32")):

@@ -17,6 +17,7 @@ from tilelang_mfma.runtime.call_time import prepared, time_call
 from tilelang_mfma.runtime.expressions import variables
 from tilelang_mfma.runtime.signature import Signature
 from tilelang_mfma.sim import timing
+from tilelang_mfma.sim.sanitizer.overwrites import OVERWRITES
 from tilelang_mfma.sim.timing.queues import Latencies
 
 WorkgroupIndex = tuple[int, ...]
@@ -135,27 +136,27 @@ def _probe(launch: Launch, noisy: Launch | None, unfinished: Collection[str]) ->
     The first one's neighbours run too, to show overwrites, unless made-up or `unfinished` tensors
     decide where they write.
     """
-    count = prod(launch.grid)
-    places = {*np.linspace(0, count - 1, _PROBES).astype(int).tolist()}
-    try:
-        steering = _steering(launch)
-        compares = steering is not None and not (steering if noisy else steering & {*unfinished})
-        if compares:
-            launch = noisy or launch
-            places |= {n for n in np.cumprod([1, *launch.grid[:2]]).tolist() if n < count}
-        if count > 1:
-            launch.sample(sorted(places), trace=False, sanitize=False, overwrites=compares)
-    except sim.SimulationError as error:
-        return _described(error)
-    return {}
+    if (count := prod(launch.grid)) == 1:
+        return {}
+    neighbours = (n for n in np.cumprod([1, *launch.grid[:2]]).tolist() if n < count)
+    places = sorted({*np.linspace(0, count - 1, _PROBES).astype(int).tolist(), *neighbours})
 
+    def faults(launch: Launch, overwrites: bool) -> Faults:
+        try:
+            launch.sample(places, trace=False, sanitize=False, overwrites=overwrites)
+        except sim.SimulationError as error:
+            return _described(error)
+        return {}
 
-def _steering(launch: Launch) -> set[str] | None:
-    """Names the tensors that decide its branches and addresses, if the atomics' order does not."""
     try:
-        return launch.sample(only=sim.Criterion.ADDRESSES).traffic.steering
-    except sim.UnpredictableWork:
-        return None
+        steering = launch.sample(places, only=sim.Criterion.ADDRESSES).traffic.steering
+    except sim.SimulationError:
+        return faults(launch, overwrites=False)
+    if noisy is None or steering:
+        return faults(launch, overwrites=noisy is None and steering.isdisjoint(unfinished))
+    found = faults(noisy, overwrites=True)
+    is_sure = all(OVERWRITES in fault for fault in found)  # Noise may also fail an assertion.
+    return found if is_sure else faults(launch, overwrites=False)
 
 
 def _described(error: sim.SimulationError | None) -> Faults:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 from math import inf
@@ -27,13 +27,13 @@ _LARGE = 0.15
 
 _SHAPES = grid.rows, grid.blocks, grid.ordering, grid.splitting
 _HIDDEN_BY_A_TILE = {"prefetch", "latency", "lds", "barrier", "control", "vector"}
-_SOUND_BOUNDS = "matrix cores", "launch"
+_SOUND_BOUNDS, _IDLE = ("matrix cores", "launch"), "idle compute units"
 
 
 def advise(study: Study, compiled: Compiled) -> list[dict[str, Any]]:
     """Lists the advice, the largest cause first. With none to give, one entry says so."""
     facts, ranked = study.facts, list[tuple[Advice, str | None]]()
-    trials = Trials(compiled, study)
+    trials, whole = Trials(compiled, study), facts["microseconds"]
     for kernel, built in zip(facts["kernels"], compiled.kernels, strict=True):
         found = list(_blockers(facts, kernel)) or _Adviser(study, kernel, built, trials).advice()
         if kernel["uncounted"]:
@@ -49,9 +49,7 @@ def advise(study: Study, compiled: Compiled) -> list[dict[str, Any]]:
             "source": advice.source or None,
             "statement": statement_at(advice.source),
             "buffers": list(dict.fromkeys(advice.buffers)),
-            "share": advice.costs
-            and facts["microseconds"]
-            and advice.costs / facts["microseconds"],
+            "share": advice.costs and whole and advice.costs / whole,
             "saves": advice.saves,
         }
         for advice, symbol in ranked or [(nothing, None)]
@@ -104,42 +102,35 @@ class _Adviser:
         parts = {name: sum(n * time.parts[name] for n, time in every) for name in times[0][1].parts}
         self._bound = times[0][1].bound
         self._must_name = max(parts, key=parts.__getitem__) not in _SOUND_BOUNDS
-        self._must_name &= own * len(study.samples) >= whole * (1 - _WORTH_DOING)
+        self._must_name &= own >= max(
+            sum(n * time.microseconds for n, time in each.times) for each in study.samples.values()
+        )
+        """Whether its largest cause is named however small: it is the longest of a slow call."""
 
     def advice(self) -> list[Advice]:
         case, topics = self._case, dict[str, list[Cause]]()
-        for cause in self._causes:
-            if cause.topic in cures.GENERAL and (
-                cause.topic != "memory" or self._bound == "memory"
-            ):
-                topics.setdefault(cause.topic, []).append(cause)
+        skipped = {"mfma"} if self._bound == "memory" else {"mfma", "memory"}
+        for cause in (cause for cause in self._causes if cause.topic not in skipped):
+            topics.setdefault(cause.topic, []).append(cause)
         costs = {topic: sum(c.microseconds for c in found) for topic, found in topics.items()}
-        idle = case.part("idle compute units")
-        large = _LARGE * case.whole_call
-        if self._must_name:
-            large = min(large, max(*costs.values(), idle, 0))
         order = sorted(costs, key=lambda topic: -costs[topic])
+        idle, large = case.part(_IDLE), _LARGE * case.whole_call
+        if self._must_name:
+            large = min(large, idle if self._bound == _IDLE else max(costs.values(), default=large))
+        worth = min(large, _WORTH_SAYING * self._busy)
 
         # A knob goes to the first that takes it: cures of a cause, then tiles, and split-K last.
-        specific = {
-            topic: self._first(
-                self._about(topics[topic], cures.SPECIFIC[topic](case, topics[topic]))
-            )
-            for topic in order
-            if topic in cures.SPECIFIC and costs[topic] >= min(large, _WORTH_SAYING * self._busy)
-        }
-        found = [self._first(iter([advice])) for advice in self._shapes()]
+        by_topic = {}
+        for topic in (t for t in order if t in cures.SPECIFIC and costs[t] >= worth):
+            by_topic[topic] = self._cured(topics[topic], cures.SPECIFIC[topic](case, topics[topic]))
+        found = [self._first([each]) for each in self._shapes() if (each.costs or 0) >= worth]
         if idle >= large and not any(each and each.topic != "padding" for each in found):
             found.append(grid.any_grid(case))
-        for topic in order:
-            if not specific.get(topic) and costs[topic] >= large:
-                specific[topic] = self._first(
-                    self._about(topics[topic], self._general(topics[topic]))
-                )
-        if case.part("stalls") >= _WORTH_SAYING * self._busy:
-            lost = (a for a in lost_occupancy(case) if (a.costs or 0) >= _WORTH_SAYING * self._busy)
-            found.append(self._first(lost))
-        return list(filter(None, [*specific.values(), *found]))
+        for topic in (t for t in order if not by_topic.get(t) and costs[t] >= large):
+            by_topic[topic] = self._cured(topics[topic], self._general(topics[topic]))
+        if case.part("stalls") >= worth:
+            found.append(self._first(a for a in lost_occupancy(case) if (a.costs or 0) >= worth))
+        return list(filter(None, [*by_topic.values(), *found]))
 
     def _promising(self, found: Iterator[Advice]) -> list[Advice]:
         return [advice for advice in found if advice.guess >= _WORTH_SAYING * self._busy]
@@ -156,8 +147,8 @@ class _Adviser:
         yield from cures.more_stages(self._case, causes)
         yield Cure(cures.GENERAL[topic])
 
-    def _about(self, causes: Sequence[Cause], offered: Iterator[Cure]) -> Iterator[Advice]:
-        """Puts a topic's causes in words, ahead of each of its cures."""
+    def _cured(self, causes: Sequence[Cause], offered: Iterator[Cure]) -> Advice | None:
+        """Puts a topic's causes in words, ahead of the first cure that holds."""
         case, worst, costs = self._case, causes[0], sum(cause.microseconds for cause in causes)
         source, subject = worst.source or case.outline.source, TOPICS[worst.topic]
         there = f"{worst.microseconds / case.whole_call:.0%}"
@@ -167,13 +158,20 @@ class _Adviser:
             f"{cures.detail(worst)}."
         )
         touched = [buffer.name for buffer in case.outline.buffers_at(worst.source)]
-        for cure in offered:
-            topic, names = cure.topic or worst.topic, cure.buffers or touched
-            yield Advice(
-                topic, f"{text} {cure.text}", costs, source, names, cure.knobs, cure.change
+        return self._first(
+            Advice(
+                cure.topic or worst.topic,
+                f"{text} {cure.text}",
+                costs,
+                source,
+                cure.buffers or touched,
+                cure.knobs,
+                cure.change,
             )
+            for cure in offered
+        )
 
-    def _first(self, offered: Iterator[Advice]) -> Advice | None:
+    def _first(self, offered: Iterable[Advice]) -> Advice | None:
         """Picks the first whose knobs are free and whose change, if it has one, is seen to pay."""
         for advice in (each for each in offered if self._turned.isdisjoint(each.knobs)):
             if advice.change:
