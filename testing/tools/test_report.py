@@ -202,7 +202,7 @@ def test_a_concession_is_shown():
                     A[k, i, j] = b[j, i]
 
     for form in shown(report(compiled(main, out_idx=None))):
-        assert "To fit LDS" in form and Concession.SHARED_BYTES.value in form
+        assert "Concessions" in form and Concession.SHARED_BYTES.value in form
 
 
 def test_a_plan_from_an_older_release_is_reported_without_reasons(monkeypatch):
@@ -214,7 +214,7 @@ def test_a_plan_from_an_older_release_is_reported_without_reasons(monkeypatch):
 
     now = " ".join(str(report(made.tuned())).split())
     assert "Schedule interleaved: not ping-pong, as it needs two waves" in now
-    assert "asked for" not in now and "To fit LDS" not in now
+    assert "asked for" not in now and "Concessions" not in now
     monkeypatch.setattr(CompiledKernel, "plan", property(older))
     text = " ".join(str(report(made.tuned())).split())
     assert "Schedule interleaved to time another" in text and "a: one iteration ahead" in text

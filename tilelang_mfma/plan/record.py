@@ -45,7 +45,7 @@ def record(plan: Plan) -> str:
             "version": VERSION,
             "arch": kernel.arch.name,
             "threads": kernel.threads,
-            "asked_threads": kernel.asked_threads,
+            "added_threads": kernel.threads - kernel.asked_threads,
             "occupancy": plan.budget.occupancy,
             "concessions": [c.value for c in Concession if c in plan.budget.concessions],
             "gemms": [_gemm(plan, *found, loops) for found in _gemms(plan.nodes, None)],

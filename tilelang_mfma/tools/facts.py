@@ -179,6 +179,7 @@ def _decisions(built: CompiledKernel) -> dict[str, Any]:
         ],
         "concessions": plan.get("concessions", []),
         "asked_occupancy": plan.get("occupancy"),
+        "added_threads": plan.get("added_threads", 0),
         "conversions": [
             {key: conversion[key] for key in ("buffer", "reason", "bytes", "depth", "route")}
             for conversion in plan["conversions"]

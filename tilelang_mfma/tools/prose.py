@@ -101,7 +101,7 @@ def kernel_sections(facts: Record, kernel: Record) -> list[Section]:
         rows = [("GEMMs", "none was planned: its MFMAs come from an emitter, or stock TileLang")]
     else:
         rows = [("GEMMs", "none")]
-    rows += _listed("To fit LDS", kernel["concessions"])
+    rows += _listed("Concessions", kernel["concessions"])
     sections.append(Section("Resources", [*_resources(kernel, _arch(facts)), *rows]))
     sample = kernel["sample"] or {}
     if sample.get("faults"):
@@ -227,7 +227,7 @@ def _gemm(gemm: Record) -> Iterator[LabelledLine]:
     waste = f"{gemm['waste']:.1%} of the multiply-adds go to padding"
     yield "Padding", waste + " and replicas" * (repeats > 1) if gemm["waste"] else "none"
     if gemm["loop"] is None:
-        yield "Pipelined", "no: it is not in a T.Pipelined loop with num_stages of 1 or more"
+        yield "Pipelined", "no: it is not in a loop whose loads can go ahead"
     else:
         yield "Pipelined", f"in loop {gemm['loop']}"
 
@@ -282,6 +282,8 @@ def _resources(kernel: Record, arch: Arch) -> Iterator[LabelledLine]:
             f"{times(kernel['grid'])}: {total} of {waves}, on {arch.compute_units} compute "
             f"units{again}",
         )
+        if added := kernel["added_threads"]:
+            yield "", f"the planner added {added} threads to each, which share its tiles' work"
     else:
         yield "Grid", "not launched at these sizes"
     yield "Registers", f"{used['vgprs']} VGPRs, {used['agprs']} AGPRs, {used['sgprs']} SGPRs"
