@@ -66,7 +66,7 @@ def test_a_line_of_scales_does_not_cost_a_workgroup():
 
 def test_two_waves_that_have_a_compute_unit_to_themselves_get_more():
     plan = plan_of(scaled_gemm(128, rows=64, depth=128)[0])
-    assert plan["asked_threads"] == 128 < plan["threads"]
+    assert plan["threads"] - plan["added_threads"] == 128 < plan["threads"]
 
 
 def test_an_occupancy_that_is_asked_for_keeps_the_threads():

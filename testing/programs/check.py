@@ -128,7 +128,7 @@ def _reached(kernel):
         if any(gemm["waves_along_k"] > 1 for gemm in plan.get("gemms", ())):
             yield "waves along K"
         yield from plan.get("concessions", ())
-        if plan.get("threads") != plan.get("asked_threads"):
+        if plan.get("added_threads"):
             yield "more threads than it asks for"
         for number, loop in enumerate(plan.get("loops", ())):
             if loop.get("schedule"):
