@@ -102,7 +102,7 @@ def _worst(what: str, ratios: Mapping[str, float]) -> Verdict:
     ranked = sorted(ratios, key=ratios.__getitem__, reverse=True)
     missed = [name for name in ranked if ratios[name] > _SLACK]
     found = ", ".join(f"{ratios[name]:.2f}× `{name}`" for name in missed or ranked[:1])
-    return Verdict(what, f"at most {_SLACK}×", found, not missed)
+    return Verdict(f"{what}, of {len(ratios)} kernels", f"at most {_SLACK}×", found, not missed)
 
 
 def _none(what: str, names: list[str]) -> Verdict:
