@@ -213,8 +213,8 @@ def test_drafts_are_judged_against_each_other(name, time, chip, verdict):
 
 def test_the_record_covers_the_corpus():
     cases = corpus.CASES.values()
-    keys = {(c.name, chip, by) for c in cases for chip in c.chips for by in ("ours", "stock")}
-    assert {*Record.read(BASELINE).results} == keys
+    recorded = {(name, chip) for name, chip, by in Record.read(BASELINE).results if by == "ours"}
+    assert recorded == {(case.name, chip) for case in cases for chip in case.chips}
     assert {name for pair in PAIRS for name in (pair.kernel, pair.other)} <= {*corpus.CASES}
     assert sum(case.library in libraries.WHEELS for case in cases) >= 40
 

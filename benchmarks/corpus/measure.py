@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -121,8 +122,8 @@ def _check(case: Case, chip: str, compiler: str, simulations: Simulations) -> st
 
 
 def _brief(message: str) -> str:
-    """Drops the place and the quoted source, which TileLang adds."""
-    return message.partition(" -->")[0]
+    """Drops the source that TileLang quotes, and the folders of this machine's paths."""
+    return re.sub(r"(?<!\S)/\S*/", "", message.partition(" -->")[0])
 
 
 def _tensors(value: Any) -> Sequence[torch.Tensor]:
