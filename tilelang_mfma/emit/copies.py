@@ -35,6 +35,7 @@ from tilelang_mfma.program.kernel import Kernel
 
 _NOWHERE = (LARGEST_OFFSET + (1 << 31)) // 2
 """An offset beyond every descriptor, halfway to where an int32 overflows."""
+_WORD = "int32"
 
 
 def _int32(value: Index) -> tirx.PrimExpr:
@@ -185,7 +186,7 @@ class Staging:
             *(BufferLoads(kernel, copy, read, pattern, thread) for read in copy.reads),
             *(RowLoads(storage, copy, x, pattern, thread, self._looked_up) for x in copy.rows),
         ]
-        dtypes = [value.dtype for value in copy.sources or [copy.value]]
+        dtypes = [_WORD if self._gets_a_word(x) else x.dtype for x in copy.sources or [copy.value]]
         sources = [loads.source for loads in self._loads if isinstance(loads, BufferLoads)]
         counts = [source.registers for source in sources] or [count] * len(dtypes)
         self._queue = [
@@ -318,6 +319,11 @@ class Staging:
                 piece = []
         return pieces
 
+    def _gets_a_word(self, load: tirx.PrimExpr) -> bool:
+        """Whether each narrow element waits in its own register, as packing would wait for it."""
+        copy = self._copy
+        return bool(copy.gathers) and load.dtype.bits < 32 and copy.is_scattered(load)
+
     def _place(self, load: tirx.BufferLoad, register: Index, first: Index) -> Index:
         """Finds a gathered load's register. A vector's elements share one that picks a row."""
         return register if ir.mentions(load, self._copy.variables[1:]) else first
@@ -331,7 +337,10 @@ class Staging:
 
     def _gather(self, value: tirx.PrimExpr, array: tirx.Buffer) -> tirx.Stmt:
         def element(register: Index, first: Index) -> tirx.Stmt:
-            return ir.store(array, [register], self._looked_up(value, register, first))
+            loaded = self._looked_up(value, register, first)
+            if self._gets_a_word(value):
+                loaded = tirx.reinterpret(f"uint{value.dtype.bits}", loaded).astype(_WORD)
+            return ir.store(array, [register], loaded)
 
         is_by_row = self._copy.gathers and not ir.mentions(value, self._copy.variables[1:])
         return self._each(element, 1 if is_by_row else None)
@@ -340,12 +349,13 @@ class Staging:
         copy = self._copy
         if not copy.sources:
             return ir.load(self._staged[0], [register])
-        staged = {
-            ir.id_of(x): ir.load(
-                array, [self._place(x, register, first) if not copy.reads else register]
-            )
-            for x, array in zip(copy.sources, self._staged, strict=True)
-        }
+        staged = {}
+        for load, array in zip(copy.sources, self._staged, strict=True):
+            held = ir.load(array, [register if copy.reads else self._place(load, register, first)])
+            if self._gets_a_word(load):
+                word = helpers.OPAQUE_VGPR.value(_WORD, held)
+                held = tirx.reinterpret(load.dtype, word.astype(f"uint{load.dtype.bits}"))
+            staged[ir.id_of(load)] = held
         return ir.rewrite(
             copy.value, lambda load: staged.get(ir.id_of(load)), "BufferLoad", outermost=True
         )

@@ -108,8 +108,8 @@ class Storage:
             ]
         if occupancy:
             head.append(helpers.WAVES_PER_SIMD[plan.budget.waves_per_simd](lds))
-        elif plan.wants_two_waves:
-            head.append(helpers.PREFERS_WAVES[2]())
+        elif plan.preferred_waves > 1:
+            head.append(helpers.PREFERS_WAVES[plan.preferred_waves]())
         return ir.sequence([*head, body])
 
 

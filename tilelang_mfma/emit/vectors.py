@@ -21,6 +21,7 @@ from tilelang_mfma.emit.storage import Storage
 from tilelang_mfma.layout.distribution import Index
 from tilelang_mfma.layout.moves import WIDEST
 from tilelang_mfma.layout.tir import as_expr
+from tilelang_mfma.program.copies import LARGEST_OFFSET
 from tilelang_mfma.program.effects import Effects, may_divide_by_zero
 from tilelang_mfma.program.facts import within
 
@@ -148,10 +149,12 @@ class _Vector:
     def _moves(self, write: bool, access: Any, array: tirx.Buffer) -> tirx.Stmt:
         start = self._start(access)
         width = 1 if start is None else self._width(access.buffer, start)
+        is_gather = start is None and int(array.shape[0]) > 1
+        near = is_gather and self._is_near(access.buffer)
 
         def move(number: Index) -> tirx.Stmt:
             at = [ir.substitute(index, {self._lane: number * width}) for index in access.indices]
-            return self._move(write, access.buffer, at, width, (array, number * width))
+            return self._move(write, access.buffer, at, width, (array, number * width), near)
 
         return ir.loop(int(array.shape[0]) // width, move)
 
@@ -170,7 +173,13 @@ class _Vector:
         return gcd(width, ir.multiple_of(start), int(buffer.shape[-1]) * (len(buffer.shape) > 1))
 
     def _move(
-        self, write: bool, buffer: tirx.Buffer, at: Sequence[Index], width: int, registers: tuple
+        self,
+        write: bool,
+        buffer: tirx.Buffer,
+        at: Sequence[Index],
+        width: int,
+        registers: tuple,
+        near: bool = False,
     ) -> tirx.Stmt:
         """Moves `width` elements of a row, between `buffer[at]` and registers."""
         size = ir.element_size(buffer)
@@ -182,18 +191,33 @@ class _Vector:
 
         *rows, start = map(as_expr, at)
         length, in_rows = buffer.shape[-1], within(rows, buffer.shape)
+        if isinstance(start, tirx.Select) and ir.same(start.false_value, -width):  # It is a mask.
+            in_rows, at = [*in_rows, start.condition], [*rows, start := start.true_value]
         in_row = [start >= 0, start + width <= length]
         offset = sum(
             as_expr(i).astype("int64") * as_expr(s).astype("int64")
             for i, s in zip(at, ir.strides_of(buffer), strict=True)
         )
         whole = helpers.GLOBAL_STORE if write else helpers.GLOBAL_LOAD
+        whole = helpers.NEAR_LOAD if near else whole
         body = [whole[part](*registers, buffer, offset, _all(*in_rows, *in_row))]
         if ir.multiple_of(start) % width or ir.multiple_of(length) % width:
             cut = _all(*in_rows, start > -width, start < length, tirx.Not(_all(*in_row)))
             rest = helpers.GLOBAL_STORE_PART if write else helpers.GLOBAL_LOAD_PART
             body.append(rest[part](*registers, buffer, offset, start, length, cut))
         return ir.sequence(body)
+
+    def _is_near(self, tensor: tirx.Buffer) -> bool:
+        """Whether one descriptor spans it, and its loads have no store to a tensor to pass.
+
+        LLVM cannot tell which tensor a buffer load reads.
+        """
+        stores = any(
+            access.writes and access.scope == "global" for access in self._effects.accesses
+        )
+        last = ir.plain(ir.offset_of(tensor, [n - 1 for n in tensor.shape]))
+        is_small = isinstance(last, int) and 0 <= last * ir.element_size(tensor) < LARGEST_OFFSET
+        return is_small and tensor.data in self._kernel.tensors and not stores
 
 
 def _all(*conditions: tirx.PrimExpr) -> tirx.PrimExpr:

@@ -143,8 +143,11 @@ def _trip_count(plan: Plan, loop: Loop) -> int:
 
 def _iteration(plan: Plan, loop: Loop) -> _Cycles:
     found = _block(plan, loop.bodies[0])
-    spilled = max(plan.pressure.needed(loop) - plan.budget.registers, 0)
-    if not any(isinstance(node, Loop) for node in loop.bodies[0]):
+    needed, body = plan.pressure.needed(loop), loop.bodies[0]
+    # Only MFMAs can use AGPRs, so other work pays for them much as for spills.
+    computes = any(type(node) is Map for node in body)
+    spilled = plan.budget.spilled(needed) if computes else max(needed - plan.budget.registers, 0)
+    if not any(isinstance(node, Loop) for node in body):
         found += _Cycles(vector=_MOVE_CYCLES, waiting=_MOVE_CYCLES) * spilled
     if not isinstance(loop, Pipeline):
         return found

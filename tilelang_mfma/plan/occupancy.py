@@ -77,7 +77,7 @@ def _first(program: Program, budget: Budget) -> Plan:
 
 
 def _others(program: Program, first: Plan, read: Reader) -> Iterator[Plan]:
-    """Plans for one more workgroup, for more threads, and for both."""
+    """Plans for one more workgroup or for enough of them, for more threads, and for both."""
     kernel, budget = program.kernel, Budget(first.budget.arch, first.budget.threads)
     counts = [kernel.threads]
     while takes_more_threads(program) and counts[-1] * 2 <= _ENOUGH_WAVES * WAVE:
@@ -91,8 +91,9 @@ def _others(program: Program, first: Plan, read: Reader) -> Iterator[Plan]:
             yield plan
         if not _is_short_of_waves(plan):
             return
-        if plan.workgroups * kernel.arch.compute_units < kernel.most_workgroups:
-            yield from _sharing(wider, replace(budget, target=plan.workgroups + 1))
+        for target in {plan.workgroups + 1, ceil_div(_ENOUGH_WAVES * WAVE, count)}:
+            if kernel.resident(target) == target:
+                yield from _sharing(wider, replace(budget, target=target))
 
 
 def _sharing(program: Program, budget: Budget) -> Iterator[Plan]:

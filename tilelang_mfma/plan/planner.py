@@ -11,7 +11,7 @@ from typing import Any
 from tvm import tirx
 from tvm.ir import structural_hash
 
-from tilelang_mfma.arch import MAX_VGPRS, SIMDS_PER_CU, WAVE
+from tilelang_mfma.arch import SIMDS_PER_CU, WAVE
 from tilelang_mfma.device import ir
 from tilelang_mfma.layout.distribution import Distribution, ceil_div
 from tilelang_mfma.layout.tir import as_expr
@@ -47,6 +47,8 @@ from tilelang_mfma.program.parse import SCHEDULE
 
 _POLICY_SLOT = 8
 """Among the arguments of TileLang's GEMM operator."""
+_USEFUL_WAVES = 3
+"""On each SIMD."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,12 +103,10 @@ class Plan:
         return max(self.budget.workgroups(self.lds_bytes, min(needed, self.budget.registers)), 1)
 
     @property
-    def wants_two_waves(self) -> bool:
-        """Whether a second wave on each SIMD is there to be had, if registers stay within half."""
-        kernel, waves = self.program.kernel, ceil_div(self.budget.threads, WAVE)
-        resident = kernel.resident(self.workgroups)
-        is_near = max(map(self.pressure.needed, self.nodes), default=0) > MAX_VGPRS // 4
-        return is_near and self.budget.threads >= WAVE and waves <= SIMDS_PER_CU < resident * waves
+    def preferred_waves(self) -> int:
+        """Counts the useful waves on each SIMD that LDS and the grid allow."""
+        waves = self.program.kernel.resident(self.workgroups) * (self.budget.threads // WAVE)
+        return min(ceil_div(waves, SIMDS_PER_CU), _USEFUL_WAVES)
 
     @cached_property
     def has_prologue(self) -> bool:

@@ -156,13 +156,20 @@ class Copy(Map):
         if loads and by_rows and all(_is_in_one_row(kernel, x, column, width) for x in loads):
             return replace(self, value=value, conditions=conditions, rows=loads)
         loads = tuple(x for x in _outermost_loads(self.value) if ir.is_global(x.buffer))
-        if isinstance(self.value, tirx.BufferLoad) or not all(
-            may_speculate(kernel, x) for x in loads
-        ):
+        if isinstance(self.value, tirx.BufferLoad):
+            return replace(self, gathers=loads) if self.is_scattered(self.value) else self
+        if not all(may_speculate(kernel, x) for x in loads):
             return self
-        if (masked := _mask_in_address(kernel, self.value, column)) is not None:
+        masked = _mask_in_address(kernel, self.value)
+        if masked is not None and self.is_scattered(self.value.args[1]):
             return replace(self, value=masked, gathers=(masked,))
         return replace(self, gathers=loads)
+
+    def is_scattered(self, load: tirx.BufferLoad) -> bool:
+        """Whether it takes the elements of the tile's rows one by one."""
+        column, (*rows, last) = self.variables[-1], load.indices or [0]
+        rest = ir.plain(last - column.astype(last.dtype)) if ir.mentions(last, [column]) else 0
+        return any(ir.mentions(index, [column]) for index in (*rows, rest))
 
 
 @dataclass(frozen=True, eq=False)
@@ -238,21 +245,14 @@ def _masked_load(
     return value, ()
 
 
-def _mask_in_address(
-    kernel: Kernel, value: tirx.PrimExpr, column: tirx.Var
-) -> tirx.BufferLoad | None:
-    """Makes `load if condition else 0` a load from beyond the tensor, unless it has vectors."""
+def _mask_in_address(kernel: Kernel, value: tirx.PrimExpr) -> tirx.BufferLoad | None:
+    """Makes `load if condition else 0` a load from beyond the tensor."""
     if ir.op_name(value) != ir.CHOICE or not ir.is_zero(value.args[2]):
         return None
     condition, load, _ = value.args
     if not (isinstance(load, tirx.BufferLoad) and kernel.is_plain_tensor(load.buffer)):
         return None
     *rows, last = load.indices
-    if not any(
-        ir.mentions(index, [column])
-        for index in (*rows, ir.plain(last - column.astype(last.dtype)))
-    ):
-        return None
     return ir.load(load.buffer, [*rows, tirx.Select(condition, last, tirx.const(-1, last.dtype))])
 
 

@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from tilelang_mfma.arch import REGISTERS_PER_LANE
+from tilelang_mfma.arch import REGISTERS_PER_LANE, get_arch
 
 from . import scales
 from .compilers import (
@@ -28,7 +28,9 @@ from .wait_states import padded
 _STORE = Store("builds")
 _GRID_SYNC = "cooperative_groups::this_grid"
 _OWN_HEADERS = re.compile(r'^\s*#\s*include\s*(?:"|</)', re.MULTILINE)
-_KERNEL = re.compile(r"(?P<opening>__global__ void __launch_bounds__\(\d+)\) (?P<name>\w+)\(")
+_KERNEL = re.compile(
+    r"(?P<opening>__global__ void __launch_bounds__\((?P<threads>\d+))\) (?P<name>\w+)\("
+)
 _OCCUPANCY = re.compile(
     r"(__launch_bounds__\(\d+)(?=\)(?:(?!__global__).)*waves_per_simd<(\d+)>)", re.S
 )
@@ -38,8 +40,9 @@ _PREFERENCE = re.compile(
 _SCRATCH = re.compile(r"^\s+(?:scratch_|buffer_.*Folded)", re.MULTILINE)
 _FEW_BYTES = 64
 """Of scratch for each lane."""
-_NEAR = 1.25
-"""Bounds compile time: with more registers than this times its bound, a kernel would spill."""
+_NEAR = 64
+"""Bounds compile time: with so many registers too many for a second wave, a kernel would spill. A
+third wave is worth less, and gets a quarter of them."""
 _VGPRS = 256
 _FENCE_FAULT = "illegal VGPR to SGPR copy"
 """What LLVM says of an arithmetic fence of a value that all lanes share."""
@@ -163,15 +166,19 @@ def _with_preferred_waves(
 ) -> str:
     """Compiles again where a few registers cost a wave that the plan counts on.
 
-    It keeps the result if that spills at most a few registers, and none in a loop.
+    It keeps the result if nothing spills. A second wave is worth a few spills outside loops.
     """
+    allowed: list[int] = []
 
     def bounded(kernel: re.Match[str]) -> str:
-        most, used = REGISTERS_PER_LANE // int(kernel["waves"]), free.resources[kernel["name"]]
-        is_near = most < used.vgpr_count <= most * _NEAR
-        return (
-            f"{kernel['opening']}, {kernel['waves']}) {kernel['name']}(" if is_near else kernel[0]
-        )
+        arch, threads = get_arch(free.arch), int(kernel["threads"])
+        used = free.resources[kernel["name"]].vgpr_count
+        most = arch.registers_per_lane(threads, arch.workgroups_per_cu(threads, 0, used) + 1)
+        waves = REGISTERS_PER_LANE // most
+        if waves > int(kernel["waves"]) or used - most > _NEAR / (waves - 1) ** 2:
+            return kernel[0]
+        allowed.append(_FEW_BYTES if waves == 2 else 0)
+        return f"{kernel['opening']}, {waves}) {kernel['name']}("
 
     if (tighter := _PREFERENCE.sub(bounded, source)) == source:
         return free.assembly
@@ -179,7 +186,7 @@ def _with_preferred_waves(
     scratch = (
         used.private_segment_fixed_size for used in Listing(free.arch, held).resources.values()
     )
-    return free.assembly if max(scratch) > _FEW_BYTES or _spills_in_a_loop(held) else held
+    return free.assembly if max(scratch) > min(allowed) or _spills_in_a_loop(held) else held
 
 
 def _spills_in_a_loop(assembly: str) -> bool:

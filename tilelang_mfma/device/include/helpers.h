@@ -206,6 +206,13 @@ template <class S> TL_DEVICE void buffer_load(void *array, int at, const void *d
   S::put(array, at, RawBuffer<S::bytes>::load(d, offset, 0, 0));
 }
 
+// Does as `global_load` for a tensor of under 2 GiB, with half of the arithmetic.
+template <class S> TL_DEVICE void near_load(void *array, int at, const void *tensor, long long offset, bool inside) {
+  const unsigned long long base = (unsigned long long)tensor;
+  const Descriptor whole{(int)base, (int)(base >> 32), 0x7fffffff, 0x00020000};
+  S::put(array, at, RawBuffer<S::bytes>::load(whole, inside ? (unsigned)offset * S::size : 1u << 31, 0, 0));
+}
+
 // Loads a whole wave's data straight into LDS from `address + Offset` on. It is assembly because the
 // compiler would wait for the builtin before every LDS read, so `wait_vmcnt` must follow. `s_nop`
 // gives M0 its wait state; the first load with a descriptor also gives five to a VALU that wrote it.
