@@ -9,7 +9,9 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 PACKAGE = ROOT / "tilelang_mfma"
-TABLE = (ROOT / "docs/architecture.md").read_text("utf-8").partition("## The packages")[2]
+TABLE = (
+    (ROOT / "docs/architecture.md").read_text("utf-8").split("## The packages")[1].split("##")[0]
+)
 ORDER = re.findall(r"^\| `(\w+)(?:\.py|/)` \|", TABLE, re.MULTILINE)
 
 

@@ -96,7 +96,7 @@ def test_labels_comments_and_debug_data_are_no_difference(code, pattern, replace
         ("assembly", r"private_segment_fixed_size 0", "private_segment_fixed_size 4"),
         ("assembly", r"\.max_flat_workgroup_size: ", r"\g<0>1"),
         ("host", r"\+ 63", "+ 127"),
-        ("host", r"64, 1, 1, 16384", "128, 1, 1, 16384"),
+        ("host", r"\d+, 1, 1, 16384", "1024, 1, 1, 16384"),
         ("host", r"16384\)", "32768)"),
         ("host", r'(packed\("\w+", )(\w+), (\w+)', r"\1\3, \2"),
     ],

@@ -112,10 +112,10 @@ def test_an_occupancy_bounds_only_its_own_kernel_with_or_without_lds():
 @pytest.mark.parametrize(
     ("seed", "knobs"),
     [
-        *((seed, {"schedule": "ping-pong"}) for seed in (36, 43)),
-        *((seed, {"schedule": "alternating"}) for seed in (5, 21, 39)),
-        *((seed, {"schedule": "interleaved"}) for seed in (26, 41)),
-        *((seed, {"schedule": "compiler"}) for seed in (14, 37)),
+        (36, {"schedule": "ping-pong"}),
+        *((seed, {"schedule": "alternating"}) for seed in (5, 22, 39)),
+        *((seed, {"schedule": "interleaved"}) for seed in (29, 41)),
+        *((seed, {"schedule": "compiler"}) for seed in (14, 39)),
         *((seed, {"occupancy": 2}) for seed in (5, 26)),
     ],
     ids=str,

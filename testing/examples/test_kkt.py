@@ -97,7 +97,7 @@ def test_tuning_is_keyed_on_heads_and_not_on_lengths():
 
 
 def test_tuning_never_compiles_what_exceeds_lds(monkeypatch):
-    """At BK=128, the tile of k is all of gfx942's 64 KiB, which leaves no room for g."""
+    """At BK=128, the tile of k has 80 KiB, and gfx942 has 64."""
     lowered, lower = [], passes.lower_module
 
     def recording(module, *options):
@@ -107,12 +107,12 @@ def test_tuning_never_compiles_what_exceeds_lds(monkeypatch):
     monkeypatch.setattr(passes, "lower_module", recording)
     supplied = [*inputs(1, 130, 1, 1, 256, torch.float32), None]
     with set_autotune_inputs(*supplied):
-        kernel = kkt.tuner(target("gfx942"))(1, 1, 256, 128, False, True, "float32")
+        kernel = kkt.tuner(target("gfx942"))(1, 1, 256, 160, False, True, "float32")
     (dropped,) = kernel.tuning.dropped
     assert dropped.config == {"BK": 128}
     assert "LDS" in dropped.reason
-    assert {re.search(r"\bk = .*\(\(128, (\d+)\)", text)[1] for text in lowered} == {"32", "64"}
-    check(kernel(*supplied), *supplied, 128)
+    assert {re.search(r"\bk = .*\(\(160, (\d+)\)", text)[1] for text in lowered} == {"32", "64"}
+    check(kernel(*supplied), *supplied, 160)
 
 
 def test_heads_must_divide():

@@ -214,15 +214,14 @@ def looped(stages=2, chase=False, in_place=False, annotate=None):
 
 
 @pytest.mark.parametrize(
-    ("flaw", "words", "mended", "is_checked"),
+    ("flaw", "words", "mended"),
     [
-        ({"stages": 0}, "T.Pipelined(..., num_stages=2)", {}, True),
-        ({"chase": True}, "addresses that the loop's variable decides", {}, False),
-        ({"in_place": "A"}, "write to another tensor", {"in_place": "C"}, False),
+        ({"chase": True}, "addresses that the loop's variable decides", {}),
+        ({"in_place": "A"}, "write to another tensor", {"in_place": "C"}),
     ],
 )
-def test_prefetching(flaw, words, mended, is_checked):
-    advice, follow = earn("prefetch", looped(**flaw), is_checked=is_checked)
+def test_prefetching(flaw, words, mended):
+    advice, follow = earn("prefetch", looped(**flaw))
     assert words in advice["text"] and line_of(__file__, "Main loop.") in advice["text"]
     assert (advice["source"], advice["buffers"]) == (line_of(__file__, "Loads a."), ["a"])
     follow(looped(**mended))

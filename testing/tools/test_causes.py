@@ -37,11 +37,11 @@ def vector(mended):
 
 
 def prefetch(mended):
-    """Follows four linked lists, in turn or at once."""
-    turns, lists = (1, 4) if mended else (4, 1)
+    """Follows eight linked lists, in turn or at once."""
+    turns, lists = (1, 8) if mended else (8, 1)
 
     @T.prim_func
-    def main(Next: T.Tensor((UNITS, 4, 64), "int32"), Out: T.Tensor((UNITS, 4, 64), "int32")):
+    def main(Next: T.Tensor((UNITS, 8, 64), "int32"), Out: T.Tensor((UNITS, 8, 64), "int32")):
         with T.Kernel(UNITS, threads=64) as b:
             at = T.alloc_fragment((lists, 64), "int32")
             for turn in T.serial(turns):

@@ -190,10 +190,10 @@ def test_each_pipelined_loop_gives_its_reason():
 
 def test_a_concession_is_shown():
     @T.prim_func
-    def main(A: T.Tensor((4, 128, 160), "float16"), B: T.Tensor((4, 160, 128), "float16")):
+    def main(A: T.Tensor((8, 128, 160), "float16"), B: T.Tensor((8, 160, 128), "float16")):
         with T.Kernel(1, threads=256):
             a, b = T.alloc_shared((128, 160), "float16"), T.alloc_shared((160, 128), "float16")
-            for k in T.serial(4):
+            for k in T.serial(8):
                 T.copy(A[k, 0, 0], a)
                 for i, j in T.Parallel(160, 128):
                     B[k, i, j] = a[j, i]

@@ -69,10 +69,6 @@ class Outline:
         """Lists the serial loops, innermost first."""
         return [n for n in ir.nodes(self.root, tirx.For) if n.kind != tirx.ForKind.PARALLEL]
 
-    @property
-    def pipelined(self) -> list[tirx.For]:
-        return [loop for loop in self.loops if loop.annotations.get("num_stages")]
-
     @cached_property
     def buffers(self) -> list[tirx.Buffer]:
         """Lists the buffers that it allocates with a constant shape."""

@@ -75,8 +75,6 @@ def _prefetch(case: Case, causes: Sequence[Cause]) -> Iterator[Cure]:
             cure = "If no iteration reads what an earlier one wrote, write to another tensor."
         tile, reason = late["buffer"], late["reason"]
         yield Cure(f"In {_named(loop)}, `{tile}` is not prefetched, as {reason}. {cure}", [tile])
-    elif loop.kind == tirx.ForKind.SERIAL and loop not in case.outline.pipelined:
-        yield _staged(loop, 2, [buffer.name for buffer in buffers if not ir.is_global(buffer)], [])
 
 
 def more_stages(case: Case, causes: Sequence[Cause]) -> Iterator[Cure]:
@@ -86,7 +84,8 @@ def more_stages(case: Case, causes: Sequence[Cause]) -> Iterator[Cure]:
     fills = _fills(case, loop, case.outline.buffers_at(causes[0].source))
     tiles = [fill["buffer"] for fill in fills if fill["route"]]
     if tiles and int(loop.annotations.get("num_stages", 0)) < _DEEPEST:
-        yield _staged(loop, _DEEPEST, tiles, [TILE])
+        text = f"Make {_named(loop)} T.Pipelined(..., num_stages={_DEEPEST})."
+        yield Cure(text, tiles, [TILE], with_stages(loop, _DEEPEST))
 
 
 def _fills(case: Case, loop: tirx.For, buffers: Sequence[tirx.Buffer]) -> list[Record]:
@@ -98,11 +97,6 @@ def _fills(case: Case, loop: tirx.For, buffers: Sequence[tirx.Buffer]) -> list[R
 
 def _named(loop: tirx.For) -> str:
     return f"the loop over {loop.loop_var.name}{at(source_of(loop))}"
-
-
-def _staged(loop: tirx.For, stages: int, tiles: Sequence[str], knobs: Sequence[str]) -> Cure:
-    text = f"Make {_named(loop)} T.Pipelined(..., num_stages={stages})."
-    return Cure(text, tiles, knobs, with_stages(loop, stages))
 
 
 def _scratch(case: Case, causes: Sequence[Cause]) -> Iterator[Cure]:
