@@ -324,3 +324,22 @@ def test_a_quotient_is_worked_out_once_and_never_by_zero():
     assert_exact(kernel(x, 4), (x[rows] * x[rows + 1]).sum(1))
     assert_exact(kernel(x, 0), torch.full((6, 64), 16))
     assert assembly_of(kernel).count("v_rcp_") == 1
+
+
+@both_chips
+def test_scattered_elements_are_in_flight_beside_mfmas(chip):
+    @T.macro
+    def step(A, B, Table, a, b, c, k):
+        T.copy(A[0, k * 32], a)
+        for i, j in T.Parallel(32, 32):
+            b[i, j] = T.if_then_else((i + j) % 3 != k % 3, B[i, k * 32 + j * 5 % 32 - 2], 0)
+        T.gemm(a, b, c, transpose_B=True)
+
+    kernel, table = compiled(streaming(step, 8), chip), torch.zeros(160).int()
+    a, b = integers((32, 256)), integers((32, 256), seed=1)
+    i, at = torch.arange(32)[:, None], torch.arange(256)
+    k, j = at // 32, at % 32
+    shifted = torch.nn.functional.pad(b, (2, 0))[:, k * 32 + j * 5 % 32]
+    assert_exact(kernel(a, b, table), blocks(a, shifted * ((i + j) % 3 != k % 3)).sum(0))
+    assert "buffer_load_ushort" in assembly_of(kernel)
+    assert traced(kernel, a, b, table).least_in_flight > 0

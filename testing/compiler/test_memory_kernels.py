@@ -69,3 +69,19 @@ def test_every_thread_adds_a_reductions_result_to_its_own_variable():
 
     x = integers((256,), F32)
     assert_exact(compiled(main)(x), x + x.sum() + 3)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", F32, "int32"])
+def test_a_small_array_stays_in_registers_when_the_run_picks_its_row(dtype):
+    @T.prim_func
+    def main(X: T.Tensor((64, 4, 4), dtype), Y: T.Tensor((64, 4), dtype)):
+        with T.Kernel(1, threads=64):
+            square, t = T.alloc_local((4, 4), dtype), T.get_thread_binding()
+            for r, k in T.grid(4, 4):
+                square[k, r] = X[t, r, k]
+            for k in T.vectorized(4):
+                Y[t, k] = square[t // 3 % 4, k]
+
+    x, kernel, t = integers((64, 4, 4), dtype), compiled(main), torch.arange(64)
+    assert_exact(kernel(x), x[t, :, t // 3 % 4])
+    assert "scratch_" not in assembly_of(kernel).partition("s_endpgm")[0]

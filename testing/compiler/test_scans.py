@@ -60,22 +60,22 @@ def test_a_gemms_result_is_scanned_in_its_own_layout(dim):
 
 def test_a_loop_along_rows_keeps_each_in_one_thread():
     @T.prim_func
-    def main(X: T.Tensor((16, 256), "float32"), Y: T.Tensor((16, 256), "float32")):
+    def main(X: T.Tensor((16, 512), "float32"), Y: T.Tensor((16, 512), "float32")):
         with T.Kernel(1, threads=128):
-            tile = T.alloc_shared((16, 64), "float32")
-            x, y = T.alloc_fragment((16, 64), "float32"), T.alloc_fragment((16, 64), "float32")
+            tile = T.alloc_shared((16, 128), "float32")
+            x, y = T.alloc_fragment((16, 128), "float32"), T.alloc_fragment((16, 128), "float32")
             total = T.alloc_fragment((16,), "float32")
             T.clear(total)
             for n in T.serial(4):
-                T.copy(X[0, n * 64], tile)
+                T.copy(X[0, n * 128], tile)
                 T.copy(tile, x)
                 for i in T.Parallel(16):
-                    for j in T.serial(64):
+                    for j in T.serial(128):
                         total[i] += x[i, j]
                         y[i, j] = total[i]
                 T.copy(y, tile)
-                T.copy(tile, Y[0, n * 64])
+                T.copy(tile, Y[0, n * 128])
 
-    x, kernel = integers((16, 256), "float32"), compiled(main, "gfx942")
+    x, kernel = integers((16, 512), "float32"), compiled(main, "gfx942")
     assert_exact(kernel(x), x.double().cumsum(1))
     assert not plan_of(kernel)["conversions"]
