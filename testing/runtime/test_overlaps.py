@@ -118,6 +118,15 @@ def counted(X, Y, Ids, row):
 
 
 @T.macro
+def counted_in_a_wide_loop(X, Y, Ids, row):
+    at = T.alloc_var("int32", 0)
+    for _ in T.serial(T.int64(4)):
+        for j in T.Parallel(128):
+            Y[row + at, j] = X[row + at, j] + 1
+        at += 1
+
+
+@T.macro
 def branching(X, Y, Ids, row):
     for i, j in T.Parallel(4, 128):
         if X[row + i, j] > 0:
@@ -196,6 +205,7 @@ SAFE = {
     small_tiles: (Sharing.IN_PLACE, lambda x: x * 2),
     replicated: (Sharing.IN_PLACE, lambda x: x + 3),
     counted: (Sharing.IN_PLACE, lambda x: x + 1),
+    counted_in_a_wide_loop: (Sharing.IN_PLACE, lambda x: x + 1),
     branching: (Sharing.COPY, lambda x: torch.where(x > 0, -x, x * 2)),
     two_passes: (Sharing.COPY, lambda x: x - x.amax(1, keepdim=True)),
     halves_swapped: (Sharing.COPY, lambda x: x.roll(64, 1)),

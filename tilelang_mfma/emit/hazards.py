@@ -67,6 +67,11 @@ class MemoryHazards:
         a, b = accesses
         if a.indices is None or b.indices is None or not a.buffer.same_as(b.buffer):
             return False
+        layouts = (
+            getattr(n, "layout", None) for x, n in zip(accesses, nodes, strict=True) if x.reads
+        )
+        if any(layout and layout.padded_shape != layout.shape for layout in layouts):
+            return False  # A lane of padding may read any element.
         dealt = [self._dealt(node) for node in nodes]
         axes = [self._known(pair, dealt) for pair in zip(a.indices, b.indices, strict=True)]
         found = []

@@ -134,7 +134,8 @@ class Statements:
                 step = as_expr(ir.plain(self._known(store.value - current)))
                 is_fixed = not ir.mentions(step, [nest[-1].variable, *ir.defined(body)])
                 if is_fixed and is_arithmetic(step) and CONTINUE not in effects.calls:
-                    followed[data] = before[data] + nest[-1].variable * step
+                    total = before[data] + nest[-1].variable * step
+                    followed[data] = total.astype(before[data].dtype)
         self._counters |= followed
         self._visit(body if condition is None else tirx.IfThenElse(condition, body, None), nest)
         self._forget(effects.writes)
