@@ -31,7 +31,8 @@ from tilelang_mfma.plan.costs import cost_of
 from tilelang_mfma.plan.pipelines import Pipeline
 from tilelang_mfma.plan.planner import Plan
 from tilelang_mfma.program.copies import Copy, Fetch
-from tilelang_mfma.program.effects import Effects
+from tilelang_mfma.program.effects import Access, Effects
+from tilelang_mfma.program.kernel import Kernel
 from tilelang_mfma.program.nodes import (
     Block,
     Convert,
@@ -51,6 +52,9 @@ compute unit. A grid is also tried with one."""
 _LDS_BYTES_A_CYCLE = 32 * BANK_BYTES
 _MOVE_CYCLES = 4 * ISSUE_CYCLES
 """To move a vector to memory or from it, with its address and its wait."""
+_MISSES = 0.5
+"""The share of bytes that come from beyond L2, unless a workgroup streams its own. Without that
+exception, `gfx950/decode` gets more threads and is estimated 2% slower."""
 _SOFTNESS = 2.5
 """Limits that are near each other add up as a norm of this order."""
 
@@ -159,12 +163,12 @@ def _iteration(plan: Plan, loop: Loop) -> _Cycles:
     return found + _Cycles(waiting=max(MEMORY_LATENCY / distance - found.alone, 0))
 
 
-def _moving(size: float, in_lds: bool, run: int = WIDEST) -> _Cycles:
-    """Prices a lane's bytes, in runs of so many."""
-    issue = _Cycles(vector=size / min(run, WIDEST) * _MOVE_CYCLES)
+def _moving(size: float, in_lds: bool) -> _Cycles:
+    """Prices so many bytes in each lane."""
+    issue = _Cycles(vector=size / WIDEST * _MOVE_CYCLES)
     if in_lds:
         return issue + _Cycles(lds=size * WAVE / _LDS_BYTES_A_CYCLE)
-    return issue + _Cycles(memory=size * WAVE * MEMORY_LATENCY / BYTES_IN_FLIGHT / 2)
+    return issue + _Cycles(memory=size * WAVE * MEMORY_LATENCY / BYTES_IN_FLIGHT * _MISSES)
 
 
 def _gemm(node: Gemm) -> _Cycles:
@@ -198,7 +202,9 @@ def _elementwise(plan: Plan, node: Map) -> _Cycles:
             v for v in node.variables if any(ir.mentions(i, [v]) for i in access.indices or ())
         ]
         size = prod(grid[v].size for v in along) * ir.element_size(access.buffer) * inner
-        found += _moving(size, access.in_lds)
+        moved = _moving(size, access.in_lds)
+        is_streamed = isinstance(node, Copy) and node.ahead > 1 and _is_unshared(kernel, access)
+        found += replace(moved, memory=moved.memory / _MISSES) if is_streamed else moved
     if isinstance(node, Reduce):
         lanes = prod(d.size for d in loop.axes[node.dim].split(WAVE) if 0 < d.stride < WAVE)
         steps = (lanes - 1).bit_length()
@@ -207,6 +213,13 @@ def _elementwise(plan: Plan, node: Map) -> _Cycles:
             waiting=steps * kernel.arch.pace.across_lanes / 2,
         )
     return found
+
+
+def _is_unshared(kernel: Kernel, access: Access) -> bool:
+    """Whether its subscripts move with each axis of the grid."""
+    axes = (v for v in kernel.positions if v not in {kernel.thread, *kernel.rows})
+    moving = Effects.of(*access.indices or ()).variables
+    return all(axis in moving or kernel.facts.bounds(axis)[1] == 0 for axis in axes)
 
 
 def _as_if_held(load: tirx.BufferLoad) -> tirx.BufferLoad | None:
