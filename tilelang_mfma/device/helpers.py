@@ -113,6 +113,7 @@ OPAQUE_VGPR = define("opaque_vgpr")
 OPAQUE_SGPR = define("opaque_sgpr")
 UNPACKED = define("unpacked", pure=True)
 OF_PAIR = define("of_pair")
+TABLE_ENTRY = define("table_entry", "tables", pure=True)
 FROM_LANE = define("from_lane")
 
 FROM_E2M1 = define("num::from_e2m1", "microscaling", pure=True)

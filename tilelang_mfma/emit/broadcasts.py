@@ -6,7 +6,8 @@ With `g` in memory, that is a branch and two loads for each element. A thread ha
 of `i` and of `j`, so it reads `g` at those beforehand. Then both arms need nothing but registers,
 and it computes both.
 
-A divisor that belongs to a row or a column is inverted beforehand too.
+A divisor that belongs to a row or a column is inverted beforehand too, and a table's entry is
+read once.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ from typing import Any
 
 from tvm import tirx
 
-from tilelang_mfma.device import ir
+from tilelang_mfma.device import helpers, ir
 from tilelang_mfma.device.functions import (
     asks_for_fast_math,
     gains_from_an_inverse,
@@ -70,6 +71,8 @@ class Lines:
         def enter(node: Any) -> Any:
             if isinstance(node, tirx.BufferLoad):
                 return self._read(node, conditions)
+            if helpers.TABLE_ENTRY.is_called_by(node):
+                return self._entry(node)
             if isinstance(node, tirx.Div):
                 return self._quotient(node, conditions)
             if isinstance(node, tirx.IfThenElse):
@@ -85,6 +88,10 @@ class Lines:
             return load
         ahead = self._ahead(f"{load.buffer.name}_line", load, conditions)
         return load if ahead is None else ahead
+
+    def _entry(self, entry: tirx.Call) -> tirx.PrimExpr:
+        ahead = self._ahead("entry", entry, ()) if self._loop.registers > 1 else None
+        return entry if ahead is None else ahead
 
     def _quotient(self, division: tirx.Div, conditions: Conditions) -> tirx.PrimExpr | None:
         if not gains_from_an_inverse(division) or isinstance(division.b, tirx.FloatImm):

@@ -9,7 +9,7 @@ from math import prod
 import numpy as np
 from tvm import tirx
 
-from tilelang_mfma.arch import ISSUE_CYCLES, Pace
+from tilelang_mfma.arch import ISSUE_CYCLES, LDS_LATENCY, Pace
 from tilelang_mfma.device import helpers, ir
 from tilelang_mfma.layout.tir import NotConstant, evaluate
 
@@ -18,6 +18,9 @@ _FREE = {"tirx.reinterpret", "tirx.fabs", "tirx.likely", "tl.infinity"}
 _SERIES = 10
 """Instructions in a division, or in another function of a float. Unproven: `gfx942/attention-128`
 is the same at 1."""
+_TABLE_ENTRY = 4
+"""Instructions in a read of one lane, with its wait states. At 1, `gfx950/256x128-scaled` is
+estimated 3% slower."""
 _SUMS = (tirx.Add, tirx.Sub)
 
 
@@ -57,6 +60,8 @@ def cost_of(code: tirx.Stmt, grid: Mapping[tirx.Var, np.ndarray], pace: Pace) ->
                 saving += each / 2
         if helpers.crosses_lanes(node):
             latency = pace.across_lanes
+        elif helpers.TABLE_ENTRY.is_called_by(node):
+            latency = LDS_LATENCY
         elif ir.op_name(node) in _ONE_INSTRUCTION:
             latency = max(latency, ISSUE_CYCLES)
     types = {str(node.dtype) for node in found if isinstance(node, (*_SUMS, tirx.Mul))}
@@ -89,6 +94,8 @@ def _cycles(node: tirx.PrimExpr, pace: Pace) -> float:
         name, is_ours = ir.op_name(node), helpers.called(node) is not None
         if name in _ONE_INSTRUCTION:
             return pace.transcendental
+        if helpers.TABLE_ENTRY.is_called_by(node):
+            return _TABLE_ENTRY * ISSUE_CYCLES
         is_function = "float" in dtype and name != ir.CHOICE and not is_ours
         return 0 if name in _FREE else ISSUE_CYCLES * (_SERIES if is_function else 1)
     if isinstance(node, tirx.Div) and "float" in dtype:

@@ -38,7 +38,6 @@ from tilelang_mfma.program.nodes import (
     walk,
 )
 
-_ENTRY = helpers.define("table_entry", "tables", pure=True)
 _COUNT = helpers.define("count_lanes", "tables")
 _LIST = helpers.define("list_lanes", "tables")
 
@@ -98,9 +97,9 @@ def _in_strips(feeding: Feeding, conditions: Sequence[tirx.PrimExpr]) -> list[No
         own = kept("live", _LIST.value("int32", runs, lane))
         total = _clamped(kept("total", _COUNT.value("int32", runs)), length)
         nodes.append(Opaque(loop.place, tirx.Bind(count, total)))
-        position = _clamped(_ENTRY.value("int32", own, number), length - 1)
+        position = _clamped(helpers.TABLE_ENTRY.value("int32", own, number), length - 1)
     entries = [
-        (load, _ENTRY.value(load.dtype, kept(load.buffer.name, at(own, load)), number))
+        (load, helpers.TABLE_ENTRY.value(load.dtype, kept(load.buffer.name, at(own, load)), number))
         for load in _uniform_loads(feeding, loop.bodies[0])
     ]
     name = Opaque(loop.bodies[0][0].place, tirx.Bind(variable, iteration(position)))
