@@ -85,3 +85,20 @@ def test_a_small_array_stays_in_registers_when_the_run_picks_its_row(dtype):
     x, kernel, t = integers((64, 4, 4), dtype), compiled(main), torch.arange(64)
     assert_exact(kernel(x), x[t, :, t // 3 % 4])
     assert "scratch_" not in assembly_of(kernel).partition("s_endpgm")[0]
+
+
+def test_a_row_of_a_small_array_is_picked_once_and_can_be_copied():
+    @T.prim_func
+    def main(X: T.Tensor((64, 4, 4), F32), N: T.Tensor((64,), "int32"), Y: T.Tensor((64, 5), F32)):
+        with T.Kernel(1, threads=64):
+            square, line = T.alloc_local((4, 4), F32), T.alloc_local((4,), F32)
+            t = T.get_thread_binding()
+            for r, k in T.grid(4, 4):
+                square[r, k], line[k] = X[t, r, k], X[t, 0, k]
+            T.copy(square[t % 4, :], Y[t, :4])
+            Y[t, 4] = line[T.atomic_add(N[t], 1, return_prev=True)]
+
+    x, t, y = integers((64, 4, 4), F32), torch.arange(64), torch.zeros(64, 5)
+    compiled(main, out_idx=None)(x, counts := (t % 3).int(), y)
+    assert_exact(y, torch.cat([x[t, t % 4], x[t, 0, t % 3, None]], 1))
+    assert_exact(counts, t % 3 + 1)

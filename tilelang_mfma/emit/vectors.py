@@ -215,8 +215,10 @@ class _Vector:
         stores = any(
             access.writes and access.scope == "global" for access in self._effects.accesses
         )
-        last = ir.plain(ir.offset_of(tensor, [n - 1 for n in tensor.shape]))
-        is_small = isinstance(last, int) and 0 <= last * ir.element_size(tensor) < LARGEST_OFFSET
+        axes = list(zip(map(ir.plain, tensor.shape), ir.strides_of(tensor), strict=True))
+        is_small = all(isinstance(n, int) for axis in axes for n in axis) and (
+            sum(size * stride for size, stride in axes) * ir.element_size(tensor) < LARGEST_OFFSET
+        )
         return is_small and tensor.data in self._kernel.tensors and not stores
 
 

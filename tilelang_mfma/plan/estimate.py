@@ -48,7 +48,7 @@ from tilelang_mfma.program.nodes import (
 _USUAL_TRIP_COUNT = 16
 _USUAL_ROUNDS = 8
 """What a loop or a grid is taken for if only the run knows it: iterations, and workgroups for each
-compute unit. A grid is also tried with one."""
+compute unit. A grid is also tried with one. Unproven."""
 _LDS_BYTES_A_CYCLE = 32 * BANK_BYTES
 _MOVE_CYCLES = 4 * ISSUE_CYCLES
 """To move a vector to memory or from it, with its address and its wait."""
@@ -56,7 +56,7 @@ _MISSES = 0.5
 """The share of bytes that come from beyond L2, unless a workgroup streams its own. Without that
 exception, `gfx950/decode` gets more threads and is estimated 2% slower."""
 _SOFTNESS = 2.5
-"""Limits that are near each other add up as a norm of this order."""
+"""Limits that are near each other add up as a norm of this order. Unproven."""
 
 
 @dataclass(frozen=True)

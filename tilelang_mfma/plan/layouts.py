@@ -45,7 +45,7 @@ _CONVERSION, _LDS_BYTES_A_CYCLE = 2000, 16
 `gfx950/ops/attention-72` is estimated 18% slower, and the same with just the first at 0."""
 
 _ELEMENT = 16
-"""Cycles that a loop spends on each of a thread's elements."""
+"""Cycles that a loop spends on each of a thread's elements. Unproven."""
 WHOLE_ROW = MAX_VGPRS // 2
 """The most registers of a fragment whose rows an inner loop walks along, as a serial scan does."""
 

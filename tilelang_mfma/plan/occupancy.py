@@ -30,7 +30,8 @@ from tilelang_mfma.program.threads import takes_more_threads
 _ENOUGH_WAVES = 2 * SIMDS_PER_CU
 """With two on each SIMD, one computes while the other waits."""
 _WORTHWHILE = 1.1
-"""The estimate is rough, so a plan that departs from the kernel as written must gain this much."""
+"""The estimate is rough, so a plan that departs from the kernel as written must gain this much.
+At 1, `gfx950/decode` is estimated 2% slower."""
 
 Reader = Callable[[int], Program]
 """Reads the kernel again, for a workgroup of so many threads."""

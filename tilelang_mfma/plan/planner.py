@@ -48,7 +48,8 @@ from tilelang_mfma.program.parse import SCHEDULE
 _POLICY_SLOT = 8
 """Among the arguments of TileLang's GEMM operator."""
 _USEFUL_WAVES = 3
-"""On each SIMD."""
+"""On each SIMD. At 2, the corpus's `fla/attention-gated-window` is estimated 25% slower on
+gfx950."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -18,7 +18,7 @@ from tilelang_mfma.layout.tir import as_expr, evaluate
 from tilelang_mfma.program.copies import Copy, TileRead
 
 _EACH_LOAD = 2
-"""Lines that L1 could serve while it takes in one more instruction."""
+"""Lines that L1 could serve while it takes in one more instruction. Unproven."""
 
 
 @dataclass(frozen=True, eq=False)

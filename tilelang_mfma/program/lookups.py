@@ -10,7 +10,7 @@ from __future__ import annotations
 from tvm import tirx
 
 from tilelang_mfma.device import ir
-from tilelang_mfma.program.effects import Access, Effects
+from tilelang_mfma.program.effects import Access, Effects, gives_a_value
 
 _MOST_CHOICES = 8
 """Bounds the code's size."""
@@ -31,7 +31,8 @@ def with_lookups_as_selects(body: tirx.Stmt) -> tirx.Stmt:
             return False
         axis, *others = looked_up(access)
         is_few = ir.shape_of(access.buffer)[axis] <= _MOST_CHOICES
-        return is_few and not others and access.indices[axis].dtype.lanes == 1
+        is_pure = Effects.of(*access.indices).is_pure
+        return is_few and is_pure and not others and access.indices[axis].dtype.lanes == 1
 
     def selected(load: tirx.BufferLoad) -> tirx.PrimExpr | None:
         if load.buffer.data not in arrays or not (axes := looked_up(load)):
@@ -47,4 +48,7 @@ def with_lookups_as_selects(body: tirx.Stmt) -> tirx.Stmt:
 
     lookups = [access for access in own if access.indices is None or looked_up(access)]
     arrays = {a.storage for a in lookups} - {a.storage for a in lookups if not is_choice(a)}
+    for call in (c for c in ir.nodes(body, tirx.Call) if arrays and not gives_a_value(c)):
+        # There a load may name a place, as it does for a tile operator.
+        arrays -= {x.buffer.data for x in call.args if isinstance(x, tirx.BufferLoad)}
     return ir.rewrite(body, selected, "BufferLoad") if arrays else body

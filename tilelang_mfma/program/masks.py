@@ -24,7 +24,7 @@ from tilelang_mfma.program.kernel import Kernel
 from tilelang_mfma.program.nodes import Branch, Gemm, Map, Node, replaced, walk
 
 _FEWEST_ELEMENTS = 8
-"""In each thread, for a mask to cost more than the branch around it."""
+"""In each thread, for a mask to cost more than the branch around it. Unproven."""
 _ORDERS = tirx.LT | tirx.LE | tirx.GT | tirx.GE
 
 

@@ -39,7 +39,8 @@ _PREFERENCE = re.compile(
 )
 _SCRATCH = re.compile(r"^\s+(?:scratch_|buffer_.*Folded)", re.MULTILINE)
 _FEW_BYTES = 64
-"""Of scratch for each lane."""
+"""Of scratch for each lane. If a third wave could have them too, the corpus's
+`drafts/conv2d-gather` would be estimated 10% slower on gfx950."""
 _NEAR = 64
 """Bounds compile time: with so many registers too many for a second wave, a kernel would spill. A
 third wave is worth less, and gets a quarter of them."""
