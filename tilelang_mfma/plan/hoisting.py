@@ -41,9 +41,8 @@ def steady_operands(program: Program) -> list[Operand]:
     def visit(nodes: Sequence[Node], filled: frozenset[tirx.Buffer]) -> frozenset[tirx.Buffer]:
         first: dict[tirx.Buffer, Loop] = {}
         for node in nodes:
-            first = {
-                t: loop for t, loop in first.items() if t.data not in effects_of([node]).writes
-            }
+            written = effects_of([node]).writes
+            first = {tile: loop for tile, loop in first.items() if tile.data not in written}
             if isinstance(node, Loop) and node.place.group.everyone:
                 for operand in _left_alone(program, node, filled):
                     earliest = replace(operand, loop=first.setdefault(operand.tile, node))
@@ -61,15 +60,13 @@ def steady_operands(program: Program) -> list[Operand]:
 
 
 def _left_alone(program: Program, loop: Loop, filled: Collection[tirx.Buffer]) -> Iterator[Operand]:
-    kept = program.kernel.changed_by(loop.inner_effects) | program.fixed_tiles - {
-        *program.kernel.layouts
-    }
+    kernel = program.kernel
+    kept = kernel.changed_by(loop.inner_effects) | (program.fixed_tiles - {*kernel.layouts})
     for gemm in (node for node in walk([loop]) if isinstance(node, Gemm)):
         call = gemm.call
         is_plain = len(call.operands) == 2 and not any((*call.formats, *call.preshuffled))
-        for side, region in enumerate(
-            call.operands if is_plain and gemm.place.group.everyone else ()
-        ):
+        operands = call.operands if is_plain and gemm.place.group.everyone else ()
+        for side, region in enumerate(operands):
             is_tile = ir.is_shared(region.buffer) and region.whole and len(region.extents) == 2
             if is_tile and region.buffer in filled and region.buffer.data not in kept:
                 yield Operand(gemm, side, loop)
@@ -84,22 +81,13 @@ def worth_hoisting(program: Program, budget: Budget, operands: Sequence[Operand]
 
     for operand in operands:
         call, effects = operand.gemm.call, operand.loop.inner_effects
-        staged = (
-            tile for tile in effects.buffers if ir.is_shared(tile) and tile.data in effects.writes
-        )
+        staged = (b for b in effects.buffers if ir.is_shared(b) and b.data in effects.writes)
         tiles = {other.tile for other in (*chosen, operand) if other.loop is operand.loop}
-        fits = not budget.spilled(
-            budget.needed(sum(map(share, (*effects.fragments, *staged, *tiles))))
-        )
+        needed = budget.needed(sum(map(share, (*effects.fragments, *staged, *tiles))))
         is_even = call.shape()[0] % (SMALLEST_MFMA * threads // WAVE) == 0
+        has_own_rows = is_even and not operand.side and call.policy == Policy.FULL_ROW
         is_pipelined = any(isinstance(node, Loop) and node.stages for node in walk([operand.loop]))
-        if (
-            fits
-            and is_even
-            and is_pipelined
-            and not operand.side
-            and call.policy == Policy.FULL_ROW
-        ):
+        if has_own_rows and is_pipelined and not budget.spilled(needed):
             chosen.append(operand)
     return chosen
 
@@ -112,17 +100,13 @@ def hoisted(program: Program, operands: Collection[Operand]) -> Program:
     for operand in operands:
         tile, side, gemm = operand.tile, operand.side, gemms.get(operand.gemm, operand.gemm)
         if (key := (operand.loop, tile, side, gemm.call.k_last(side))) not in copies:
-            copies[key] = tirx.decl_buffer(
-                tile.shape, tile.dtype, tile.name, scope="local.fragment"
-            )
-            read = Fill(copies[key], partial(ir.load, tile)).node(operand.loop.place)
+            own = tirx.decl_buffer(tile.shape, tile.dtype, tile.name, scope="local.fragment")
+            copies[key], read = own, Fill(own, partial(ir.load, tile)).node(operand.loop.place)
             before.setdefault(operand.loop, []).append(read)
-        regions = [
-            Region.of(copies[key]) if i == side else r for i, r in enumerate(gemm.call.operands)
-        ]
+        regions = list(gemm.call.operands)
+        regions[side] = Region.of(copies[key])
         gemms[operand.gemm] = replace(gemm, call=gemm.call.replacing(regions, gemm.call.c))
     if not operands:
         return program
-    return replace(
-        program, nodes=expand(program.nodes, lambda n: [*before.get(n, ()), gemms.get(n, n)])
-    )
+    nodes = expand(program.nodes, lambda node: [*before.get(node, ()), gemms.get(node, node)])
+    return replace(program, nodes=nodes)

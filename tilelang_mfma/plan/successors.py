@@ -37,16 +37,13 @@ def with_successors(
     fragments: Mapping[tirx.Buffer, Distribution],
 ) -> tuple[Node, ...]:
     made: dict[Node, list[Node]] = {}
-    outers = (
-        node for node in walk(nodes) if type(node) is Loop and isinstance(node.header, tirx.For)
-    )
+    outers = (n for n in walk(nodes) if type(n) is Loop and isinstance(n.header, tirx.For))
     for outer in () if Concession.SHARED_BYTES in budget.concessions else outers:
         feeding = Feeding(program.kernel, program.uniformity, outer)
         found = [] if feeding.obstacle else list(_pipelines(feeding, outer.bodies[0], {}, ()))
         for loop, names, conditions in found if len(found) == 1 else ():
-            if _can_start_early(feeding, loop, names) and _fits(
-                outer, loop, budget, nodes, fragments
-            ):
+            is_known = _can_start_early(feeding, loop, names)
+            if is_known and _fits(outer, loop, budget, Pressure(nodes, budget, fragments)):
                 made[loop] = [replace(loop, successor=_successor(outer.header, names, conditions))]
     return replaced(nodes, made)
 
@@ -95,30 +92,22 @@ def _can_start_early(feeding: Feeding, loop: Pipeline, names: Names) -> bool:
     )
 
 
-def _fits(
-    outer: Loop,
-    loop: Pipeline,
-    budget: Budget,
-    nodes: Sequence[Node],
-    fragments: Mapping[tirx.Buffer, Distribution],
-) -> bool:
+def _fits(outer: Loop, loop: Pipeline, budget: Budget, pressure: Pressure) -> bool:
     """Whether the rest of the outer loop has the registers to hold the first tiles."""
-    pressure, inside = Pressure(nodes, budget, fragments), {*walk([loop])}
+    inside = {*walk([loop])}
     others = (n for n in walk([outer]) if not isinstance(n, Block) and n not in inside)
     staged = sum(registers([c.bytes], 1, budget.threads) for c in loop.copies if not c.direct)
-    return max(map(pressure.needed, others), default=0) + staged <= max(
-        pressure.needed(outer), budget.spare(0)
-    )
+    needed = max(map(pressure.needed, others), default=0) + staged
+    return needed <= max(pressure.needed(outer), budget.spare(0))
 
 
 def _successor(header: tirx.For, names: Names, conditions: Sequence[tirx.PrimExpr]) -> Successor:
     number = header.loop_var
 
     def runs(step: int) -> tirx.PrimExpr:
-        exists = (
-            number + step >= header.min if step < 0 else number + step < header.min + header.extent
-        )
-        holds = (ir.substitute(condition, {number: number + step}) for condition in conditions)
+        other = number + step
+        exists = other >= header.min if step < 0 else other < header.min + header.extent
+        holds = (ir.substitute(condition, {number: other}) for condition in conditions)
         return tirx.all(exists, *holds)
 
     later = {name: ir.substitute(value, {number: number + 1}) for name, value in names.items()}
