@@ -44,6 +44,7 @@ _EXTREMES = {
 """TileLang's own compare and select, which takes longer and lets a NaN through."""
 _CHOOSE = define("num::choose", "lanes", pure=True, lanes=1)
 _EITHER = define("num::either", "lanes", pure=True)
+_OPAQUE = define("num::opaque", "lanes", pure=True)
 _SAME = define("num::same", "lanes", pure=True)
 _REPRESENTABLE = define("num::representable", "lanes", pure=True)
 
@@ -81,7 +82,8 @@ def use_our_arithmetic(function: tirx.PrimFunc, arch: Arch, fast: Collection[str
     narrow = ("bfloat16", "float8_e4m3", *(f.dtypes[0] for f in FLOAT8_FORMATS))
     widening = _Widening(arch, {dtype: format_of("", dtype, arch) for dtype in narrow}, fast)
     widened = ir.rewrite(function, widening.visit, *_KINDS)
-    return ir.rewrite(pack_stores(widened), _in_words, "Broadcast")
+    packed = ir.rewrite(pack_stores(widened), _in_words, "Broadcast")
+    return ir.rewrite(packed, _with_loads_apart, "Call")
 
 
 @dataclass(frozen=True)
@@ -268,6 +270,28 @@ def _without_a_branch(select: tirx.Select) -> tirx.PrimExpr | None:
     return (
         _EITHER.value(select.dtype, test, *arms) if test.dtype.lanes == 1 and all(stored) else None
     )
+
+
+def _with_loads_apart(call: tirx.Call) -> tirx.Call | None:
+    """Keeps LLVM from making one load of a choice between two, unless both are of registers.
+
+    That sends an array to scratch memory, and clang 22 can pick the wrong address.
+    """
+    if ir.op_name(call) != ir.CHOICE:
+        return None
+    test, *arms = call.args
+    first, second = map(_chosen_loads, arms)
+    if not (first and second and any(ir.in_memory(load.buffer) for load in (*first, *second))):
+        return None
+    side = int(any(ir.in_memory(load.buffer) for load in first))
+    arms[side] = _OPAQUE.value(call.dtype, arms[side])
+    return tirx.Call(call.dtype, call.op, [test, *arms])
+
+
+def _chosen_loads(value: tirx.PrimExpr) -> list[tirx.BufferLoad]:
+    if ir.op_name(value) == ir.CHOICE:
+        return [load for arm in list(value.args)[1:] for load in _chosen_loads(arm)]
+    return [value] if isinstance(value, tirx.BufferLoad) else []
 
 
 def _at_declared_width(reinterpret: tirx.Call) -> tirx.Call | None:

@@ -72,6 +72,16 @@ template <class T> TL_DEVICE T either(bool first, T a, T b) {
   return b;
 }
 
+// Hides from LLVM that the value was loaded.
+template <class T> TL_DEVICE T opaque(T value) {
+  int words[(sizeof(T) + 3) / 4] = {};
+  __builtin_memcpy(words, &value, sizeof(T));
+#pragma unroll
+  for (int &word : words) asm("" : "+v"(word));
+  __builtin_memcpy(&value, words, sizeof(T));
+  return value;
+}
+
 // Divides in a call, or TileLang would fold it and print the constant with too few digits.
 TL_DEVICE double reciprocal(float x) { return 1.0 / double(x); }
 
