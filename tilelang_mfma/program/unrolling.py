@@ -49,12 +49,20 @@ def _is_short(loop: Loop) -> bool:
     return (
         isinstance(count, tirx.IntImm)
         and count.value <= _SHORT_LOOP
-        and count.value * len(inside) <= _MOST_UNROLLED
+        and count.value * sum(map(_statements, inside)) <= _MOST_UNROLLED
         and not (loop.stages or loop.asked or loop.inner_effects.calls & {*BREAKS})
         and not any(isinstance(node, Loop) and node.stages for node in inside)
         and not any(str(variable.dtype) == "handle" for variable in named)
         and all(isinstance(extent, int) for extent in extents)
     )
+
+
+def _statements(node: Node) -> int:
+    """Counts what a node is written out as. Its own loops over registers will be unrolled."""
+    loops = (
+        ir.nodes(node.body, tirx.For) if isinstance(node, Map) and node.effects.fragments else ()
+    )
+    return max((n.extent.value for n in loops if isinstance(n.extent, tirx.IntImm)), default=1)
 
 
 def _unrolled(loop: Loop) -> Iterator[Node]:

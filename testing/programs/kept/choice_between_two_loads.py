@@ -15,14 +15,14 @@ def main(
     n5: T.int32,
     In3: T.Tensor((M1, 6), "float32"),
 ):
-    with T.Kernel(T.ceildiv(n0, 8), threads=96) as bx:
+    with T.Kernel(T.ceildiv(n0, 8), threads=96):
         s0 = T.alloc_shared((32, 32), "bfloat16")
         s1 = T.alloc_shared((32, 32), "bfloat16")
         f0 = T.alloc_fragment((32, 32), "float32")
         T.clear(s0)
         T.clear(s1)
         T.fill(f0, 1)
-        for k0 in T.serial(n1):
+        for _ in T.serial(n1):
             T.gemm(s0, s1, f0, transpose_A=True, transpose_B=True)
         for j, i in T.Parallel(32, 32):
             for r in T.serial(n5):
