@@ -39,7 +39,9 @@ def doubling(n, lds=256):
             s = T.alloc_shared((lds,), "float32")
             T.copy(X[b * lds], s)
             for i in T.Parallel(lds):
-                Y[b * lds + i] = 2 * s[lds - 1 - i]
+                s[i] *= 2
+            for i in T.Parallel(lds):
+                Y[b * lds + i] = s[lds - 1 - i]
 
     return double
 

@@ -292,7 +292,7 @@ def test_padding_the_rows_of_a_shared_buffer():
 
 
 def squared(size, threads):
-    """Holds a fragment of `size` numbers through a loop."""
+    """Holds a fragment of `size` numbers through a loop. Naming a schedule keeps its threads."""
     blocks = 304 * 160 * 1024 // size
 
     @T.prim_func
@@ -300,7 +300,7 @@ def squared(size, threads):
         with T.Kernel(blocks, threads=threads) as block:
             x = T.alloc_fragment((size,), "float32")
             T.copy(X, x)
-            for k in T.serial(block % 2 + 24):
+            for k in T.serial(block % 2 + 24, annotations={"schedule": "compiler"}):
                 for i in T.Parallel(size):
                     x[i] = x[i] * x[i] + k
             T.copy(x, Y[block, :])

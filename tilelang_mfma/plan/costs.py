@@ -9,7 +9,7 @@ from math import prod
 import numpy as np
 from tvm import tirx
 
-from tilelang_mfma.arch import ISSUE_CYCLES, LDS_LATENCY, Pace
+from tilelang_mfma.arch import ISSUE_CYCLES, Pace
 from tilelang_mfma.device import helpers, ir
 from tilelang_mfma.layout.tir import NotConstant, evaluate
 
@@ -60,8 +60,6 @@ def cost_of(code: tirx.Stmt, grid: Mapping[tirx.Var, np.ndarray], pace: Pace) ->
                 saving += each / 2
         if helpers.crosses_lanes(node):
             latency = pace.across_lanes
-        elif helpers.TABLE_ENTRY.is_called_by(node):
-            latency = LDS_LATENCY
         elif ir.op_name(node) in _ONE_INSTRUCTION:
             latency = max(latency, ISSUE_CYCLES)
     types = {str(node.dtype) for node in found if isinstance(node, (*_SUMS, tirx.Mul))}
