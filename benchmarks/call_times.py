@@ -2,14 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from tilelang_mfma.runtime import executable_of
+import tilelang_mfma
+from tilelang_mfma.runtime import devices, executable_of
 from tilelang_mfma.runtime.call_time import TimedLaunch, time_call
 from tilelang_mfma.sim.timing import Work
+
+
+@contextmanager
+def operators_for(chip: str) -> Iterator[None]:
+    """Makes operators pick their kernels for this chip, whatever GPU the machine has."""
+    tilelang_mfma.enable(chip)
+    with devices.assuming(()):
+        yield
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from typing import Any
 import tilelang
 import torch
 
-import tilelang_mfma
 from benchmarks.__main__ import all_rows
+from benchmarks.call_times import operators_for
 from benchmarks.rows import OperatorCall, Row
 from benchmarks.shipped import examples, operators
 from tilelang_mfma.arch import ARCHS
@@ -33,8 +33,8 @@ def _example(chip: str, factory: Callable[[], Any]) -> Compiled:
 
 
 def _operator(chip: str, call: Callable[[], OperatorCall]) -> Compiled:
-    tilelang_mfma.enable(chip)
-    kernel, arguments = call_of(*call())
+    with operators_for(chip):
+        kernel, arguments = call_of(*call())
     return kernel, lambda: arguments
 
 

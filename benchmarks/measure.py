@@ -12,10 +12,9 @@ from typing import Any
 import torch
 from triton.testing import do_bench
 
-import tilelang_mfma
 from benchmarks.aiter import DisassemblyError
 from benchmarks.aiter_launch import aiter_launch
-from benchmarks.call_times import call_time
+from benchmarks.call_times import call_time, operators_for
 from benchmarks.launches import Launch, on_gpu
 from benchmarks.results import Result, judge
 from benchmarks.rows import Row
@@ -148,8 +147,8 @@ def _aiter(row: Row) -> Result:
 
 
 def _operator(row: Row) -> Result:
-    tilelang_mfma.enable(row.arch)
-    return Result(row.name, "ops", work=call_time(*call_of(*row.operator())).work)
+    with operators_for(row.arch):
+        return Result(row.name, "ops", work=call_time(*call_of(*row.operator())).work)
 
 
 def _time(call: Callable[[], object]) -> float:

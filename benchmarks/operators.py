@@ -24,9 +24,8 @@ from typing import Any
 
 import torch
 
-import tilelang_mfma
 from benchmarks.aiter import wheel
-from benchmarks.call_times import call_time
+from benchmarks.call_times import call_time, operators_for
 from tilelang_mfma import ops
 from tilelang_mfma.arch import ARCHS
 from tilelang_mfma.layout.distribution import ceil_div
@@ -112,10 +111,10 @@ def _backward_rows(_: str, cells: Cells) -> Iterator[Row]:
 
 
 def _estimate(row: Row) -> dict[str, Any]:
-    tilelang_mfma.enable(row.arch)
-    start = time.perf_counter()
-    kernel, arguments = row.call()
-    seconds = time.perf_counter() - start
+    with operators_for(row.arch):
+        start = time.perf_counter()
+        kernel, arguments = row.call()
+        seconds = time.perf_counter() - start
     estimate = call_time(kernel, arguments)
     return {
         "arch": row.arch,

@@ -15,8 +15,8 @@ def target(chip):
     return {"kind": "hip", "mcpu": chip}
 
 
-def compiled(function, chip="gfx942", out_idx=-1):
-    return tilelang.compile(function, out_idx=out_idx, target=target(chip))
+def compiled(function, chip="gfx942", out_idx=-1, **options):
+    return tilelang.compile(function, out_idx=out_idx, target=target(chip), **options)
 
 
 def plan_of(kernel):

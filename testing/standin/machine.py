@@ -12,7 +12,7 @@ from standin.placement import Placement
 from standin.runtime import Runtime
 from tilelang_mfma import toolchain
 from tilelang_mfma.arch import ARCHS
-from tilelang_mfma.runtime import libraries, targets
+from tilelang_mfma.runtime import devices, libraries, targets
 
 CHIPS = ("gfx942", "gfx950", "gfx90a")
 _WAITS = ("item", "tolist", "cpu", "__bool__", "__int__", "__float__")
@@ -87,9 +87,13 @@ class Machine:
             self.hip.listings[found.binary] = found.listing.assembly
             return found
 
+        def local_chips():
+            assumed = devices._ASSUMED.get()
+            return chips if assumed is None else assumed
+
         yield toolchain.Build, "code_object", property(code_object)
         yield libraries.Library, "read", staticmethod(read_library)
-        yield targets, "local_chips", lambda: chips
+        yield targets, "local_chips", local_chips
 
     def _torch(self):
         def data_ptr(tensor):

@@ -92,7 +92,7 @@ def tiles(step, across=1):
             T.copy(X[y * 16, x * 64], tile)
             T.copy(tile, Y[y * step, x * 64])  # Stores.
 
-    return compiled(main)
+    return compiled(main, execution_backend="simulator")
 
 
 def test_a_wrong_tile_offset_stops_a_run():
