@@ -275,7 +275,7 @@ def _without_a_branch(select: tirx.Select) -> tirx.PrimExpr | None:
 def _with_loads_apart(call: tirx.Call) -> tirx.Call | None:
     """Keeps LLVM from making one load of a choice between two, unless both are of registers.
 
-    That sends an array to scratch memory, and clang 22 can pick the wrong address.
+    That would send an array to scratch memory, or make a flat load of one from LDS.
     """
     if ir.op_name(call) != ir.CHOICE:
         return None

@@ -5,10 +5,12 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib.util
+import itertools
 import os
 import platform
 import re
 import shutil
+import subprocess
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -22,7 +24,7 @@ from tilelang.env import TILELANG_TEMPLATE_PATH
 from tilelang_mfma import snapshot
 from tilelang_mfma.arch import find_arch
 
-from . import processes, scales
+from . import hoisting, processes, scales
 from .store import digest, digest_files
 
 CODE_OBJECT_VERSION = 5
@@ -68,7 +70,7 @@ class Compiler(ABC):
 
     @functools.cached_property
     def version(self) -> str:
-        return self._run(self.path, *self._driver, "--version").strip()
+        return self._run(self.path, *self._driver, "--version").stdout.strip()
 
     @property
     def identity(self) -> str:
@@ -82,13 +84,18 @@ class Compiler(ABC):
     def assembly(self, source: str, arch: str, flags: Sequence[str]) -> str:
         """Compiles HIP to assembly. The result may lack wait states, which a `Build` adds."""
         guard = () if "udot" in source else _NO_DOT4_COMBINE
-        return self._compile(source, arch, ["--cuda-device-only", "-S", *guard, *flags]).decode()
+        options = "--cuda-device-only", "-S", *guard, *flags
+        text, log = self._compile(source, arch, [*options, *hoisting.PRINTING])
+        if not hoisting.is_exposed(log):
+            return text.decode()
+        stopped, _ = self._compile(source, arch, [*options, *hoisting.STOPPING])
+        return self._resume(hoisting.guarded(stopped.decode()), source, arch, flags)
 
     def code_object(self, source: str, arch: str, flags: Sequence[str], assembly: str) -> bytes:
         """Assembles and links what `hipModuleLoadData` takes. `source` is only for errors."""
         refuse_simulators_print(assembly, source)
         versions = (flag for flag in flags if flag.startswith("-mcode-object-version="))
-        target = "-target", "amdgcn-amd-amdhsa", f"-mcpu={arch}", _version_flag(arch), *versions
+        target = *_target(arch), *versions
         with _scratch_folder() as folder:
             text, unlinked, linked = (folder / f"kernel.{end}" for end in ("s", "o", "hsaco"))
             text.write_text(assembly, encoding="utf-8")
@@ -101,7 +108,19 @@ class Compiler(ABC):
     def _tool(self, name: str) -> tuple[str | Path, ...]:
         """Returns the command that runs one of this compiler's LLVM tools."""
 
-    def _compile(self, source: str, arch: str, flags: Sequence[str]) -> bytes:
+    def _resume(self, module: str, source: str, arch: str, flags: Sequence[str]) -> str:
+        """Generates the rest of the code for a module of LLVM IR. `source` is only for errors."""
+        given = *self._flags, *flags
+        backend = (
+            word for pair in itertools.pairwise(given) if pair[0] == "-mllvm" for word in pair
+        )
+        options = *_target(arch), "-S", "-O3", "-nogpulib", *hoisting.RESUMING, *backend
+        with _scratch_folder() as folder:
+            (file := folder / "kernel.ll").write_text(module, encoding="utf-8")
+            return self._run(*self._tool("clang"), *options, "-o", "-", file, source=source).stdout
+
+    def _compile(self, source: str, arch: str, flags: Sequence[str]) -> tuple[bytes, str]:
+        """Returns the output and the log."""
         common = [
             *("-O3", "-std=c++17", f"--offload-arch={arch}", _version_flag(arch)),
             "-fuse-cuid=none",  # Otherwise a hash of the temporary path ends up in the output.
@@ -114,10 +133,10 @@ class Compiler(ABC):
                 (include / name).write_bytes(content)
             file.write_text(f'#line 1 "{_SOURCE}"\n{source}', encoding="utf-8")
             options = *common, "-isystem", str(include), *self._flags, *flags
-            self._run(self.path, *self._driver, *options, "-o", output, file, source=source)
-            return output.read_bytes()
+            done = self._run(self.path, *self._driver, *options, "-o", output, file, source=source)
+            return output.read_bytes(), done.stderr
 
-    def _run(self, *command: str | Path, source: str = "") -> str:
+    def _run(self, *command: str | Path, source: str = "") -> subprocess.CompletedProcess[str]:
         try:
             done = processes.run(command)
         except OSError as error:
@@ -128,7 +147,7 @@ class Compiler(ABC):
             log = done.stderr or done.stdout
             summary = f"{self.name} failed with status {done.returncode}:\n{_abridge(log)}"
             raise CompileError(summary, source, log)
-        return done.stdout
+        return done
 
 
 class Hipcc(Compiler):
@@ -177,7 +196,7 @@ class Hipcc(Compiler):
             embedding = "-Xclang", "-fcuda-include-gpubinary", "-Xclang", str(bundle)
             host = "--cuda-host-only", "-fPIC", "-c", "-include", "cooperative_launch.h"
             unlinked, linked = folder / "host.o", folder / "host.so"
-            unlinked.write_bytes(self._compile(source, arch, [*host, *embedding, *flags]))
+            unlinked.write_bytes(self._compile(source, arch, [*host, *embedding, *flags])[0])
             linking = *self._flags, f"--offload-arch={arch}", "-shared"
             self._run(self.path, *linking, unlinked, *flags, "-o", linked, source=source)
             return linked.read_bytes()
@@ -231,7 +250,11 @@ class Zig(Compiler):
 @functools.lru_cache(maxsize=32)
 def _precompiled(zig: Zig, identity: str, includes: str, arch: str) -> bytes:
     """Compiles the prelude and these includes to a precompiled header, of about 1 MB."""
-    return zig._compile(includes, arch, ["--cuda-device-only", "-S", *_PRECOMPILING])
+    return zig._compile(includes, arch, ["--cuda-device-only", "-S", *_PRECOMPILING])[0]
+
+
+def _target(arch: str) -> tuple[str, ...]:
+    return "-target", "amdgcn-amd-amdhsa", f"-mcpu={arch}", _version_flag(arch)
 
 
 def _version_flag(arch: str) -> str:
