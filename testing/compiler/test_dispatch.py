@@ -178,11 +178,12 @@ def test_the_code_follows_the_emitters_layouts(flow, methods, changed, conversio
     monkeypatch.setattr(tilelang.env, "is_cache_enabled", lambda: False)
     options = {"tile": (64, 64, 32), "size": (64, 64, 128), "flow": flow, "stages": 2}
     before = check_matmul("gfx942", **options)
+    held = {name: holders(before, name) for name in changed}  # A GPU's kernel is planned anew.
     for name in methods:
         make = getattr(MatrixCoreIntrinEmitter, name)
         monkeypatch.setattr(MatrixCoreIntrinEmitter, name, with_waves_swapped(make))
     after = check_matmul("gfx942", **options)
-    assert all(holders(before, name) != holders(after, name) for name in changed)
+    assert all(held[name] != holders(after, name) for name in changed)
     assert len(plan_of(after)["conversions"]) == conversions
     assert before.get_kernel_source() != after.get_kernel_source()
 

@@ -115,7 +115,8 @@ def test_the_command_checks_a_file(tmp_path, capsys, device, monkeypatch):
         assert ("1 were not simulated" in printed) == skips
 
 
-def test_a_pass_serves_only_the_same_machine_code_and_inputs(tmp_path):
+def test_a_pass_serves_only_the_same_machine_code_and_inputs(tmp_path, monkeypatch):
+    monkeypatch.setattr(tilelang.env, "is_cache_enabled", lambda: False)  # As the command does
     run = partial(check, simulations=Simulations(tmp_path))
     assert [run(SOURCE).simulated for _ in range(2)] == [True, False]
     assert run(SOURCE.replace('"n": 3', '"n": 2')).simulated
