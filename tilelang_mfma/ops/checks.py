@@ -47,3 +47,12 @@ def int32(tensor: torch.Tensor) -> torch.Tensor:
     """Converts to contiguous int32. A number beyond its range is clamped, and never wraps."""
     within = tensor if tensor.dtype == torch.int32 else tensor.clamp(-MOST_INT32 - 1, MOST_INT32)
     return within.int().contiguous()
+
+
+def autocast(value: Any) -> Any:
+    """Casts a tensor as autocast would for one of torch's GEMMs. Anything else passes through."""
+    if isinstance(value, torch.Tensor) and torch._C._is_any_autocast_enabled():
+        kind = value.device.type
+        if value.dtype in FLOATS and kind != "meta" and torch.is_autocast_enabled(kind):
+            return value.to(torch.get_autocast_dtype(kind))
+    return value

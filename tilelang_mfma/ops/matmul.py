@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tilelang_mfma.layout.distribution import ceil_div
 from tilelang_mfma.ops import tiles
-from tilelang_mfma.ops.checks import HALVES, expect, expect_axes, expect_together
+from tilelang_mfma.ops.checks import HALVES, autocast, expect, expect_axes, expect_together
 from tilelang_mfma.ops.kernels import grids, matmul
 from tilelang_mfma.ops.launching import arch_for, dtype_of, launch
 from tilelang_mfma.ops.registration import operator
@@ -19,6 +19,7 @@ from tilelang_mfma.ops.weights import Weight, dequantized, reader_for, taken_apa
 
 def linear(x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
     """Computes `x @ weight.T + bias`, accumulated in float32, with the same bits in every run."""
+    x, weight, bias = autocast(x), autocast(weight), autocast(bias)
     expect_axes("x", x, HALVES, "in_features")
     if isinstance(weight, Tensor) and weight.ndim == 1:
         return linear(x, weight[None], bias).squeeze(-1)
