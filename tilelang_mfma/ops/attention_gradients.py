@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
-from tilelang_mfma.ops import prefill
+from tilelang_mfma.ops import attention_inputs
 from tilelang_mfma.ops.kernels import attention_backward as kernels
-from tilelang_mfma.ops.kernels.attention import Blocks
+from tilelang_mfma.ops.kernels.blocks import Blocks
 from tilelang_mfma.ops.launching import launch, preset
 from tilelang_mfma.ops.registration import operator
 
@@ -46,11 +46,11 @@ def attention_gradients(
 
 
 def _gradients(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
-    dq, dk, dv = (prefill._by_tokens(x, x.shape[3]) for x in (q, k, v))
+    dq, dk, dv = (attention_inputs.by_tokens(x, x.shape[3]) for x in (q, k, v))
     return dq, dk, dv
 
 
-@operator("attention_gradients", "the backward pass of ops.attention", _gradients)
+@operator("attention_backward", "the backward pass of ops.attention", _gradients)
 def _backward(
     q: Tensor,
     k: Tensor,
@@ -67,15 +67,15 @@ def _backward(
     ahead: int,
     aligns_ends: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    gradients, is_empty = _gradients(q, k, v), prefill._is_empty(q, k, q_starts)
+    gradients, is_empty = _gradients(q, k, v), attention_inputs.is_empty(q, k, q_starts)
     if q_starts is not None or is_empty:
         for gradient in gradients:
             preset(gradient, 0)
     if not is_empty:
-        spec, given = prefill._prepared(q, k, v, q_starts)
-        blocks = Blocks(64, 32 if prefill._has_small_heads(spec) else 16, 256)
+        spec, given = attention_inputs.prepared(q, k, v, q_starts)
+        blocks = Blocks(64, 32 if attention_inputs.has_small_heads(spec) else 16, 256)
         out, dout = (x.transpose(1, 2).contiguous().transpose(1, 2) for x in (out, dout))
-        scalars = prefill._scale(scale, head_dim), behind, ahead, int(aligns_ends)
+        scalars = attention_inputs.scale_of(scale, head_dim), behind, ahead, int(aligns_ends)
         saved = out, lse.contiguous(), dout, dlse.contiguous(), lse.new_empty(lse.shape)
         arguments = *given, q_starts, k_starts, *scalars, *saved, *gradients
         launch(kernels.backward, (spec, blocks), *arguments)

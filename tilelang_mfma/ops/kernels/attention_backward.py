@@ -6,18 +6,18 @@ from typing import Any
 import tilelang.language as T
 
 from tilelang_mfma.ops.kernels import softmax
-from tilelang_mfma.ops.kernels.attention import (
-    _BY_ROWS,
+from tilelang_mfma.ops.kernels.blocks import (
+    BY_ROWS,
     AttentionSpec,
     Blocks,
-    _aligned,
-    _count,
-    _fetch,
-    _own,
-    _store,
-    _store_line,
-    _visible,
-    _walk,
+    aligned,
+    count_blocks,
+    fetch,
+    find_visible,
+    load_own,
+    store,
+    store_line,
+    walk,
 )
 from tilelang_mfma.ops.kernels.grids import PiecewiseGrid
 from tilelang_mfma.ops.kernels.strides import contiguous
@@ -46,15 +46,15 @@ def backward(spec: AttentionSpec, blocks: Blocks) -> Any:
         dp = T.alloc_fragment((rows, blocks.other), "float32")
         p = T.alloc_fragment((rows, blocks.other), spec.dtype)
         ds = T.alloc_fragment((rows, blocks.other), spec.dtype)
-        scored = _fetch(others[0], *at, first, blocks.other, masked)
-        valued = _fetch(others[1], *at, first, blocks.other, masked)
+        scored = fetch(others[0], *at, first, blocks.other, masked)
+        valued = fetch(others[1], *at, first, blocks.other, masked)
         if by_keys:
             lse = _line(lines[0], *at[:2], at[2].other_start + first, blocks.other)
             delta = _line(lines[1], *at[:2], at[2].other_start + first, blocks.other)
         else:
             lse, delta = lines
-        T.gemm(own[0], scored, s, transpose_B=True, clear_accum=True, policy=_BY_ROWS)
-        T.gemm(own[1], valued, dp, transpose_B=True, clear_accum=True, policy=_BY_ROWS)
+        T.gemm(own[0], scored, s, transpose_B=True, clear_accum=True, policy=BY_ROWS)
+        T.gemm(own[1], valued, dp, transpose_B=True, clear_accum=True, policy=BY_ROWS)
         for i, j in T.Parallel(*s.shape):
             query = j if by_keys else i
             s[i, j] = s[i, j] * (scale * softmax.LOG2_E) - lse[query] * softmax.LOG2_E
@@ -68,10 +68,10 @@ def backward(spec: AttentionSpec, blocks: Blocks) -> Any:
                 s[i, j] = T.if_then_else(at[2].sees(i, first + j), s[i, j], 0)
                 dp[i, j] = T.if_then_else(at[2].sees(i, first + j), dp[i, j], 0)
         T.copy(dp, ds)
-        T.gemm(ds, scored, gradients[0], policy=_BY_ROWS)
+        T.gemm(ds, scored, gradients[0], policy=BY_ROWS)
         if by_keys:
             T.copy(s, p)
-            T.gemm(p, valued, gradients[1], policy=_BY_ROWS)
+            T.gemm(p, valued, gradients[1], policy=BY_ROWS)
 
     @T.prim_func
     def attention_backward(
@@ -94,54 +94,54 @@ def backward(spec: AttentionSpec, blocks: Blocks) -> Any:
         dV: spec.output_type(batch, spec.kv_heads, keys, spec.value_size),
     ) -> None:
         sides, reach = ((QStarts, queries), (KStarts, keys)), (behind, ahead, aligns_ends)
-        count = _count(QStarts, queries, rows, spec.is_packed)
+        count = count_blocks(QStarts, queries, rows, spec.is_packed)
         grid = PiecewiseGrid(heads, count, batch, threads=blocks.threads, is_long=spec.is_long)
         with grid.pieces() as piece, grid.kernel(piece) as numbers:
             h, by, b = grid.indices(piece, numbers)
-            T.assume(_aligned(Q, K, V))
-            visible = _visible(spec, count - 1 - by, rows, *sides, reach, False)
+            T.assume(aligned(Q, K, V))
+            visible = find_visible(spec, count - 1 - by, rows, *sides, reach, False)
             if visible.row < visible.length:
                 dq = T.alloc_fragment((rows, spec.head_dim), "float32")
                 terms = T.alloc_fragment((rows, spec.value_size), "float32")
                 delta = T.alloc_fragment((rows,), "float32")
-                own = _own(Q, b, h, visible, rows), _own(dOut, b, h, visible, rows)
-                out = _own(Out, b, h, visible, rows)
+                own = load_own(Q, b, h, visible, rows), load_own(dOut, b, h, visible, rows)
+                out = load_own(Out, b, h, visible, rows)
                 lse = _line(Lse, b, h, visible.start + visible.row, rows)
                 for i, d in T.Parallel(*terms.shape):
                     terms[i, d] = T.cast(out[i, d], "float32") * T.cast(own[1][i, d], "float32")
                 T.reduce_sum(terms, delta, dim=1)
                 for i in T.Parallel(rows):
                     delta[i] -= dLse[b, h, visible.start + visible.row + i]
-                _store_line(delta, Delta, b, h, visible)
+                store_line(delta, Delta, b, h, visible)
                 T.clear(dq)
                 at = (b, h // group, visible)
-                _walk(partial(visit, own, (K, V), (lse, delta), (dq,), at, scale), visible, blocks)
+                walk(partial(visit, own, (K, V), (lse, delta), (dq,), at, scale), visible, blocks)
                 _scale(dq, scale)
-                _store(dq, dQ, b, h, visible)
+                store(dq, dQ, b, h, visible)
 
-        key_count = _count(KStarts, keys, rows, spec.is_packed)
+        key_count = count_blocks(KStarts, keys, rows, spec.is_packed)
         grid = PiecewiseGrid(
             spec.kv_heads, key_count, batch, threads=blocks.threads, is_long=spec.is_long
         )
         with grid.pieces() as piece, grid.kernel(piece) as numbers:
             h, by, b = grid.indices(piece, numbers)
-            T.assume(_aligned(Q, K, V))
-            visible = _visible(spec, by, rows, *sides[::-1], reach, True)
+            T.assume(aligned(Q, K, V))
+            visible = find_visible(spec, by, rows, *sides[::-1], reach, True)
             if visible.row < visible.length:
                 dk = T.alloc_fragment((rows, spec.head_dim), "float32")
                 dv = T.alloc_fragment((rows, spec.value_size), "float32")
-                own = _own(K, b, h, visible, rows), _own(V, b, h, visible, rows)
+                own = load_own(K, b, h, visible, rows), load_own(V, b, h, visible, rows)
                 T.clear(dk)
                 T.clear(dv)
                 for member in T.serial(group):
                     at = (b, h * group + member, visible)
-                    walk = partial(visit, own, (Q, dOut), (Lse, Delta), (dk, dv), at, scale)
-                    _walk(walk, visible, blocks)
+                    each = partial(visit, own, (Q, dOut), (Lse, Delta), (dk, dv), at, scale)
+                    walk(each, visible, blocks)
                 for i, d in T.Parallel(*dv.shape):  # The clamp hid a NaN from dV, but not from dK.
                     dv[i, d] = T.if_then_else(T.isnan(dk[i, 0]), dk[i, 0], dv[i, d])
                 _scale(dk, scale)
-                _store(dk, dK, b, h, visible)
-                _store(dv, dV, b, h, visible)
+                store(dk, dK, b, h, visible)
+                store(dv, dV, b, h, visible)
 
     return attention_backward
 

@@ -62,6 +62,20 @@ def update(s: Any, out: Any, row_max: Any, row_sum: Any, scale: Any = None) -> N
 
 
 @T.macro
+def add_sinks(out: Any, row_max: Any, row_sum: Any, sink_of: Any) -> None:
+    """Gives row i one more logit, `sink_of(i)`, which has no value. `row_max` is of logits."""
+    decay = T.alloc_fragment(row_sum.shape, "float32")
+    for i in T.Parallel(row_sum.shape[0]):
+        sink = T.cast(sink_of(i), "float32")
+        top = T.max(T.max(row_max[i], sink), -_LARGEST)
+        decay[i] = T.exp2((row_max[i] - top) * LOG2_E)
+        row_sum[i] = row_sum[i] * decay[i] + T.exp2((sink - top) * LOG2_E)
+        row_max[i] = top
+    for i, d in T.Parallel(*out.shape):
+        out[i, d] *= decay[i]
+
+
+@T.macro
 def normalize(out: Any, row_sum: Any) -> None:
     """Divides by the row sum. A row that saw nothing has zeros."""
     inverse = T.alloc_fragment(row_sum.shape, "float32")
@@ -71,6 +85,6 @@ def normalize(out: Any, row_sum: Any) -> None:
         out[i, d] *= inverse[i]
 
 
-def log_sum_exp(row_max: Any, row_sum: Any, scale: Any) -> Any:
+def log_sum_exp(row_max: Any, row_sum: Any) -> Any:
     """Gives one row's log-sum-exp, which is minus infinity if the row saw nothing."""
-    return row_max * scale + T.log2(row_sum) * math.log(2)
+    return row_max + T.log2(row_sum) * math.log(2)
