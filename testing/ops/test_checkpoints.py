@@ -158,7 +158,7 @@ def test_fp8_takes_the_chip_s_encoding_where_that_is_exact(chip, dtype, largest)
     weight, right = ops.load_fp8(codes, torch.tensor(0.75)), codes.float() * 0.75
     torch.testing.assert_close(weight.dequantize(), right, rtol=0, atol=0, equal_nan=True)
     is_beyond_ocp = dtype == FNUZ and largest == 0x7F
-    assert weight.numbers.dtype == (FNUZ if is_beyond_ocp or arch_for(codes).fp8 == "fnuz" else OCP)
+    assert weight.dtype == (FNUZ if is_beyond_ocp or arch_for(codes).fp8 == "fnuz" else OCP)
 
 
 @pytest.mark.parametrize(

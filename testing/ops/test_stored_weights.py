@@ -112,10 +112,10 @@ def test_fp8_moves_between_chips(format, chips, assign):
         return holding(MAKERS[format]())
 
     source, target = map(built_on, chips)
-    encoding = target.weight.numbers.dtype
+    encoding = target.weight.dtype
     target.load_state_dict(source.state_dict(), assign=assign)
     assert_same(target.weight, source.weight)
-    assert target.weight.numbers.dtype == encoding
+    assert target.weight.dtype == encoding
 
 
 def beyond_ocp():

@@ -60,6 +60,11 @@ class QuantizedWeight(torch.nn.Module):
     def device(self) -> torch.device:
         return self._parts[0].device
 
+    @property
+    def dtype(self) -> torch.dtype:
+        """The dtype that holds the numbers. Libraries such as peft ask any weight for one."""
+        return self._parts[0].dtype
+
     def extra_repr(self) -> str:
         return f"format={self.format!r}, shape={self.shape}, device={self.device}"
 
@@ -95,7 +100,7 @@ class QuantizedWeight(torch.nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         numbers, *others = self._parts  # `pickle` cannot read back a tensor of fp8.
         parts = numbers.view(torch.uint8), *others
-        return {**self._header(), "dtype": numbers.dtype, "parts": parts}
+        return {**self._header(), "dtype": self.dtype, "parts": parts}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = _from_version_1(state) if state["version"] == 1 else state
@@ -139,8 +144,7 @@ class QuantizedWeight(torch.nn.Module):
                 f"{self.format} of {self.shape}: build the module as the one that was saved"
             )
         if self.format in ("fp8", "fp8_block"):
-            encoding = self.numbers.dtype
-            stored.numbers, stored.scales = recoded(stored.numbers, stored.scales, encoding)
+            stored.numbers, stored.scales = recoded(stored.numbers, stored.scales, self.dtype)
         if assign:
             self._group, self._buffers = stored._group, stored._buffers
         elif stored._storage() != self._storage():
