@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import tilelang_mfma
 from tilelang_mfma import ops
-from tilelang_mfma.ops import launching
+from tilelang_mfma.ops import launching, warm_calls
 
 
 def numbers(*shape, grad=False):
@@ -113,3 +113,15 @@ def test_nothing_waits_for_the_gpu(operator, inputs, request, monkeypatch):
     with gpu.capture() as launches:
         operator(*given)
     assert launches
+
+
+@each
+def test_a_warm_call_is_repeated(operator, inputs, monkeypatch):
+    operator = warm_calls.recorded(lambda *given, call=operator: call(*given))
+    with torch.no_grad():
+        for _ in range(2):
+            operator(*inputs(4))
+        with Calls():
+            expected = operator(*(given := inputs(4)))
+        monkeypatch.setattr(launching, "arch_for", None)  # Only a call as written launches with it.
+        assert torch.equal(operator(*given), expected)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -20,11 +21,35 @@ Call = tuple[Any, Sequence[Any]]
 _HELD_BACK: ContextVar[list[Call] | None] = ContextVar("calls", default=None)
 _COMPUTE_UNITS: ContextVar[int | None] = ContextVar("compute units", default=None)
 """What `call_of` puts in place of the device's own."""
+_RECORDER: ContextVar[Callable[..., None] | None] = ContextVar("recorder", default=None)
 
 
 def arch_for(tensor: torch.Tensor) -> Arch:
     """Gives the tensor's GPU if we serve it, or else the machine's or the one to simulate."""
     return (product_holding(tensor) or automatic_arch()).with_compute_units(_COMPUTE_UNITS.get())
+
+
+def circumstances(tensor: torch.Tensor) -> Hashable:
+    """Gives all that decides what a call launches, besides its arguments.
+
+    That is the source of its kernels, torch's modes, and the chip if the tensor is not on it.
+    """
+    casts = torch._C._is_any_autocast_enabled() and _autocast_dtype(tensor.device.type)
+    modes = casts, torch.are_deterministic_algorithms_enabled()
+    if tensor.is_cuda and _is_served(tensor.get_device()):
+        return compiled, modes
+    arch = automatic_arch()
+    return compiled, modes, arch.name, arch.compute_units
+
+
+@functools.cache
+def _is_served(index: int) -> bool:
+    return product_holding(torch.empty(0, device=index)) is not None
+
+
+def _autocast_dtype(kind: str) -> torch.dtype | None:
+    is_enabled = kind != "meta" and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if is_enabled else None
 
 
 def dtype_of(tensor: torch.Tensor) -> str:
@@ -44,15 +69,35 @@ def launch(factory: Callable[..., Any], parameters: Sequence[Hashable], *argumen
     """Calls `factory(*parameters)`, compiled for the GPU of the first argument."""
     arch = arch_for(arguments[0])
     kernel = compiled(arch.name, arch.compute_units, factory, *parameters)
-    if (calls := _HELD_BACK.get()) is None:
-        kernel(*arguments)
-    else:
+    if (calls := _HELD_BACK.get()) is not None:
         calls.append((kernel, arguments))
+    elif recorder := _RECORDER.get():
+        recorder(kernel, arguments)
+    else:
+        kernel(*arguments)
+
+
+@contextlib.contextmanager
+def launching_through(recorder: Callable[[Any, Sequence[Any]], None]) -> Iterator[None]:
+    """Hands each compiled function and its arguments to the recorder, which is to call it."""
+    token = _RECORDER.set(recorder)
+    try:
+        yield
+    finally:
+        _RECORDER.reset(token)
+
+
+def is_recording() -> bool:
+    return _RECORDER.get() is not None
+
+
+def is_holding_back() -> bool:
+    return _HELD_BACK.get() is not None
 
 
 def preset(result: torch.Tensor, value: float) -> None:
     """Fills a result that a launch writes only in part. For `call_of` it stays untouched."""
-    if _HELD_BACK.get() is None:
+    if not is_holding_back():
         result.fill_(value)
 
 

@@ -4,6 +4,8 @@ Such an operator alone drops a forward-mode tangent without a word, and cannot b
 under `torch.func`. So a call looks for tangents. Under `torch.func`, where an outer transform's are
 hidden, it goes through an `autograd.Function` instead, which torch consults at every level. That
 would double the host's time for any other call, and Dynamo cannot trace its `jvp`.
+
+A call that nothing could observe skips the dispatcher: see `warm_calls.py`.
 """
 
 from __future__ import annotations
@@ -14,10 +16,14 @@ from typing import Any, NoReturn
 import torch
 from torch.autograd import forward_ad
 
+from tilelang_mfma.ops.warm_calls import recorded
+
 Function = Callable[..., Any]
 
 
 def refuse_tangents(label: str, values: Iterable[Any]) -> None:
+    if forward_ad._current_level < 0 and not torch.compiler.is_compiling():
+        return
     tensors = (value for value in values if isinstance(value, torch.Tensor))
     if any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):
         _refuse_forward_mode(label)
@@ -57,7 +63,10 @@ def operator(
         ctx.save_for_forward(*saved)  # Or `jvp` of `vmap` fails before it reaches our refusal.
 
     def register(function: Function) -> Function:
-        op = torch.library.custom_op(f"tilelang_mfma::{name}", function, mutates_args=())
+        schema = torch.library.infer_schema(function, mutates_args=())
+        op = torch.library.custom_op(
+            f"tilelang_mfma::{name}", recorded(function), mutates_args=(), schema=schema
+        )
         op.register_fake(fake)
         op.register_autograd(backward or refuse_backward, setup_context=setup_context)
         methods: dict[str, Function] = {
@@ -69,12 +78,12 @@ def operator(
         members = {key: staticmethod(method) for key, method in methods.items()}
         rules: Any = type(name, (torch.autograd.Function,), {**members, "generate_vmap_rule": True})
 
-        def call(*inputs: Any) -> Any:
+        def dispatch(*inputs: Any) -> Any:
             if not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active():
                 return rules.apply(*inputs)
             refuse_tangents(label, inputs)
             return op(*inputs)
 
-        return call
+        return recorded(function, dispatch)
 
     return register

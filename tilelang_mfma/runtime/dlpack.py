@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import torch
 import tvm_ffi
 
-_MOST_DESCRIPTIONS = 4096
+_MOST_DESCRIPTIONS = 2**14
 _CAPSULE_NAME = b"dltensor"
 _allocate = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t)(
     ("PyMem_RawMalloc", ctypes.pythonapi)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -53,13 +53,13 @@ class Launcher:
         self._forms: dict[tuple[Any, ...], _CallForm] = {}
         sizes = (n for p in signature.parameters for n in (*(p.shape or ()), *p.strides))
         sizing = {var for size in sizes for var in variables(size)}
-        self._gives_a_size = [p.var in sizing for p in signature.inputs]
+        self._scalars = {p for p in signature.inputs if p.is_scalar}
+        self._sizing = {p for p in self._scalars if p.var in sizing}
 
     def __call__(self, *inputs: Any) -> Any:
         signature = self.signature
         signature.check_count(inputs)
-        values = list(map(self._normalized, signature.inputs, inputs))
-        key = tuple(map(_form_key, values, self._gives_a_size))
+        values, key = self._normalized(inputs)
         if (form := self._forms.get(key)) is None:
             if len(self._forms) >= _MOST_FORMS:
                 self._forms.clear()
@@ -68,24 +68,63 @@ class Launcher:
         for index, sizes in form.outputs.items():
             dtype = signature.parameters[index].torch_dtype
             values.insert(index, torch.empty_strided(*sizes, dtype=dtype, device=form.device))
-        arguments = list(map(_host_argument, signature.parameters, values, form.metadata))
+        self._queue(form, map(_host_argument, signature.parameters, values, form.metadata), values)
+        return signature.returned(values)
+
+    def bound(self, inputs: Sequence[Any]) -> Callable[[list[torch.Tensor]], None] | None:
+        """Returns a function that repeats a call at other addresses, and checks nothing.
+
+        It takes a tensor for each tensor among the inputs, and reads only its address. The caller
+        vouches for the memory there, and that whatever is written overlaps as it did before.
+        There is no such function unless this very call has passed, with no copy and no output.
+        """
+        values, key = self._normalized(inputs)
+        form = self._forms.get(key)
+        if form is None or form.outputs or _addresses(values) not in form.accepted:
+            return None
+        places = [i for i, value in enumerate(values) if isinstance(value, torch.Tensor)]
+        described = [(place, form.metadata[place]) for place in places]
+        if any(metadata is None for _, metadata in described):
+            return None
+        template = list(map(_host_argument, self.signature.parameters, values, form.metadata))
+
+        def queue(tensors: list[torch.Tensor]) -> None:
+            arguments = template.copy()
+            for (place, metadata), tensor in zip(described, tensors):  # noqa: B905
+                arguments[place] = dlpack.described(tensor.data_ptr(), metadata)
+            self._queue(form, arguments, tensors)
+
+        return queue
+
+    def _queue(self, form: _CallForm, arguments: Iterable[Any], values: list[Any]) -> None:
+        """Runs the host code, on torch's current stream of the form's device."""
         token = _CALL.set((form.device, values))
         try:
             with _on_its_device(form.device), tvm_ffi.use_raw_stream(form.gpu, form.stream()):
                 self._host(*arguments)
         finally:
             _CALL.reset(token)
-        return signature.returned(values)
 
-    def _normalized(self, parameter: Parameter, value: Any) -> Any:
-        if parameter.is_scalar:
-            return self.signature.scalar(parameter, value)
-        is_foreign = not isinstance(value, torch.Tensor) and hasattr(value, "__dlpack__")
-        return torch.from_dlpack(value) if is_foreign else value
+    def _normalized(self, inputs: Sequence[Any]) -> tuple[list[Any], tuple[Any, ...]]:
+        """Converts scalars and other libraries' tensors, and gives the key of the call's form."""
+        values, key = list(inputs), list[Any]()
+        for index, parameter in enumerate(self.signature.inputs):
+            value = values[index]
+            if parameter in self._scalars:
+                value = values[index] = self.signature.scalar(parameter, value)
+                key.append(value if parameter in self._sizing else None)
+                continue
+            if not isinstance(value, torch.Tensor) and hasattr(value, "__dlpack__"):
+                value = values[index] = torch.from_dlpack(value)
+            if isinstance(value, torch.Tensor):
+                is_plain = value.layout is torch.strided and not value.is_neg()
+                key += value.dtype, value.device, value.shape, is_plain and value.stride()
+            else:
+                key.append(type(value))
+        return values, tuple(key)
 
     def _resolved(self, form: _CallForm, values: list[Any]) -> list[Any]:
-        addresses = tuple([value.data_ptr() for value in values if isinstance(value, torch.Tensor)])
-        if addresses in form.accepted:
+        if (addresses := _addresses(values)) in form.accepted:
             return values
         resolved = self.signature.overlaps.resolved(values)
         if len(form.accepted) >= _MOST_ADDRESSES:
@@ -127,11 +166,8 @@ class Launcher:
         return _CallForm(device, tvm_ffi.Device(*place), stream, metadata, outputs)
 
 
-def _form_key(value: Any, gives_a_size: bool) -> Any:
-    if isinstance(value, torch.Tensor):
-        is_plain = value.layout is torch.strided and not value.is_neg()
-        return value.dtype, value.device, value.shape, is_plain and value.stride()
-    return value if gives_a_size else type(value)
+def _addresses(values: Sequence[Any]) -> tuple[int, ...]:
+    return tuple([value.data_ptr() for value in values if isinstance(value, torch.Tensor)])
 
 
 def _host_argument(parameter: Parameter, value: Any, metadata: TensorMetadata | None) -> Any:

@@ -1,0 +1,110 @@
+"""Measures the CPU time of a warm call of each operator, with no kernel run.
+
+    python -m benchmarks.host_time [NAME ...]
+
+"To the kernel" ends where the compiled function would be called. "To the host code" goes on through
+our launcher, on the tests' stand-in for a GPU, and ends in a C function that takes the arguments
+and does nothing. Tensors are the CPU's, and so are the allocator and any operator of torch's that
+a call uses. Each figure is this thread's CPU time, the least of many short runs.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import functools
+import sys
+import time
+import timeit
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+import tvm_ffi
+
+from tilelang_mfma import ops
+from tilelang_mfma.ops import launching
+
+_CALLS, _RUNS = 50, 100
+
+
+def _halves(*shape: int) -> torch.Tensor:
+    return torch.zeros(shape, dtype=torch.bfloat16)
+
+
+def _indices(*shape: int) -> torch.Tensor:
+    return torch.zeros(shape, dtype=torch.int32)
+
+
+def _calls() -> dict[str, Callable[[], Any]]:
+    """Calls that a model makes in decoding, or in a short prefill."""
+    call, x, pages = functools.partial, _halves(4, 1, 1024), (_indices(4, 64), _indices(4))
+    fp8 = ops.load_fp8(torch.zeros(1024, 1024).to(torch.float8_e4m3fn), torch.ones(8, 8))
+    q, k, v = (_halves(1, 64, heads, 64).transpose(1, 2) for heads in (8, 2, 2))
+    caches = _halves(2, 8, 16, 2, 128)
+    experts, routes = _halves(3, 8, 1024, 1024), (_indices(4, 1, 2), torch.ones(4, 1, 2))
+    return {
+        "linear": call(ops.linear, x, _halves(1024, 1024), _halves(1024)),
+        "linear, fp8 weight": call(ops.linear, x, fp8),
+        "attention": call(ops.attention, q, k, v, is_causal=True, enable_gqa=True),
+        "paged_attention": call(ops.paged_attention, _halves(4, 8, 128), *caches, *pages),
+        "mla_decode": call(
+            ops.mla_decode, _halves(4, 16, 576), _halves(8, 16, 576), *pages, scale=0.1
+        ),
+        "moe": call(ops.moe, x, *experts, *routes),
+        "chunk_kkt": call(ops.chunk_kkt, _halves(1, 64, 2, 64), *torch.ones(2, 1, 64, 2)),
+    }
+
+
+def _compiling_with(compiled: Callable[..., Any]) -> Any:
+    return mock.patch.object(launching, "compiled", functools.cache(compiled))
+
+
+def _without_kernels() -> Any:
+    return _compiling_with(lambda *parameters: lambda *arguments: None)
+
+
+@contextlib.contextmanager
+def _without_host_code() -> Iterator[None]:
+    sys.path.insert(0, str(Path(__file__).parent.parent / "testing"))
+    import standin
+
+    # The stand-in wraps these in Python, to track memory that no kernel will now read.
+    own = [(torch.Tensor, "data_ptr"), (torch.Tensor, "to"), (torch, "empty_strided")]
+    restored = [mock.patch.object(*name, getattr(*name)) for name in own]
+    nothing = tvm_ffi.get_global_func("testing.nop")
+    with contextlib.ExitStack() as stack:
+        for context in (
+            standin.install().present(),
+            *restored,
+            mock.patch.object(tvm_ffi.Module, "main", nothing, create=True),
+            _compiling_with(launching.compiled.__wrapped__),
+        ):
+            stack.enter_context(context)
+        yield
+
+
+def _microseconds(call: Callable[[], Any]) -> float:
+    runs = timeit.repeat(call, timer=time.thread_time, number=_CALLS, repeat=_RUNS)
+    return min(runs) / _CALLS * 1e6
+
+
+def main() -> None:
+    calls = _calls()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"any of {list(calls)}")
+    names = parser.parse_args().names or calls
+    torch.set_num_threads(1)
+    print("| Warm call, µs | To the kernel | To the host code |\n|---|--:|--:|")
+    for name in names:
+        with _without_kernels():
+            shallow = _microseconds(calls[name])
+        with _without_host_code():
+            deep = _microseconds(calls[name])
+        print(f"| {name} | {shallow:.1f} | {deep:.1f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,220 @@
+"""A warm call repeats a recording, and nobody can tell."""
+
+import concurrent.futures
+import contextlib
+import dataclasses
+import functools
+
+import pytest
+import tilelang.language as T
+import torch
+from torch.overrides import BaseTorchFunctionMode
+from torch.utils.flop_counter import FlopCounterMode
+
+import tilelang_mfma
+from tilelang_mfma.ops import launching, warm_calls
+from tilelang_mfma.ops.registration import operator
+
+WARM = 2
+"""The calls of a form that run as written."""
+
+
+def counted(function):
+    @functools.wraps(function)
+    def counting(*args, **kwargs):
+        wrapped.runs += 1
+        return function(*args, **kwargs)
+
+    wrapped = warm_calls.recorded(counting)
+    wrapped.runs = 0
+    return wrapped
+
+
+def warmed(function, *args, **kwargs):
+    function = counted(function)
+    for _ in range(WARM + 1):
+        function(*args, **kwargs)
+    assert function.runs == WARM
+    return function
+
+
+def scaled_sum():
+    rows = T.dynamic("rows")
+    matrix = functools.partial(T.Tensor, (rows, 8), "float32")
+
+    @T.prim_func
+    def scaled_sum(A: matrix(), B: matrix(), factor: T.float32, C: matrix()):
+        with T.Kernel(rows, threads=64) as i:
+            for j in T.Parallel(8):
+                C[i, j] = A[i, j] + factor * B[i, j]
+
+    return scaled_sum
+
+
+@operator("test_sum", "the sum", lambda a, b, factor: a.new_empty(a.shape))
+def _sum(a: torch.Tensor, b: torch.Tensor, factor: float) -> torch.Tensor:
+    launching.preset(c := a.new_empty(a.shape), 0)
+    launching.launch(scaled_sum, (), a.contiguous(), b.contiguous(), factor, c[:])
+    return c
+
+
+def add(a, b, *, factor=1.0):
+    """Views, with and without an offset, a copy where needed, and a launch."""
+    return _sum(a.reshape(-1, 8)[1:], b.reshape(-1, 8)[:-1], factor).T
+
+
+def expected(a, b, factor=1.0):
+    return (a.reshape(-1, 8)[1:] + factor * b.reshape(-1, 8)[:-1]).T
+
+
+def whole(*shape):
+    return torch.randint(100, shape).float()
+
+
+@pytest.fixture(params=["simulator", "launcher"])
+def _each_way(request, monkeypatch):
+    if request.param == "launcher":
+        request.getfixturevalue("gpu")
+        monkeypatch.setattr(launching, "compiled", _compiled_for_gpu)
+
+
+_compiled_for_gpu = functools.cache(launching.compiled.__wrapped__)
+
+
+@pytest.mark.usefixtures("_each_way")
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.inference_mode])
+def test_each_form_has_its_own_recording(mode):
+    forms = [
+        lambda: (whole(2, 2, 8), whole(4, 8), 1.0),
+        lambda: (whole(2, 2, 8), whole(4, 8), 2.0),
+        lambda: (whole(3, 8), whole(3, 8), 2.0),
+        lambda: (whole(8, 3).T, whole(3, 8), 2.0),
+        lambda: (*whole(int(torch.randint(2, 9, ())), 3, 8)[-2:], 3.0),
+        lambda: (*[whole(3, 8)] * 2, 4.0),
+        lambda: (whole(3, 8), whole(3, 8), 4.0),
+    ]
+    function, results = counted(add), []
+    with mode():
+        for make in forms:
+            for _ in range(WARM + 2):
+                a, b, factor = make()
+                results.append((function(a, b, factor=factor), expected(a, b, factor)))
+    assert all(torch.equal(*pair) for pair in results)
+    assert function.runs == WARM * len(forms)
+
+
+@dataclasses.dataclass
+class Pair:
+    numbers: torch.Tensor
+    name: str
+
+    def contents(self):
+        return self.numbers, self.name
+
+
+def test_torchs_operators_and_objects_in_and_out():
+    def function(pair, others):
+        ranked, order = torch.cat([pair.numbers, *others]).sort()
+        ranked[1:3].fill_(len(pair.name))
+        return Pair(ranked.view(torch.int32), pair.name), [order[::2], None]
+
+    warm = warmed(function, Pair(whole(4), "a"), [whole(2)])
+    for name in ("a", "bb"):
+        given = Pair(whole(4), name), [whole(2)]
+        (found, rest), (right, right_rest) = warm(*given), function(*given)
+        torch.testing.assert_close((found.numbers, rest), (right.numbers, right_rest))
+        assert found.name == name
+    assert warm.runs == WARM + 1
+
+
+def test_what_a_recording_would_get_wrong_runs_as_written():
+    outer = [whole(1)]
+    for function in (lambda x: x * x.sum().item(), lambda x: x + outer[0], lambda x: {"x": -x}):
+        warm = counted(function)
+        for _ in range(WARM + 1):
+            outer[0], x = whole(1), whole(3)
+            torch.testing.assert_close(warm(x), function(x))
+        assert warm.runs == WARM + 1
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        lambda x: (x.double(), 1),
+        lambda x: (x, 1.0),
+        lambda x: (x, True),
+        lambda x: (x, object()),
+        lambda x: (x.to("meta"), 1),
+        lambda x: (x.to_sparse(), 1),
+        lambda x: (torch._neg_view(x), 1),
+        lambda x: (whole(5)[1:], 1),
+        lambda x: (x.as_subclass(type("Mine", (torch.Tensor,), {})), 1),
+        lambda x: (x.clone().requires_grad_(), 1),
+    ],
+)
+def test_another_argument_meets_the_checks(other):
+    function = warmed(lambda x, n: x.clone(), x := whole(4), 1)
+    function(*other(x))
+    assert function.runs == WARM + 1
+
+
+def test_a_refusal_is_never_remembered_as_a_pass():
+    def refuse(x):
+        raise ValueError("no")
+
+    function = counted(refuse)
+    for _ in range(WARM + 1):
+        with pytest.raises(ValueError, match="no"):
+            function(whole(1))
+
+
+@pytest.mark.parametrize(
+    "observer",
+    [
+        BaseTorchFunctionMode,
+        lambda: FlopCounterMode(display=False),
+        torch.autograd.profiler.profile,
+        torch.autograd.forward_ad.dual_level,
+        lambda: torch.autocast("cpu"),
+    ],
+)
+def test_an_observer_sees_the_call(observer):
+    function = warmed(torch.neg, x := whole(4))
+    with observer():
+        function(x)
+    assert function.runs == WARM + 1
+
+
+def test_the_chip_is_followed(monkeypatch):
+    monkeypatch.setattr("tilelang_mfma.runtime.targets.served_chips", tuple)
+    monkeypatch.setattr("tilelang_mfma.runtime.targets.local_product", lambda chip: None)
+    function = warmed(lambda x: x.new_empty(launching.arch_for(x).compute_units), x := whole(1))
+    tilelang_mfma.enable("gfx950")
+    assert len(function(x)) == 256
+    tilelang_mfma.enable("gfx942", compute_units=80)
+    assert len(function(x)) == 80
+
+
+def test_call_of_holds_a_warm_call_back():
+    function = warmed(add, *(given := [whole(3, 8), whole(3, 8)]))
+    _, (a, _, factor, _) = launching.call_of(function, given)
+    assert torch.equal(a, given[0][1:]) and factor == 1
+
+
+def test_a_warm_call_goes_to_the_current_stream_and_can_be_captured(gpu, monkeypatch):
+    monkeypatch.setattr(launching, "compiled", _compiled_for_gpu)
+    function, given = warmed(add, whole(3, 8), whole(3, 8)), whole(2, 3, 8)
+    with gpu.stream(0xA0), gpu.capture() as graph:
+        result = function(*given)
+    (launch,) = graph
+    launch.run()
+    assert launch.stream == 0xA0 and function.runs == WARM
+    assert torch.equal(result, expected(*given))
+
+
+def test_threads_share_recordings():
+    function, inputs = counted(add), whole(16, 2, 3, 8)
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda pair: function(*pair), inputs))
+    assert all(map(torch.equal, results, (expected(*pair) for pair in inputs)))
+    assert function.runs < len(inputs)
