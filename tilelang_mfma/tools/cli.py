@@ -113,7 +113,7 @@ def _doctor(options: argparse.Namespace) -> int:
     logging.getLogger("tilelang_mfma").setLevel(logging.ERROR)  # It says itself what runs where.
     if options.bench:
         if options.arch or options.words:
-            raise ValueError("--bench times its own kernels on the current GPU: drop the filters")
+            raise ValueError("--bench times the operators on the current GPU: drop the filters")
         return 0 if bench(options.size, options.json) else _FAILED
     if options.json:
         raise ValueError("--json is for --bench: give both")
@@ -324,7 +324,7 @@ def _parser() -> argparse.ArgumentParser:
         _doctor, "check the installation, with a GEMM on each instruction", "f16 --arch gfx950"
     )
     add_filters(add, "the local GPUs', or gfx942")
-    add("--bench", action="store_true", help="instead, check and time a few kernels on the GPU")
+    add("--bench", action="store_true", help="instead, check and time two operators on the GPU")
     add("--size", type=int, default=4096, help="of the problems that --bench times (default: 4096)")
     add("--json", action="store_true", help="print the results of --bench as JSON")
     return parser

@@ -133,7 +133,7 @@ def bench(size: int, as_json: bool) -> bool:
     if not as_json:
         headings = f"{_described(chip)}, in microseconds:\n{_COLUMNS.format(*_HEADINGS)}"
         print(note or headings, flush=True)
-    for result in results(gpu, size) if gpu else ():
+    for result in results(size) if gpu else ():
         found.append(result)
         if not as_json:
             print(_line(result), flush=True)
