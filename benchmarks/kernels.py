@@ -1,4 +1,4 @@
-"""Names every benchmark row, example and operator, and compiles any of them."""
+"""Names every benchmark row, example, workload and operator, and compiles any of them."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import torch
 from benchmarks.__main__ import all_rows
 from benchmarks.call_times import operators_for
 from benchmarks.rows import OperatorCall, Row
-from benchmarks.shipped import examples, operators
+from benchmarks.shipped import examples, operators, workloads
 from tilelang_mfma.arch import ARCHS
 from tilelang_mfma.ops.launching import call_of
 
@@ -25,10 +25,10 @@ def _row(row: Row) -> Compiled:
         torch.manual_seed(0)
         return row.arguments(small=False)
 
-    return _example(row.arch, partial(row.prim_func, False, row.num_stages))[0], arguments
+    return _compiled(row.arch, partial(row.prim_func, False, row.num_stages))[0], arguments
 
 
-def _example(chip: str, factory: Callable[[], Any]) -> Compiled:
+def _compiled(chip: str, factory: Callable[[], Any]) -> Compiled:
     return tilelang.compile(factory(), target={"kind": "hip", "mcpu": chip}), lambda: None
 
 
@@ -42,8 +42,9 @@ def kernels() -> dict[str, Callable[[], Compiled]]:
     """Maps each kernel's name to a function that compiles it."""
     found = {row.name: partial(_row, row) for row in all_rows()}
     for chip in ARCHS:
-        for name, factory in examples(chip).items():
-            found[f"{chip}/examples/{name}"] = partial(_example, chip, factory)
+        for kind, factories in {"examples": examples(chip), "workloads": workloads()}.items():
+            for name, factory in factories.items():
+                found[f"{chip}/{kind}/{name}"] = partial(_compiled, chip, factory)
         for name, call in operators().items():
             found[f"{chip}/ops/{name}"] = partial(_operator, chip, call)
     return found

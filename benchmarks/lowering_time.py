@@ -19,7 +19,8 @@ import tilelang.language as T
 
 import tilelang_mfma
 from benchmarks import tilelang_gemms
-from examples import flash_attention, kkt, w4a16
+from benchmarks.workloads import w4a16
+from examples import flash_attention, kkt
 from tilelang_mfma.seams.passes import survey
 
 _RUNS = 2

@@ -1,4 +1,4 @@
-"""The rows for kernels that models use. Their TileLang side, and so the tile, is the example's."""
+"""The rows for kernels that models use. Kernels and tiles are from the examples and workloads."""
 
 from __future__ import annotations
 
@@ -18,7 +18,8 @@ from benchmarks import aiter, triton_gemms, triton_models
 from benchmarks.gemm_rows import PRESHUFFLED, mxfp4_arguments, mxfp4_product
 from benchmarks.rows import AiterKernel, OperatorCall, Row, integers
 from benchmarks.triton_compiler import TritonCall
-from examples import decode_gemm, flash_attention, kkt, mla_decode, mxfp4, w4a16
+from benchmarks.workloads import decode_gemm, mla_decode, w4a16
+from examples import flash_attention, kkt, mxfp4
 from tilelang_mfma import ops
 from tilelang_mfma.arch import WAVE
 from tilelang_mfma.ops.kernels.kkt import chunk_kkt

@@ -1,4 +1,4 @@
-"""The kernels of every example and operator, at sizes that reach their different code."""
+"""The kernels of every example, workload and operator, at sizes that reach their different code."""
 
 from __future__ import annotations
 
@@ -20,9 +20,17 @@ _zeros = partial(torch.zeros, dtype=torch.bfloat16)
 _integers = partial(torch.zeros, dtype=torch.int32)
 
 
-def _example(module: str, factory: str, *arguments: Any) -> Any:
-    function = getattr(import_module(f"examples.{module}"), factory)
+def _made(module: str, factory: str, *arguments: Any) -> Any:
+    function = getattr(import_module(module), factory)
     return getattr(function, "get_tir", function)(*arguments)
+
+
+def _factories(package: str, calls: dict[str, tuple[Any, ...]]) -> dict[str, Callable[[], Any]]:
+    """A name starts with its module's, and a call with its function's."""
+    return {
+        name: partial(_made, f"{package}.{name.split('-')[0]}", *call)
+        for name, call in calls.items()
+    }
 
 
 def examples(chip: str) -> dict[str, Callable[[], Any]]:
@@ -30,22 +38,26 @@ def examples(chip: str) -> dict[str, Callable[[], Any]]:
     size = 1024, 1024, 2048
     calls: dict[str, tuple[Any, ...]] = {
         **{f"dataflows-{flow}": ("matmul", *size, flow) for flow in ("SS", "SR", "RS", "RR")},
-        "decode_gemm": ("decode_gemm", 4, 1024, 2048),
         "emitter_gemm": ("emitter_gemm", *size, {"kind": "hip", "mcpu": chip}),
         **{f"flash_attention-{d}": ("flash_attention", 4, 2, d) for d in (64, 72, 128)},
-        **{f"flash_attention_backward-{d}": ("attention_backward", 2, d) for d in (64, 80)},
-        "fp8_block_scales": ("fp8_block_scales", *size),
         "gemm": ("matmul", *size),
-        "grouped_gemm": ("grouped_gemm", 4, 2, 128, 512),
         "kkt": ("kkt", 2, 4, 128, 64, True),
-        "mla_decode": ("mla_decode", 16, 16, 0.1),
         "mxfp4": ("mxfp4", *size),
         "preshuffled_weights": ("preshuffled", *size),
         "split_k": ("split_k", *size),
         "torch_library": ("linear_kernel", 1024, 2048),
+    }
+    return _factories("examples", calls)
+
+
+def workloads() -> dict[str, Callable[[], Any]]:
+    calls: dict[str, tuple[Any, ...]] = {
+        "decode_gemm": ("decode_gemm", 4, 1024, 2048),
+        **{f"flash_attention_backward-{d}": ("attention_backward", 2, d) for d in (64, 80)},
+        "mla_decode": ("mla_decode", 16, 16, 0.1),
         "w4a16": ("w4a16", 48, 1024, 2048),
     }
-    return {name: partial(_example, name.split("-")[0], *call) for name, call in calls.items()}
+    return _factories("benchmarks.workloads", calls)
 
 
 def _weight(kind: str, *shape: int) -> Any:

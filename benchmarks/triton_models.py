@@ -1,4 +1,4 @@
-"""The Triton side of the rows that come from `examples/`: the same algorithms, tiles and data."""
+"""The Triton side of the rows of `model_rows.py`: the same algorithms, tiles and data."""
 
 import triton
 import triton.language as tl

@@ -27,7 +27,7 @@ from benchmarks.replay.sides import Failure, Side
 from benchmarks.replay.trees import ReplayError, export
 from compatibility.download import cache_folder
 
-_KINDS = ("rows", "examples", "ops", "programs")
+_KINDS = ("rows", "examples", "workloads", "ops", "programs")
 
 
 class _Result(NamedTuple):

@@ -9,7 +9,7 @@ import tilelang.language as T
 from kernels import matmul, target
 from tvm.target import Target
 
-from examples.mla_decode import mla_decode
+from benchmarks.workloads.mla_decode import mla_decode
 from tilelang_mfma.layout.moves import Pattern
 from tilelang_mfma.plan.layouts import Fragment, Sweep, Use, plan_layouts
 from tilelang_mfma.plan.pipelines import Pipeline

@@ -1,20 +1,10 @@
 """Each example's `main` compares with torch. Sizes here end inside a tile on every axis."""
 
 import pytest
-import torch
-from kernels import assert_exact, integers, plan_of, target
+from kernels import plan_of, target
 
-from examples import (
-    dataflows,
-    decode_gemm,
-    emitter_gemm,
-    fp8_block_scales,
-    gemm,
-    grouped_gemm,
-    mxfp4,
-    preshuffled_weights,
-    split_k,
-)
+from benchmarks.workloads import decode_gemm
+from examples import dataflows, emitter_gemm, gemm, mxfp4, preshuffled_weights, split_k
 
 both_chips = pytest.mark.parametrize("chip", ["gfx942", "gfx950"])
 
@@ -53,28 +43,6 @@ def test_split_k(chip, K, splits):
 @pytest.mark.parametrize(("M", "dtype"), [(1, "float16"), (7, "bfloat16"), (16, "float16")])
 def test_decode_gemm(chip, M, dtype):
     assert_streams(decode_gemm.main(M, 100, 400, dtype, target(chip)))
-
-
-@both_chips
-def test_grouped_gemm(chip):
-    kernel = grouped_gemm.main(40, 5, 2, 136, 200, target(chip))
-    assert_streams(kernel)
-
-    # Expert 0 gets exactly one tile, 2 one token, 4 a tile and a bit, and the others nothing.
-    choices = torch.tensor([[4, 0]] * 64 + [[2, 4]])
-    experts, slots = grouped_gemm.route(choices)
-    assert experts.tolist() == [0, 2, 4, 4]
-    x, w = integers((65, 200), "bfloat16"), integers((5, 136, 200), "bfloat16")
-    w[1] = w[3] = torch.nan
-    assert_exact(kernel(x, w, experts, slots), grouped_gemm.reference(x, w, choices))
-
-
-@both_chips
-def test_fp8_block_scales(chip):
-    kernel = fp8_block_scales.main(70, 200, 400, target(chip))
-    assert_streams(kernel)
-    (planned,) = plan_of(kernel)["gemms"]
-    assert planned["multiplied_as"] == [planned["a_type"], planned["b_type"]]
 
 
 def test_mxfp4():

@@ -1,4 +1,4 @@
-"""No example's main loop reads LDS 16 bits at a time, or has bank conflicts."""
+"""No main loop of an example or a workload reads LDS 16 bits at a time, or has bank conflicts."""
 
 from collections import Counter
 
@@ -6,22 +6,17 @@ import pytest
 import torch
 from kernels import compiled, target
 
+from benchmarks.workloads import decode_gemm, flash_attention_backward, mla_decode, w4a16
 from examples import (
     dataflows,
-    decode_gemm,
     emitter_gemm,
     flash_attention,
-    flash_attention_backward,
-    fp8_block_scales,
     gemm,
-    grouped_gemm,
     kkt,
-    mla_decode,
     mxfp4,
     preshuffled_weights,
     split_k,
     torch_library,
-    w4a16,
 )
 from tilelang_mfma.runtime import executable_of
 from tilelang_mfma.sim.timing import count
@@ -48,9 +43,7 @@ EXAMPLES = {
         lambda _: flash_attention_backward.attention_backward(1, 64),
         {"batch": 1, "length": 256},
     ),
-    "fp8": (lambda _: fp8_block_scales.fp8_block_scales(*SHAPE), {}),
     "gemm": (lambda _: gemm.matmul(*SHAPE), {}),
-    "grouped": (lambda _: grouped_gemm.grouped_gemm(2, 2, 128, 1024), {"tokens": 64, "tiles": 1}),
     "kkt": (lambda _: kkt.kkt(1, 1, 128), {"batch": 1, "tokens": 64, "bounds": 2}),
     "mla": (lambda _: mla_decode.mla_decode(16, 16, 1.0), mla_inputs),
     "mxfp4": (lambda _: mxfp4.mxfp4(*SHAPE), {}),

@@ -6,7 +6,7 @@ import tilelang.language as T
 from runtime_kernels import hip
 from tvm.target import Target
 
-from examples.decode_gemm import decode_gemm
+from benchmarks.workloads.decode_gemm import decode_gemm
 from examples.gemm import matmul
 from examples.split_k import split_k
 from tilelang_mfma import gemm_configs

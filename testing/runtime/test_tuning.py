@@ -9,7 +9,7 @@ from runtime_kernels import add_constant, hip, integers, matmul, product
 from tilelang.autotuner import AutoTuner, set_autotune_inputs
 from tilelang.profiler import Profiler
 
-from examples.decode_gemm import decode_gemm
+from benchmarks.workloads.decode_gemm import decode_gemm
 from tilelang_mfma import gemm_configs
 from tilelang_mfma.arch import ARCHS
 from tilelang_mfma.runtime import adapter, executable_of, targets, tuning

@@ -243,9 +243,11 @@ def test_a_faulty_op_sel_that_has_no_other_form_is_refused():
 
 def test_the_command_covers_every_example_and_can_fail(capsys):
     names = " ".join(name for name, _ in command.kernels())
-    files = {path.stem for path in Path(command.__file__).parents[1].glob("examples/*.py")}
-    assert {*re.findall(r"gfx950/examples/(\w+)", names)} == files - {"language_model"}
-    chain = "gfx950/examples/flash_attention_backward-80"
+    root = Path(command.__file__).parents[1]
+    for folder in (root / "examples", root / "benchmarks/workloads"):
+        files = {path.stem for path in folder.glob("*.py")} - {"language_model", "__init__"}
+        assert {*re.findall(rf"gfx950/{folder.name}/(\w+)", names)} == files
+    chain = "gfx950/workloads/flash_attention_backward-80"
     assert command.main([chain]) == 0
     assert "1 padded, 0 with a hazard" in capsys.readouterr().out
     assert command.main([chain, "--unpadded"]) == 1

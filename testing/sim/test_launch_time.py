@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from kernels import compiled
 
 from benchmarks.stand_ins import F16_K16, LDS_DONE, READ, Loop, ping_pong_through_registers
-from examples.decode_gemm import decode_gemm
+from benchmarks.workloads.decode_gemm import decode_gemm
 from tilelang_mfma.arch import ARCHS, GFX942
 from tilelang_mfma.runtime import executable_of
 from tilelang_mfma.sim.timing import Work, census, estimate, price, rounds, time_launch, timeline

@@ -13,7 +13,7 @@ import torch
 from kernels import assert_exact, compiled, matmul
 from tools_kernels import earn, facts_of, line_of
 
-from examples.decode_gemm import decode_gemm
+from benchmarks.workloads.decode_gemm import decode_gemm
 from tilelang_mfma import report
 from tilelang_mfma.tools.advice import cures
 from tilelang_mfma.tools.advice.trials import with_stages
