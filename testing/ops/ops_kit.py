@@ -73,6 +73,54 @@ def fp8(shape):
     return ops.load_fp8(weight, scales), weight.double() * spread[..., :n, :k]
 
 
+def fp8_by_channel(shape):
+    weight = (torch.randn(shape) * 64).clamp(-448, 448).to(torch.float8_e4m3fn)
+    scales = (torch.rand(*shape[:-1], 1) + 0.5) / 1024
+    return ops.load_fp8(weight, scales), weight.double() * scales.double()
+
+
+def int8(shape, group=None):
+    """Symmetric with a scale for each row, or else with zero points in groups."""
+    codes = torch.randint(-128, 128, shape, dtype=torch.int8)
+    by_group = *shape[:-1], math.ceil(shape[-1] / (group or shape[-1]))
+    scales = (torch.rand(by_group) + 0.5) / 1024
+    if group is None:
+        return ops.load_int8(codes, scales), codes.double() * scales.double()
+    zeros = torch.randint(-128, 128, by_group, dtype=torch.int8)
+    zero, scale = (
+        x.double().repeat_interleave(group, -1)[..., : shape[-1]] for x in (zeros, scales)
+    )
+    return ops.load_int8(codes, scales, zeros, group_size=group), (codes - zero) * scale
+
+
+def mxfp8(shape):
+    weight = (torch.randn(shape) * 64).clamp(-448, 448).to(torch.float8_e4m3fn)
+    scales = torch.randint(115, 120, (*shape[:-1], shape[-1] // 32), dtype=torch.uint8)
+    powers = (2.0 ** (scales.double() - 127)).repeat_interleave(32, -1)
+    return ops.load_fp8(weight, scales), weight.double() * powers
+
+
+def quantized(x, format, fnuz):
+    """Rounds activations as the manual says, with ml_dtypes. Gives what they then stand for."""
+    e4m3 = ml_dtypes.float8_e4m3fnuz if fnuz else ml_dtypes.float8_e4m3fn
+    kind = {"int8": np.int8, "mxfp8": ml_dtypes.float8_e4m3fn, "mxfp4": ml_dtypes.float4_e2m1fn}
+    kind = kind.get(format, e4m3)
+    largest = 127 if format == "int8" else float(ml_dtypes.finfo(kind).max)
+    group = {"fp8_block": 128, "mxfp8": 32, "mxfp4": 32}.get(format, x.shape[-1])
+    stretches = []
+    for stretch in x.detach().float().split(group, -1):
+        top = stretch.abs().amax(-1, keepdim=True)
+        if format.startswith("mx"):
+            overflow = 7 if format == "mxfp4" else 464
+            scale = torch.exp2((top.double() / overflow).log2().floor().clamp(min=-128) + 1)
+        else:
+            scale = (top / largest).clamp(min=2.0**-126)
+        scaled = (stretch / scale).clamp(-largest, largest)
+        numbers = (scaled.round() if format == "int8" else scaled).numpy().astype(kind)
+        stretches.append(torch.from_numpy(numbers.astype(np.float64)) * scale.double())
+    return torch.cat(stretches, -1)
+
+
 def mxfp4(shape):
     *rows, k = shape
     codes = torch.randint(16, (*rows, k // 32, 32), dtype=torch.uint8)
@@ -80,6 +128,10 @@ def mxfp4(shape):
     values = torch.from_numpy(codes.numpy().view(ml_dtypes.float4_e2m1fn).astype(np.float64))
     matrix = (values * 2.0 ** (scales[..., None].double() - 127)).flatten(-2)
     return ops.load_mxfp4(codes[..., ::2] | codes[..., 1::2] << 4, scales), matrix
+
+
+WEIGHTS = {"fp8": fp8_by_channel, "int8": int8, "fp8_block": fp8, "mxfp8": mxfp8, "mxfp4": mxfp4}
+"""The weights that go with activations of each format."""
 
 
 def dense(shape, dtype=torch.bfloat16):

@@ -2,38 +2,146 @@ import functools
 
 import pytest
 import torch
-from kernels import CHIPS
-from ops_kit import assert_near, awq, dense, fp8, gptq, mxfp4, on
+import torch.nn.functional as F
+from ops_kit import WEIGHTS, assert_near, awq, dense, fp8, gptq, gradients, mxfp4, quantized
 
 from tilelang_mfma import ops
 
+NAMES = "gate", "up", "down"
+ACTIVATIONS = {
+    "silu": lambda gate, up: F.silu(gate) * up,
+    "gelu": lambda gate, up: F.gelu(gate) * up,
+    "gelu_tanh": lambda gate, up: F.gelu(gate, approximate="tanh") * up,
+    "swiglu_oai": lambda gate, up: gate * torch.sigmoid(1.702 * gate) * (up + 1),
+}
 
-def reference(x, gate, up, down, ids, shares):
+
+def reference(x, gate, up, down, ids, shares, biases=(0, 0, 0), hidden=ACTIVATIONS["silu"]):
     gated, raised = (torch.einsum("tk,enk->ten", x, w) for w in (gate, up))
-    every = torch.einsum("tek,enk->ten", torch.nn.functional.silu(gated) * raised, down)
+    values = hidden(gated + biases[0], raised + biases[1])
+    every = torch.einsum("tek,enk->ten", values, down) + biases[2]
     chosen = ids[..., None] == torch.arange(len(gate))
     return torch.einsum("tce,tc,ten->tn", chosen.double(), shares.double(), every)
 
 
-@on(*CHIPS[1:])
+def experts_of(make, experts, inner, outer):
+    shapes = (experts, inner, outer), (experts, inner, outer), (experts, outer, inner)
+    return zip(*map(make, shapes), strict=True)
+
+
+def routes(tokens, experts):
+    ids = torch.randint(-1, experts, (tokens, 2))
+    ids[0, 0] = experts - 1
+    return ids, torch.rand(tokens, 2)
+
+
+@pytest.mark.usefixtures("as_chip")
 @pytest.mark.parametrize(
-    ("make", "tokens", "experts", "inner", "outer"),
+    ("chip", "make", "tokens", "experts", "inner", "outer"),
     [
-        (dense, 7, 5, 70, 200),
-        (dense, 170, 2, 72, 136),
-        (awq, 9, 3, 128, 256),
-        (functools.partial(gptq, act_order=True), 3, 2, 72, 136),
-        (fp8, 40, 3, 130, 140),
-        (mxfp4, 1, 6, 96, 160),
+        ("gfx950", dense, 7, 5, 70, 200),
+        ("gfx942", dense, 170, 2, 72, 136),
+        ("gfx942", awq, 9, 3, 128, 256),
+        ("gfx950", functools.partial(gptq, act_order=True), 3, 2, 72, 136),
+        ("gfx942", fp8, 40, 3, 130, 140),
+        ("gfx950", mxfp4, 1, 6, 96, 160),
     ],
 )
 def test_moe(chip, make, tokens, experts, inner, outer):
-    shapes = (experts, inner, outer), (experts, inner, outer), (experts, outer, inner)
-    weights, matrices = zip(*map(make, shapes), strict=True)
-    ids, shares = torch.randint(-1, experts, (tokens, 2)), torch.rand(tokens, 2)
-    ids[0, 0], x = experts - 1, torch.randn(tokens, outer).bfloat16()
+    weights, matrices = experts_of(make, experts, inner, outer)
+    (ids, shares), x = routes(tokens, experts), torch.randn(tokens, outer).bfloat16()
     expected = reference(x.double(), *matrices, ids, shares)
     assert_near(ops.moe(x, *weights, ids, shares), expected, 3)
+
+
+@pytest.mark.usefixtures("as_chip")
+@pytest.mark.parametrize(
+    ("chip", "format", "tokens"),
+    [
+        ("gfx942", "fp8_block", 9),
+        ("gfx942", "int8", 5),
+        ("gfx942", "mxfp4", 3),
+        ("gfx950", "fp8", 7),
+        ("gfx950", "fp8_block", 150),
+        ("gfx950", "mxfp8", 5),
+        ("gfx950", "mxfp4", 150),
+    ],
+)
+def test_quantized_activations(chip, format, tokens):
+    weights, matrices = experts_of(WEIGHTS[format], 3, 160, 288)
+    (ids, shares), x = routes(tokens, 3), torch.randn(tokens, 288).bfloat16()
+    is_fnuz = ops.launching.arch_for(x).name == "gfx942"
+
+    def hidden(gate, up):
+        values = F.silu(gate) * up
+        stretches = values.split(128, -1)
+        return torch.cat([quantized(stretch, format, is_fnuz) for stretch in stretches], -1)
+
+    expected = reference(quantized(x, format, is_fnuz), *matrices, ids, shares, hidden=hidden)
+    result = ops.moe(ops.quantize(x, format), *weights, ids, shares)
+    # A hidden value on the edge between two codes may go either way.
+    assert (result.double() - expected).norm() < 0.004 * expected.norm()
+
+
+@pytest.mark.usefixtures("as_chip")
+@pytest.mark.parametrize(
+    ("chip", "activation", "limit", "make"),
+    [
+        ("gfx942", "swiglu_oai", 0.75, dense),
+        ("gfx950", "gelu", None, dense),
+        ("gfx942", "gelu_tanh", None, dense),
+        ("gfx950", "silu", 1.0, mxfp4),
+    ],
+)
+def test_biases_activations_and_gradients(chip, activation, limit, make):
+    weights, matrices = experts_of(make, 3, 96, 160 if make is mxfp4 else 41)
+    features = weights[0].shape[-1]
+    biases = {
+        f"{name}_bias": dense((3, w.shape[1]))[0] for name, w in zip(NAMES, weights, strict=True)
+    }
+    (ids, shares), x = routes(21, 3), torch.randn(21, features).bfloat16()
+
+    def hidden(gate, up):
+        clamped = (gate.clamp(max=limit), up.clamp(-limit, limit)) if limit else (gate, up)
+        return ACTIVATIONS[activation](*clamped)
+
+    def right(x, shares):
+        return reference(x, *matrices, ids, shares, [b.double() for b in biases.values()], hidden)
+
+    def ours(x, shares):
+        return ops.moe(x, *weights, ids, shares, **biases, activation=activation, limit=limit)
+
+    expected = gradients(right, [x, shares], torch.float64)
+    for result, exact in zip(gradients(ours, [x, shares]), expected, strict=True):
+        assert_near(result, exact, 3, torch.bfloat16)
+
+
+def test_many_slots_are_sorted_by_many_workgroups():
+    weights, matrices = experts_of(dense, 70, 16, 16)
+    ids, shares = torch.randint(-400, 70, (1100, 8)).int(), torch.rand(1100, 8)
+    ids[::4, 0], x = 3, torch.randn(1100, 16).bfloat16()
+    assert_near(ops.moe(x, *weights, ids, shares), reference(x.double(), *matrices, ids, shares), 3)
+
+
+def test_a_gradient_of_the_weights_is_refused():
+    x, w, shares = dense((0, 8))[0], dense((2, 8, 8))[0].requires_grad_(), torch.ones(0, 1)
+    with pytest.raises(NotImplementedError, match="no derivative for its weights"):
+        ops.moe(x, w, w, w, shares.long(), shares).sum().backward()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"activation": "relu"}, "activation is 'relu': use one of 'silu'"),
+        ({"limit": 0}, "limit is 0: give a positive number"),
+        ({"alpha": float("nan")}, "alpha is nan"),
+        ({"up_bias": torch.ones(8).bfloat16()}, r"up_bias has shape \(8,\): pass \(2, 8\)"),
+    ],
+)
+def test_a_wrong_option_is_named(options, message):
+    x, w, shares = dense((1, 8))[0], dense((2, 8, 8))[0], torch.ones(1, 1)
+    with pytest.raises(ValueError, match=message):
+        ops.moe(x, w, w, w, shares.long(), shares, **options)
 
 
 def test_gate_and_up_may_be_halves_of_one_tensor():

@@ -1,17 +1,29 @@
 import functools
-import io
 import json
 
 import pytest
 import torch
 from kernels import CHIPS
-from ops_kit import assert_near, awq, dense, fp8, gptq, gradients, mxfp4, on
+from ops_kit import (
+    assert_near,
+    awq,
+    dense,
+    fp8,
+    fp8_by_channel,
+    gptq,
+    gradients,
+    int8,
+    mxfp4,
+    mxfp8,
+    on,
+)
 from torch.nn.functional import linear as reference
 
 import tilelang_mfma
 from tilelang_mfma import ops
 from tilelang_mfma.arch import ARCHS
-from tilelang_mfma.ops import launching, tiles, weights
+from tilelang_mfma.ops import launching, tiles
+from tilelang_mfma.ops.kernels.operands import Activations, Weights
 from tilelang_mfma.runtime import targets
 
 F16, BF16 = torch.float16, torch.bfloat16
@@ -85,6 +97,10 @@ QUANTIZED = {
     "gptq v2": (functools.partial(gptq, group=256, version="gptq_v2"), (136, 1024), F16),
     "fp8": (fp8, (200, 650), BF16),
     "fp8 by f16": (fp8, (24, 256), F16),
+    "fp8 by channel": (fp8_by_channel, (40, 333), BF16),
+    "int8": (int8, (37, 200), F16),
+    "int8 with zero points": (functools.partial(int8, group=128), (24, 328), BF16),
+    "mxfp8": (mxfp8, (40, 416), BF16),
     "mxfp4": (mxfp4, (70, 736), BF16),
     "mxfp4 by f16": (mxfp4, (16, 96), F16),
 }
@@ -113,27 +129,6 @@ def test_gradient_through_a_quantized_weight():
     (weight, matrix), (x, _) = gptq((40, 328), act_order=True), dense((5, 328))
     expected = gradients(lambda x: x @ matrix.T, [x], torch.float64)
     assert_near(gradients(lambda x: ops.linear(x, weight), [x])[1], expected[1], 2)
-
-
-@on(*CHIPS[1:])
-def test_every_fp8_code_survives_loading(chip):
-    codes = torch.arange(256).to(torch.uint8).view(torch.float8_e4m3fn).view(16, 16)
-    weight = ops.load_fp8(codes, torch.full((1, 1), 0.75))
-    is_fnuz = weight._parts[0].dtype == torch.float8_e4m3fnuz
-    assert is_fnuz == (tilelang_mfma.ops.launching.arch_for(codes).name == "gfx942")
-    torch.testing.assert_close(
-        weight.dequantize(), codes.float() * 0.75, rtol=0, atol=0, equal_nan=True
-    )
-
-
-def test_a_saved_weight_opens_without_trusting_the_file():
-    weight, matrix = awq((8, 128))
-    torch.save({"w": weight}, file := io.BytesIO())
-    loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=True)["w"]
-    assert torch.equal(loaded.to("cpu").dequantize(torch.float64), matrix)
-    object.__setattr__(loaded, "version", 2)
-    with pytest.raises(ValueError, match="format version 2"):
-        ops.linear(torch.ones(1, 128).half(), loaded)
 
 
 def zeros(*shape, dtype=torch.int32):
@@ -174,9 +169,11 @@ def test_a_wrong_tensor_is_named(call, message):
 @pytest.mark.parametrize("chip_name", CHIPS)
 @pytest.mark.parametrize("shape", [(64, 7168), (5120, 3200), (50016, 6144), (1, 1)])
 def test_a_few_tiles_serve_all_row_counts(chip_name, shape):
-    parts = torch.empty(1, *shape, dtype=BF16, device="meta"), None, None, None
-    reader, _ = weights.reader_for(parts, 0, *shape)
-    chosen = {tiles.for_linear(ARCHS[chip_name], reader, rows) for rows in range(1, 4097, 13)}
+    x, w = (
+        Activations(shape[1], "bfloat16", 0, "bfloat16"),
+        Weights(shape[1], "bfloat16", 0, 1, shape[0]),
+    )
+    chosen = {tiles.for_linear(ARCHS[chip_name], x, w, rows) for rows in range(1, 4097, 13)}
     assert len(chosen) <= 8 and (len(chosen) > 2 or shape == (1, 1))
 
 

@@ -21,13 +21,14 @@ def expect(
         raise TypeError(f"{name} is a {type(tensor).__name__}: pass a torch.Tensor")
     if tensor.dtype not in dtypes:
         raise ValueError(f"{name} has dtype {tensor.dtype}: pass {' or '.join(map(str, dtypes))}")
-    if shape is not None and not (
-        tensor.ndim == len(shape)
-        and all(isinstance(n, str) or n == m for n, m in zip(shape, tensor.shape, strict=True))
-    ):
-        raise ValueError(
-            f"{name} has shape {tuple(tensor.shape)}: pass ({', '.join(map(str, shape))})"
-        )
+    if shape is not None:
+        expect_shape(name, tensor.shape, shape)
+
+
+def expect_shape(name: str, given: Sequence[int], shape: Sequence[Any]) -> None:
+    sizes = zip(shape, given, strict=False)
+    if len(given) != len(shape) or not all(isinstance(n, str) or n == m for n, m in sizes):
+        raise ValueError(f"{name} has shape {tuple(given)}: pass ({', '.join(map(str, shape))})")
 
 
 def expect_axes(name: str, tensor: Any, dtypes: Sequence[torch.dtype], *last: Any) -> None:

@@ -2,84 +2,92 @@
 
 from __future__ import annotations
 
-import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from tilelang_mfma.layout.distribution import ceil_div
-from tilelang_mfma.ops import tiles
-from tilelang_mfma.ops.checks import HALVES, autocast, expect, expect_axes, expect_together
+from tilelang_mfma.ops import operands, tiles
+from tilelang_mfma.ops.activations import QuantizedActivation
+from tilelang_mfma.ops.checks import autocast, expect, expect_together
 from tilelang_mfma.ops.kernels import grids, matmul
 from tilelang_mfma.ops.launching import arch_for, dtype_of, launch
+from tilelang_mfma.ops.operands import Activation, Operand, Weight
 from tilelang_mfma.ops.registration import operator
-from tilelang_mfma.ops.weights import Weight, dequantized, reader_for, taken_apart
 
 
-def linear(x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
+def linear(x: Activation, weight: Weight, bias: Tensor | None = None) -> Tensor:
     """Computes `x @ weight.T + bias`, accumulated in float32, with the same bits in every run."""
     x, weight, bias = autocast(x), autocast(weight), autocast(bias)
-    expect_axes("x", x, HALVES, "in_features")
     if isinstance(weight, Tensor) and weight.ndim == 1:
         return linear(x, weight[None], bias).squeeze(-1)
+    if isinstance(x, QuantizedActivation) and operands.is_ordered(weight):
+        x = x.dequantize(x.dtype)
+    rows = operands.rows_of(x)
     *batch, k = x.shape
-    (numbers, scales, zeros, order), group = taken_apart(
-        "weight", weight, x.dtype, "out_features", k
-    )
-    n = weight.shape[0]
+    w, n = operands.stack_of("weight", weight, x.dtype, "out_features", k), weight.shape[0]
     if bias is not None:
         expect("bias", bias, [x.dtype])
         bias = bias.reshape(1).expand(n) if bias.ndim < 2 and bias.numel() == 1 else bias
         expect("bias", bias, [x.dtype], (n,))
-    expect_together(x=x, weight=numbers, bias=bias)
-    rows = x.reshape(math.prod(batch), k)
-    rows = rows if order is None else rows.index_select(1, order[0])
-    return _linear(rows, numbers, bias, scales, zeros, group, n).view(*batch, n)
+    expect_together(x=rows.anchor, weight=w.tensor, bias=bias)
+    scales, zeros, order = w.extras
+    if order is not None:  # Once for all, where the kernel would gather in every tile.
+        rows = rows._replace(tensor=rows.tensor.index_select(1, order[0]))
+    return _linear(*rows, w.tensor, [scales, zeros, None], w.coding, bias, n, k).view(*batch, n)
 
 
-def _linear_result(x: Tensor, *others: Any) -> Tensor:
-    return x.new_empty(x.shape[0], others[-1])
+def _linear_result(*inputs: Any) -> Tensor:
+    x, n = Operand(*inputs[:3]), inputs[-2]
+    return x.anchor.new_empty(x.anchor.shape[0], n, dtype=getattr(torch, x.fields[0]))
 
 
 def _keep_linear(ctx: Any, inputs: Any, output: Tensor) -> Any:
-    x, numbers, _, scales, zeros, ctx.group, _ = inputs
-    ctx.k = x.shape[1]
-    return x if ctx.needs_input_grad[1] else None, numbers, scales, zeros
+    x, w, ctx.k = Operand(*inputs[:3]), Operand(*inputs[3:6]), inputs[-1]
+    ctx.codings = x.coding, w.coding
+    kept = [x.tensor, *x.extras] if w.tensor.requires_grad else [None] * 3
+    return *kept, w.tensor, *w.extras
 
 
 def _linear_backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-    (x, numbers, scales, zeros), needed = ctx.saved_tensors, ctx.needs_input_grad
-    if needed[0] and scales is not None:
-        numbers = dequantized(
-            (numbers, scales, zeros, None), ctx.group, dy.shape[1], ctx.k, dy.dtype
-        )
-    dx = linear(dy, numbers[0].mT) if needed[0] else None
-    dw = _weight_gradient(dy, x)[None] if needed[1] else None
-    return dx, dw, dy.sum(0) if needed[2] else None, None, None, None, None
+    saved, needed, k = ctx.saved_tensors, ctx.needs_input_grad, ctx.k
+    x, w = (
+        Operand(saved[0], saved[1:3], ctx.codings[0]),
+        Operand(saved[3], saved[4:], ctx.codings[1]),
+    )
+    gradients = operands.no_gradients(ctx)
+    if needed[0]:
+        gradients[0] = linear(dy, operands.plain_stack(w, dy.shape[1], k, dy.dtype)[0].mT)
+    if needed[3]:
+        gradients[3] = _weight_gradient(dy, operands.plain_rows(x, k))[None]
+    if needed[6]:
+        gradients[6] = dy.sum(0)
+    return tuple(gradients)
 
 
 @operator("linear", "ops.linear", _linear_result, _linear_backward, _keep_linear)
 def _linear(
-    x: Tensor,
-    numbers: Tensor,
+    x: Tensor | None,
+    x_extras: Sequence[Tensor | None],
+    x_coding: str,
+    weight: Tensor,
+    weight_extras: Sequence[Tensor | None],
+    weight_coding: str,
     bias: Tensor | None,
-    scales: Tensor | None,
-    zeros: Tensor | None,
-    group: int,
     n: int,
+    k: int,
 ) -> Tensor:
-    (m, k), y = x.shape, _linear_result(x, n)
-    if not (m and n and k):
+    y = _linear_result(x, x_extras, x_coding, n, k)
+    if not (y.numel() and k):
         return y.zero_() if bias is None else y.copy_(bias)
-    reader, parts = reader_for((numbers, scales, zeros, None), group, n, k)
-    tile = tiles.for_linear(arch_for(x), reader, m)
-    is_long = grids.is_long(m if tile.split_k > 1 else ceil_div(m, tile.m))
-    parameters = reader, dtype_of(x), bias is not None, tile, is_long
-    bias = None if bias is None else bias.contiguous()
-    launch(
-        matmul.linear, parameters, x.contiguous(), *parts[:3], bias, _workspace(y, tile.split_k), y
-    )
+    rows, inputs = operands.activations_for(Operand(x, x_extras, x_coding), k)
+    w, parts = operands.weights_for(Operand(weight, weight_extras, weight_coding), n, k)
+    tile = tiles.for_linear(arch_for(y), rows, w, len(y))
+    is_long = grids.is_long(len(y) if tile.split_k > 1 else ceil_div(len(y), tile.m))
+    others = None if bias is None else bias.contiguous(), _workspace(y, tile.split_k), y
+    launch(matmul.linear, (rows, w, bias is not None, tile, is_long), *inputs, *parts[:3], *others)
     return y
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from tilelang_mfma.arch import Arch
 from tilelang_mfma.device.formats import BF16, F32
 from tilelang_mfma.layout.distribution import ceil_div
-from tilelang_mfma.ops.kernels.readers import Dense, Reader
+from tilelang_mfma.ops.kernels.operands import Activations, Weights
 from tilelang_mfma.runtime.tuning.sketch import Sketch, peak_rate
 from tilelang_mfma.runtime.tuning.tiles import BLOCK, SPLITS, STAGES, GemmTile, TileRanges
 from tilelang_mfma.sim import timing
@@ -151,8 +151,8 @@ def _menu(weight: _Weight) -> list[GemmTile]:
 
 
 @lru_cache(maxsize=1 << 16)
-def for_linear(arch: Arch, reader: Reader, rows: int) -> GemmTile:
-    weight = _Weight(arch, reader.n, reader.k, reader.bytes_each)
+def for_linear(arch: Arch, x: Activations, w: Weights, rows: int) -> GemmTile:
+    weight = _Weight(arch, w.n, w.k, min(w.bits, 8 if x.is_quantized else 16) / 8)
     if rows > _USUAL_ROWS[-1]:
         return _best(weight, _MANY_ROWS)
     return min(_menu(weight), key=lambda tile: weight.microseconds(rows, tile))
@@ -169,10 +169,13 @@ def _best(weight: _Weight, m: int) -> GemmTile:
     return weight.ranked(m, [t for t in weight.tiles() if t.m % BLOCK == t.n % BLOCK == 0])[0]
 
 
-def for_experts(readers: Sequence[Reader], slots: int) -> GemmTile:
-    """Picks a tile with room for twice an expert's fair share of the rows."""
-    share = 2 * slots / readers[0].experts
+def for_experts(
+    arch: Arch, x: Activations, hidden: Activations, weights: Sequence[Weights], slots: int
+) -> tuple[GemmTile, GemmTile]:
+    """Picks tiles with room for twice an expert's fair share of the rows."""
+    share = 2 * slots / weights[0].experts
     m = next((side for side in (16, 32, 64) if share <= side), 128)
-    if all(isinstance(reader, Dense) for reader in readers):
-        return GemmTile(m, 64, 128, 256, 2) if m < 64 else GemmTile(m, 128, 64, 256, 2)
-    return GemmTile(m, 64, _QUANTIZED_K, 256, _quantized_stages(m))
+    if not any(each.is_quantized for each in (x, *weights)):
+        return (GemmTile(m, 64, 128, 256, 2) if m < 64 else GemmTile(m, 128, 64, 256, 2),) * 2
+    n = max(64, hidden.group)
+    return (GemmTile(min(m, 64 * 128 // n), n, _QUANTIZED_K, 256, _quantized_stages(m)),) * 2

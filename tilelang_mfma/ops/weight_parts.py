@@ -11,6 +11,7 @@ from tilelang_mfma.intrinsics.preshuffle import BLOCK_ROWS, BLOCK_SCALES
 from tilelang_mfma.layout.distribution import ceil_div
 from tilelang_mfma.layout.moves import WIDEST
 from tilelang_mfma.ops.checks import FLOATS, expect, expect_together
+from tilelang_mfma.ops.kernels.operands import FP8_BLOCK
 
 WeightParts = tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None, torch.Tensor | None]
 """The tensors that `PART_NAMES` names, each with a first axis of experts."""
@@ -19,8 +20,6 @@ PART_NAMES = "numbers", "scales", "zeros", "order"
 """Column j of the numbers is column `order[j]` of the matrix."""
 
 OCP, FNUZ = E4M3S = torch.float8_e4m3fn, torch.float8_e4m3fnuz
-FP8_BLOCK = 128
-"""Rows, and columns, that share a scale in "fp8_block"."""
 INTEGER_GROUPS = 32, 64, 128
 
 _FORMATS: dict[str, tuple[Sequence[torch.dtype], int, Sequence[int]]] = {
@@ -69,8 +68,21 @@ def check_parts(format: str, shape: Sequence[int], group: int, parts: WeightPart
 
 def fields(words: torch.Tensor, bits: int = 4) -> torch.Tensor:
     """Unpacks the 4- or 8-bit fields of each element, lowest first, along the last axis."""
-    octets = words.flatten().contiguous().view(torch.uint8).view(*words.shape[:-1], -1)
+    octets = (
+        words.flatten()
+        .contiguous()
+        .view(torch.uint8)
+        .view(*words.shape[:-1], words.shape[-1] * words.itemsize)
+    )
     return octets if bits == 8 else torch.stack([octets & 15, octets >> 4], -1).flatten(-2)
+
+
+def e2m1_values(pairs: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Decodes packed e2m1: a sign, then halves up to 2, whole numbers up to 4, and 6."""
+    codes = fields(pairs)
+    steps = (codes & 7).to(dtype)
+    magnitudes = torch.maximum(steps / 2, torch.maximum(steps - 2, 2 * steps - 8))
+    return torch.where(codes > 7, -magnitudes, magnitudes)
 
 
 def powers(exponents: torch.Tensor, dtype: torch.dtype = torch.float32) -> torch.Tensor:

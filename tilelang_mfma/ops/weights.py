@@ -7,18 +7,16 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import ml_dtypes
-import numpy as np
 import torch
 
 from tilelang_mfma.intrinsics.preshuffle import unshuffled
 from tilelang_mfma.ops.checks import expect
-from tilelang_mfma.ops.kernels import readers
 from tilelang_mfma.ops.launching import dtype_of
 from tilelang_mfma.ops.weight_parts import (
     PART_NAMES,
     WeightParts,
     check_parts,
+    e2m1_values,
     fields,
     powers,
     recoded,
@@ -27,8 +25,6 @@ from tilelang_mfma.ops.weight_parts import (
 VERSION = 2
 _HEADER = "_extra_state"
 """The key under which torch stores what `get_extra_state` returns."""
-_READERS: dict[torch.dtype, Any] = {torch.int32: readers.Int4, torch.uint8: readers.Mxfp4}
-_E2M1 = np.arange(16, dtype=np.uint8).view(ml_dtypes.float4_e2m1fn).astype(float).tolist()
 
 
 class QuantizedWeight(torch.nn.Module):
@@ -165,7 +161,6 @@ class QuantizedWeight(torch.nn.Module):
 
 
 torch.serialization.add_safe_globals([QuantizedWeight])
-Weight = torch.Tensor | QuantizedWeight
 
 
 def _check_version(header: Mapping[str, Any]) -> None:
@@ -205,42 +200,6 @@ def _expect_entries(entries: Mapping[str, Any], *names: str) -> None:
         raise ValueError(f"it lacks {' and '.join(missing)}: load all of its entries in one call")
 
 
-def taken_apart(
-    name: str, weight: Weight, dtype: torch.dtype, *shape: Any
-) -> tuple[WeightParts, int]:
-    """Checks it as `expect` does, and gives its parts and its group, which is 0 if it has none."""
-    if not isinstance(weight, QuantizedWeight):
-        expect(name, weight, [dtype], shape)
-        return (weight if weight.ndim == 3 else weight[None], None, None, None), 0
-    if weight.format not in ("int4", "fp8_block", "mxfp4"):
-        raise NotImplementedError(f"{name} is in {weight.format}, which no kernel reads")
-    expect(name, torch.empty(weight.shape, dtype=dtype, device="meta"), [dtype], shape)
-    return weight._parts, weight._group
-
-
-def reader_for(
-    parts: WeightParts, group: int, n: int, k: int
-) -> tuple[readers.Reader, WeightParts]:
-    """Picks the reader and its tensors. A matrix is copied only if no axis is contiguous."""
-    numbers, scales, zeros, order = parts
-    if scales is None:
-        is_transposed = not _has_rows(numbers) and _has_rows(numbers.mT)
-        if not _has_rows(numbers := numbers.mT if is_transposed else numbers):
-            numbers = numbers.clone(memory_format=torch.contiguous_format)
-        layout = dtype_of(numbers), numbers.stride(), is_transposed
-        return readers.Dense(len(numbers), n, k, *layout), (numbers, None, None, None)
-    kind = _READERS.get(numbers.dtype, readers.Fp8)
-    types = dtype_of(numbers), dtype_of(scales)
-    numbers = numbers.view(torch.uint8) if kind is readers.Fp8 else numbers
-    reader = kind(len(numbers), n, k, group, *types, order is not None)
-    return reader, (numbers, scales, zeros, order)
-
-
-def _has_rows(stack: torch.Tensor) -> bool:
-    """Whether each row is contiguous, and apart from the others."""
-    return stack.stride(2) == 1 and min(stack.stride()[:2]) >= stack.shape[2]
-
-
 def dequantized(
     format: str, parts: WeightParts, group: int, n: int, k: int, dtype: torch.dtype
 ) -> torch.Tensor:
@@ -252,10 +211,10 @@ def dequantized(
     def spread(by_group: torch.Tensor) -> torch.Tensor:
         return by_group.repeat_interleave(group, -1)[..., :k] if group else by_group
 
-    if format in ("int4", "mxfp4"):
+    if format == "int4":
         numbers = fields(numbers)
     if format == "mxfp4":
-        numbers = torch.tensor(_E2M1, dtype=wide, device=codes.device)[numbers.int()]
+        numbers = e2m1_values(numbers, wide)
     matrix = numbers[..., :k].to(wide)
     if zeros is not None:
         matrix = matrix - spread(zeros.mT)

@@ -1,72 +1,146 @@
-"""Runs a gated MLP over routed experts, in four launches.
+"""Runs a gated MLP over routed experts, and its backward pass.
 
-A slot is one choice of one token: `token * top_k + choice`. `Slots` lists them expert by expert,
-and `Starts` says where each expert's begin. A tile is up to `tile.m` neighbours in that list.
+Each sorts the slots into tiles, runs two grouped GEMMs on those, and adds up each token's results.
+The hidden values between the GEMMs lie in the order of the tiles.
 """
 
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
 
 import tilelang.language as T
 
+from tilelang_mfma.ops.kernels import quantize
+from tilelang_mfma.ops.kernels.gating import Gating
+from tilelang_mfma.ops.kernels.gemm import Columns, Rows, multiply
 from tilelang_mfma.ops.kernels.grids import PiecewiseGrid
-from tilelang_mfma.ops.kernels.readers import Reader
+from tilelang_mfma.ops.kernels.operands import Activations, Weights
+from tilelang_mfma.ops.kernels.routing import Routes, route
 from tilelang_mfma.runtime.tuning.tiles import GemmTile
 
 _SUMMED = 4 * 256
 """Elements in a workgroup of the last launch: four for each thread."""
 
 
-@T.macro
-def _list_tiles(Starts: Any, Tiles: Any, rows: int) -> None:
-    """Lists each tile's expert and first place. A spare tile starts past the end."""
-    experts = Starts.shape[0] - 1
-    with T.Kernel(1, threads=256):
-        ends = T.alloc_shared((experts,), "int32")
-        for e in T.Parallel(experts):
-            ends[e] = T.ceildiv(Starts[e + 1] - Starts[e], rows)
-        T.cumsum(ends, dim=0)
-        for e in T.Parallel(experts):
-            count = T.ceildiv(Starts[e + 1] - Starts[e], rows)
-            for t in T.serial(count):
-                Tiles[ends[e] - count + t, 0] = e
-                Tiles[ends[e] - count + t, 1] = Starts[e] + t * rows
-        for step in T.serial(T.ceildiv(Tiles.shape[0] - ends[experts - 1], 256)):
-            for t in T.Parallel(256):
-                Tiles[ends[experts - 1] + step * 256 + t, 0] = 0
-                Tiles[ends[experts - 1] + step * 256 + t, 1] = Starts[experts]
+@dataclass(frozen=True)
+class ExpertsSpec:
+    """All that a kernel is compiled for."""
+
+    x: Activations
+    hidden: Activations
+    gate: Weights
+    up: Weights
+    down: Weights
+    has_biases: tuple[bool, ...]
+    gating: Gating
+    top_k: int
+    choice_dtype: str
+    share_dtype: str
+    tiles: tuple[GemmTile, GemmTile]
+    """Of the two GEMMs, with the same rows."""
+    chunks: int
+    is_long: bool
+
+    def bias(self, weights: Weights) -> Any:
+        return T.Tensor((weights.experts, weights.n), self.x.dtype)
+
+    def biases(self, *tensors: Any) -> list[Any]:
+        return [
+            tensor if given else None
+            for tensor, given in zip(tensors, self.has_biases, strict=True)
+        ]
+
+
+class _Tile(NamedTuple):
+    """One workgroup's share of a grouped GEMM."""
+
+    Slots: Any
+    expert: Any
+    first: Any
+    """Its first place among the sorted slots."""
+    count: Any
+    column: Any
+
+    def slot(self, i: Any) -> Any:
+        """Gives a row's slot. Spare rows repeat the last, which costs no further cache line."""
+        return self.Slots[self.first + T.min(i, self.count - 1)]
+
+    def tokens(self, spec: Activations, tensors: Any, top_k: int) -> Rows:
+        return Rows(spec, *tensors, 0, lambda i: self.slot(i) // top_k)
+
+    def columns(self, spec: Weights, tensors: Any) -> Columns:
+        return Columns(spec, *tensors, *[None] * (4 - len(tensors)), self.expert, self.column)
+
+    def biased(self, y: Any, Bias: Any, i: Any, j: Any) -> Any:
+        if Bias is None:
+            return y[i, j]
+        return y[i, j] + T.cast(Bias[self.expert, self.column + j], "float32")
 
 
 @T.macro
-def _rows(
-    X: Any, row_of: Any, weight: Reader, Order: Any, expert: Any, step: Any, tile: GemmTile
-) -> Any:
-    x = T.alloc_shared((tile.m, tile.k), X.dtype)
-    for i, j in T.Parallel(tile.m, tile.k):
-        at = step * tile.k + j
-        if weight.is_ordered:
-            x[i, j] = T.if_then_else(at < weight.k, X[row_of(i), Order[expert, at]], 0)
-        else:
-            x[i, j] = X[row_of(i), at]
-    return x
+def _each_tile(body: Any, routes: Routes, n: int, tile: GemmTile, is_long: bool) -> None:
+    tiles = routes.Tiles.shape[0]
+    grid = PiecewiseGrid(T.ceildiv(n, tile.n), tiles, threads=tile.threads, is_long=is_long)
+    with grid.pieces() as piece, grid.kernel(piece) as numbers:
+        bx, t, _ = grid.indices(piece, numbers)
+        if t < routes.Used[0]:
+            expert, count = T.max(routes.Tiles[t, 0], 0), T.max(routes.Tiles[t, 1], 1)
+            body(_Tile(routes.Slots, expert, t * tile.m, count, bx * tile.n))
 
 
-def moe(
-    gate: Reader, up: Reader, down: Reader, dtype: str, top_k: int, tile: GemmTile, is_long: bool
-) -> Any:
+@T.macro
+def _scatter(value: Any, Results: Any, at: _Tile, tile: GemmTile) -> None:
+    for i, j in T.Parallel(tile.m, tile.n):
+        if i < at.count:
+            Results[at.Slots[at.first + i], at.column + j] = value(i, j)
+
+
+@T.macro
+def _add_up(Results: Any, Choices: Any, Shares: Any, Y: Any, spec: ExpertsSpec) -> None:
+    """Gives each token the weighted sum of its slots' results."""
+    tokens, n = Y.shape
+    grid = PiecewiseGrid(tokens, T.ceildiv(n, _SUMMED), threads=256, is_long=spec.is_long)
+    with grid.pieces() as piece, grid.kernel(piece) as numbers:
+        token, by, _ = grid.indices(piece, numbers)
+        total = T.alloc_fragment((_SUMMED,), "float32")
+        T.clear(total)
+        for choice in T.unroll(spec.top_k):
+            for j in T.Parallel(_SUMMED):
+                slot = token * spec.top_k + choice
+                term = T.cast(Results[slot, by * _SUMMED + j], "float32") * T.cast(
+                    Shares[slot], "float32"
+                )
+                is_here = Choices[slot] >= 0 and Choices[slot] < spec.gate.experts
+                total[j] += T.Select(is_here, term, T.float32(0))
+        T.copy(total, Y[token, by * _SUMMED])
+
+
+def moe(spec: ExpertsSpec) -> Any:
     tokens, slots, tiles = map(T.dynamic, ("tokens", "slots", "tiles"))
-    experts, inner, outer = gate.experts, gate.n, down.n
-    g, u, d = gate.tensors(), up.tensors(), down.tensors()
-    shape = (tile.m, tile.n)
+    first, second = spec.tiles
+    x, h = spec.x.tensors(tokens), spec.hidden.tensors(places := T.dynamic("places"))
+    g, u, d = spec.gate.tensors(), spec.up.tensors(), spec.down.tensors()
 
-    def token_of(Slots: Any, first: Any) -> Any:
-        return lambda i: Slots[first + i] // top_k
+    @T.macro
+    def project(inputs: Any, gate: Any, up: Any, biases: Any, Hidden: Any, at: _Tile) -> None:
+        weights = at.columns(spec.gate, gate), at.columns(spec.up, up)
+        gated, raised = multiply(at.tokens(spec.x, inputs, spec.top_k), weights, first)
+        for i, j in T.Parallel(first.m, first.n):
+            projections = at.biased(gated, biases[0], i, j), at.biased(raised, biases[1], i, j)
+            raised[i, j] = spec.gating.hidden(*projections)
+        if spec.hidden.is_quantized:
+            quantize.store(raised, spec.hidden, *Hidden, at.first, at.column)
+        else:
+            T.copy(raised, Hidden[0][at.first, at.column])
 
-    def counting_from(first: Any) -> Any:
-        return lambda i: first + i
+    def project_down(Hidden: Any, down: Any, Bias: Any, Results: Any, at: _Tile) -> None:
+        (y,) = multiply(Rows(spec.hidden, *Hidden, at.first), [at.columns(spec.down, down)], second)
+        _scatter(partial(at.biased, y, Bias), Results, at, second)
 
     @T.prim_func
     def moe(
-        X: T.Tensor((tokens, gate.k), dtype),
+        X: x[0],
+        XScales: x[1],
         Gate: g[0],
         GateScales: g[1],
         GateZeros: g[2],
@@ -79,67 +153,103 @@ def moe(
         DownScales: d[1],
         DownZeros: d[2],
         DownOrder: d[3],
-        Choices: T.Tensor((tokens, top_k), "int32"),
-        Shares: T.Tensor((tokens, top_k), "float32"),
-        Slots: T.Tensor((slots,), "int32"),
-        Starts: T.Tensor((experts + 1,), "int32"),
+        GateBias: spec.bias(spec.gate),
+        UpBias: spec.bias(spec.up),
+        DownBias: spec.bias(spec.down),
+        Choices: T.Tensor((slots,), spec.choice_dtype),
+        Shares: T.Tensor((slots,), spec.share_dtype),
+        Counts: T.Tensor((spec.chunks, spec.gate.experts), "int32"),
+        Slots: T.Tensor((places,), "int32"),
         Tiles: T.Tensor((tiles, 2), "int32"),
-        Hidden: T.Tensor((slots, inner), dtype),
-        Results: T.Tensor((slots, outer), dtype),
-        Y: T.Tensor((tokens, outer), dtype),
+        Used: T.Tensor((1,), "int32"),
+        Hidden: h[0],
+        HiddenScales: h[1],
+        Results: T.Tensor((slots, spec.down.n), spec.x.dtype),
+        Y: T.Tensor((tokens, spec.down.n), spec.x.dtype),
     ) -> None:
-        _list_tiles(Starts, Tiles, tile.m)
-
-        grid = PiecewiseGrid(T.ceildiv(inner, tile.n), tiles, threads=tile.threads, is_long=is_long)
-        with grid.pieces() as piece, grid.kernel(piece) as numbers:
-            bx, t, _ = grid.indices(piece, numbers)
-            expert, first = T.max(Tiles[t, 0], 0), T.max(Tiles[t, 1], 0)
-            end, column = Starts[expert + 1], bx * tile.n
-            if first < end:
-                gated, raised = (
-                    T.alloc_fragment(shape, "float32"),
-                    T.alloc_fragment(shape, "float32"),
-                )
-                T.clear(gated)
-                T.clear(raised)
-                for step in T.Pipelined(T.ceildiv(gate.k, tile.k), num_stages=tile.stages):
-                    x = _rows(X, token_of(Slots, first), gate, GateOrder, expert, step, tile)
-                    gate.multiply(x, gated, (Gate, GateScales, GateZeros), expert, column, step)
-                    if gate.is_ordered or up.is_ordered:
-                        x = _rows(X, token_of(Slots, first), up, UpOrder, expert, step, tile)
-                    up.multiply(x, raised, (Up, UpScales, UpZeros), expert, column, step)
-                for i, j in T.Parallel(*shape):
-                    raised[i, j] *= gated[i, j] / (1 + T.exp(-gated[i, j]))
-                for i, j in T.Parallel(*shape):
-                    if first + i < end:
-                        Hidden[first + i, column + j] = raised[i, j]
-
-        grid = PiecewiseGrid(T.ceildiv(outer, tile.n), tiles, threads=tile.threads, is_long=is_long)
-        with grid.pieces() as piece, grid.kernel(piece) as numbers:
-            bx, t, _ = grid.indices(piece, numbers)
-            expert, first = T.max(Tiles[t, 0], 0), T.max(Tiles[t, 1], 0)
-            end, column = Starts[expert + 1], bx * tile.n
-            if first < end:
-                y = T.alloc_fragment(shape, "float32")
-                T.clear(y)
-                for step in T.Pipelined(T.ceildiv(inner, tile.k), num_stages=tile.stages):
-                    x = _rows(Hidden, counting_from(first), down, DownOrder, expert, step, tile)
-                    down.multiply(x, y, (Down, DownScales, DownZeros), expert, column, step)
-                for i, j in T.Parallel(*shape):
-                    if first + i < end:
-                        Results[Slots[first + i], column + j] = y[i, j]
-
-        grid = PiecewiseGrid(tokens, T.ceildiv(outer, _SUMMED), threads=256, is_long=is_long)
-        with grid.pieces() as piece, grid.kernel(piece) as numbers:
-            token, by, _ = grid.indices(piece, numbers)
-            total = T.alloc_fragment((_SUMMED,), "float32")
-            T.clear(total)
-            for choice in T.unroll(top_k):
-                for j in T.Parallel(_SUMMED):
-                    chosen = Choices[token, choice]
-                    result = T.cast(Results[token * top_k + choice, by * _SUMMED + j], "float32")
-                    is_here = chosen >= 0 and chosen < experts
-                    total[j] += T.Select(is_here, result * Shares[token, choice], T.float32(0))
-            T.copy(total, Y[token, by * _SUMMED])
+        routes, hidden = Routes(Slots, Tiles, Used), (Hidden, HiddenScales)
+        gate, up = (Gate, GateScales, GateZeros, GateOrder), (Up, UpScales, UpZeros, UpOrder)
+        down, biases = (
+            (Down, DownScales, DownZeros, DownOrder),
+            spec.biases(GateBias, UpBias, DownBias),
+        )
+        route(Choices, Counts, routes, first.m)
+        body = partial(project, (X, XScales), gate, up, biases, hidden)
+        _each_tile(body, routes, spec.hidden.scaled_k, first, spec.is_long)
+        body = partial(project_down, hidden, down, biases[2], Results)
+        _each_tile(body, routes, spec.down.n, second, spec.is_long)
+        _add_up(Results, Choices, Shares, Y, spec)
 
     return moe
+
+
+def moe_backward(spec: ExpertsSpec) -> Any:
+    """Finds the gradient of X, and each column tile's part of that of the shares.
+
+    The operands are plain. The hidden values are computed again, and their gradients are those for
+    a share of 1, so that the last launch applies the shares as it does in the forward pass.
+    """
+    tokens, slots, tiles, places = map(T.dynamic, ("tokens", "slots", "tiles", "places"))
+    first, second = spec.tiles
+    dy, dtype, inner = replace(spec.x, k=spec.down.n), spec.x.dtype, spec.gate.n
+
+    @T.macro
+    def differentiate(inputs: Any, weights: Any, biases: Any, outputs: Any, at: _Tile) -> None:
+        (X, dY), (dGate, dUp, dShares) = inputs, outputs
+        gate, up = at.columns(spec.gate, weights[:1]), at.columns(spec.up, weights[1:2])
+        down = at.columns(spec.down.transposed(), weights[2:])
+        gated, raised = multiply(at.tokens(spec.x, (X, None), spec.top_k), [gate, up], first)
+        dh = multiply(at.tokens(dy, (dY, None), spec.top_k), [down], first)[0]
+        sums = T.alloc_fragment((first.m,), "float32")
+        for i, j in T.Parallel(first.m, first.n):
+            projections = at.biased(gated, biases[0], i, j), at.biased(raised, biases[1], i, j)
+            by_gate, by_up = spec.gating.derivatives(*projections)
+            dGate[at.first + i, at.column + j] = dh[i, j] * by_gate
+            dUp[at.first + i, at.column + j] = dh[i, j] * by_up
+            dh[i, j] *= spec.gating.hidden(*projections)
+        T.reduce_sum(dh, sums, dim=1)
+        for i in T.Parallel(first.m):
+            if i < at.count:
+                dShares[at.Slots[at.first + i], at.column // first.n] = sums[i]
+
+    def project_back(gradients: Any, weights: Any, Results: Any, at: _Tile) -> None:
+        by_gate, by_up = (
+            multiply(
+                Rows(spec.hidden, Gradient, None, at.first),
+                [at.columns(matrix.transposed(), [W])],
+                second,
+            )[0]
+            for Gradient, matrix, W in zip(gradients, (spec.gate, spec.up), weights, strict=True)
+        )
+        _scatter(lambda i, j: by_gate[i, j] + by_up[i, j], Results, at, second)
+
+    @T.prim_func
+    def moe_backward(
+        X: T.Tensor((tokens, spec.x.k), dtype),
+        dY: T.Tensor((tokens, dy.k), dtype),
+        Gate: spec.gate.tensors()[0],
+        Up: spec.up.tensors()[0],
+        Down: spec.down.tensors()[0],
+        GateBias: spec.bias(spec.gate),
+        UpBias: spec.bias(spec.up),
+        Choices: T.Tensor((slots,), spec.choice_dtype),
+        Shares: T.Tensor((slots,), spec.share_dtype),
+        Counts: T.Tensor((spec.chunks, spec.gate.experts), "int32"),
+        Slots: T.Tensor((places,), "int32"),
+        Tiles: T.Tensor((tiles, 2), "int32"),
+        Used: T.Tensor((1,), "int32"),
+        dGate: T.Tensor((places, inner), dtype),
+        dUp: T.Tensor((places, inner), dtype),
+        Results: T.Tensor((slots, spec.x.k), dtype),
+        dX: T.Tensor((tokens, spec.x.k), dtype),
+        dShares: T.Tensor((slots, T.ceildiv(inner, first.n)), "float32"),
+    ) -> None:
+        routes, biases = Routes(Slots, Tiles, Used), spec.biases(GateBias, UpBias, None)
+        route(Choices, Counts, routes, first.m)
+        body = partial(differentiate, (X, dY), (Gate, Up, Down), biases, (dGate, dUp, dShares))
+        _each_tile(body, routes, inner, first, spec.is_long)
+        body = partial(project_back, (dGate, dUp), (Gate, Up), Results)
+        _each_tile(body, routes, spec.x.k, second, spec.is_long)
+        _add_up(Results, Choices, Shares, dX, spec)
+
+    return moe_backward

@@ -5,8 +5,9 @@ from typing import Any
 
 import tilelang.language as T
 
+from tilelang_mfma.ops.kernels.gemm import Columns, Rows, multiply
 from tilelang_mfma.ops.kernels.grids import PiecewiseGrid
-from tilelang_mfma.ops.kernels.readers import Reader
+from tilelang_mfma.ops.kernels.operands import Activations, Weights
 from tilelang_mfma.ops.kernels.strides import contiguous
 from tilelang_mfma.runtime.tuning.tiles import GemmTile
 
@@ -17,10 +18,9 @@ _SUMMED = 4 * 256
 
 
 @T.macro
-def _gemm(add: Any, Bias: Any, Parts: Any, Y: Any, k: Any, tile: GemmTile, is_long: bool) -> None:
-    """Runs the GEMM, with `add(y, row, column, step)` as an iteration. `Bias` may be None."""
+def _tiled(product: Any, Bias: Any, Parts: Any, Y: Any, tile: GemmTile, is_long: bool) -> None:
+    """Stores `product(row, column, part of K)` for each tile. `Bias` may be None."""
     m, n = Y.shape
-    steps = T.ceildiv(k, tile.k * tile.split_k)
     grid = PiecewiseGrid(
         T.ceildiv(n, tile.n),
         T.ceildiv(m, tile.m),
@@ -30,11 +30,8 @@ def _gemm(add: Any, Bias: Any, Parts: Any, Y: Any, k: Any, tile: GemmTile, is_lo
     )
     with grid.pieces() as piece, grid.kernel(piece) as numbers:
         bx, by, part = grid.indices(piece, numbers)
-        y = T.alloc_fragment((tile.m, tile.n), "float32")
         T.use_swizzle(_PANEL, enable=tile.m >= 128)
-        T.clear(y)
-        for step in T.Pipelined(steps, num_stages=tile.stages):
-            add(y, by * tile.m, bx * tile.n, part * steps + step)
+        y = product(by * tile.m, bx * tile.n, part)
         if tile.split_k > 1:
             T.copy(y, Parts[part, by * tile.m, bx * tile.n])
         else:
@@ -65,28 +62,27 @@ def _total(Bias: Any, Parts: Any, parts: int, row: Any, column: Any) -> Any:
     return sum(terms[1:], terms[0])
 
 
-def linear(weight: Reader, dtype: str, has_bias: bool, tile: GemmTile, is_long: bool) -> Any:
-    m, n, k = T.dynamic("rows"), weight.n, weight.k
-    w_type, scales_type, zeros_type, _ = weight.tensors()
+def linear(x: Activations, weight: Weights, has_bias: bool, tile: GemmTile, is_long: bool) -> Any:
+    m, n = T.dynamic("rows"), weight.n
+    x_types, w_types = x.tensors(m), weight.tensors()
 
-    @T.macro
-    def add(X: Any, tensors: Any, y: Any, row: Any, column: Any, step: Any) -> None:
-        x = T.alloc_shared((tile.m, tile.k), dtype)
-        T.copy(X[row, step * tile.k], x)
-        weight.multiply(x, y, tensors, 0, column, step)
+    def product(inputs: Any, weights: Any, row: Any, column: Any, part: Any) -> Any:
+        columns = Columns(weight, *weights, None, 0, column)
+        return multiply(Rows(x, *inputs, row), [columns], tile, part)[0]
 
     @T.prim_func
     def linear(
-        X: T.Tensor((m, k), dtype),
-        W: w_type,
-        Scales: scales_type,
-        Zeros: zeros_type,
-        Bias: T.Tensor((n,), dtype),
+        X: x_types[0],
+        XScales: x_types[1],
+        W: w_types[0],
+        WScales: w_types[1],
+        Zeros: w_types[2],
+        Bias: T.Tensor((n,), x.dtype),
         Parts: contiguous((tile.split_k, m, n), "float32"),
-        Y: T.Tensor((m, n), dtype),
+        Y: T.Tensor((m, n), x.dtype),
     ) -> None:
-        iteration = partial(add, X, (W, Scales, Zeros))
-        _gemm(iteration, Bias if has_bias else None, Parts, Y, k, tile, is_long)
+        of_tile = partial(product, (X, XScales), (W, WScales, Zeros))
+        _tiled(of_tile, Bias if has_bias else None, Parts, Y, tile, is_long)
 
     return linear
 
@@ -96,12 +92,17 @@ def weight_gradient(n: int, k: int, dtype: str, tile: GemmTile) -> Any:
     m = T.dynamic("rows")
 
     @T.macro
-    def add(dY: Any, X: Any, dw: Any, row: Any, column: Any, step: Any) -> None:
+    def product(dY: Any, X: Any, row: Any, column: Any, part: Any) -> Any:
+        steps = T.ceildiv(m, tile.k * tile.split_k)
         dy = T.alloc_shared((tile.k, tile.m), dtype)
         x = T.alloc_shared((tile.k, tile.n), dtype)
-        T.copy(dY[step * tile.k, row], dy)
-        T.copy(X[step * tile.k, column], x)
-        T.gemm(dy, x, dw, transpose_A=True)
+        dw = T.alloc_fragment((tile.m, tile.n), "float32")
+        T.clear(dw)
+        for step in T.Pipelined(steps, num_stages=tile.stages):
+            T.copy(dY[(part * steps + step) * tile.k, row], dy)
+            T.copy(X[(part * steps + step) * tile.k, column], x)
+            T.gemm(dy, x, dw, transpose_A=True)
+        return dw
 
     @T.prim_func
     def weight_gradient(
@@ -110,6 +111,6 @@ def weight_gradient(n: int, k: int, dtype: str, tile: GemmTile) -> Any:
         Parts: contiguous((tile.split_k, n, k), "float32"),
         dW: T.Tensor((n, k), dtype),
     ) -> None:
-        _gemm(partial(add, dY, X), None, Parts, dW, m, tile, False)
+        _tiled(partial(product, dY, X), None, Parts, dW, tile, False)
 
     return weight_gradient

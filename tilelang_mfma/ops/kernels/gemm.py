@@ -1,0 +1,260 @@
+"""Multiplies a tile of activations by tiles of weights, in any pair of formats.
+
+Activations go through LDS. Quantised weights go straight into the registers of the wave that has
+their columns. The numbers are multiplied exactly, in 8 or 4 bits if both sides have so few. Scales
+apply where they cost least: MX scales in the GEMM, a group's after each group, and a row's once.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import tilelang.language as T
+
+from tilelang_mfma.device.formats import E2M1, E4M3, E4M3_FNUZ, FLOAT4, SCALE_BLOCK
+from tilelang_mfma.intrinsics.preshuffle import BLOCK_ROWS, BLOCK_SCALES, blocked
+from tilelang_mfma.ops.kernels.operands import Activations, Weights
+from tilelang_mfma.runtime.tuning.tiles import GemmTile
+
+FORMATS = {"float8_e4m3fn": E4M3, "float8_e4m3fnuz": E4M3_FNUZ, FLOAT4: E2M1}
+_MOST_INT8_TERMS = 2**17 - 1
+"""Their products sum within int32."""
+
+
+class Rows(NamedTuple):
+    """The activations of one workgroup."""
+
+    spec: Activations
+    Numbers: Any
+    Scales: Any
+    first: Any
+    """A multiple of the tile's rows."""
+    gather: Callable[[Any], Any] | None = None
+    """Gives the row for each place in the tile, if they are not those from `first` on."""
+
+    def row(self, i: Any) -> Any:
+        return self.gather(i) if self.gather else self.first + i
+
+
+class Columns(NamedTuple):
+    """The weights of one workgroup."""
+
+    spec: Weights
+    Numbers: Any
+    Scales: Any
+    Zeros: Any
+    Order: Any
+    expert: Any
+    first: Any
+    """A multiple of the tile's columns."""
+
+
+def multiplies_integers(x: Activations, w: Weights) -> bool:
+    """Whether the weights less their zero points fit int8 too, and the sums int32."""
+    fits = w.numbers == "uint4" or (w.numbers == "int8" and not w.zeros)
+    return x.is_integer and fits and bool(x.group or w.group or w.k <= _MOST_INT8_TERMS)
+
+
+@T.macro
+def multiply(x: Rows, weights: Sequence[Columns], tile: GemmTile, part: Any = 0) -> list[Any]:
+    """Gives `x @ w.T` for each weight as a float32 fragment, over that part of a split K."""
+    steps = T.ceildiv(x.spec.k, tile.k * tile.split_k)
+    sums = [_accumulator(x.spec, w.spec, tile) for w in weights]
+    for step in T.Pipelined(steps, num_stages=tile.stages):
+        _iteration(x, weights, sums, part * steps + step, tile)
+    return [_finished(x, w, y) for w, y in zip(weights, sums, strict=True)]
+
+
+def _is_grouped(x: Activations, w: Weights) -> bool:
+    return x.has_group_scales or w.has_group_scales
+
+
+def _product_type(x: Activations, w: Weights) -> str:
+    return "int32" if multiplies_integers(x, w) else "float32"
+
+
+@T.macro
+def _accumulator(x: Activations, w: Weights, tile: GemmTile) -> Any:
+    y = T.alloc_fragment((tile.m, tile.n), "float32" if _is_grouped(x, w) else _product_type(x, w))
+    T.clear(y)
+    return y
+
+
+def _iteration(
+    x: Rows, weights: Sequence[Columns], sums: Sequence[Any], step: Any, tile: GemmTile
+) -> None:
+    """Multiplies one tile along K. Weights that want the same activations share them."""
+    tiles: dict[Any, Any] = {}
+    for index, (w, y) in enumerate(zip(weights, sums, strict=True)):
+        is_widened = x.spec.is_integer and not multiplies_integers(x.spec, w.spec)
+        dtype = x.spec.dtype if is_widened else x.spec.element
+        if (key := (dtype, index if w.spec.is_ordered else None)) not in tiles:
+            tiles[key] = _load(x, w, dtype, step, tile)
+        depth = math.gcd(tile.k, *(s.group for s in (x.spec, w.spec) if s.has_group_scales))
+        add = _add_group if _is_grouped(x.spec, w.spec) else _gemm
+        for i in range(count := tile.k // depth):
+            add(x, tiles[key][:, i * depth : (i + 1) * depth], w, y, step * count + i, depth)
+
+
+@T.macro
+def _load(x: Rows, w: Columns, dtype: str, step: Any, tile: GemmTile) -> Any:
+    shared = T.alloc_shared((tile.m, tile.k), dtype)
+    for i, j in T.Parallel(tile.m, tile.k):
+        at = step * tile.k + j
+        if w.spec.is_ordered:
+            column = w.Order[w.expert, at]
+            shared[i, j] = T.if_then_else(at < w.spec.k, x.Numbers[x.row(i), column], 0)
+        else:
+            shared[i, j] = x.Numbers[x.row(i), at]
+    return shared
+
+
+@T.macro
+def _add_group(x: Rows, numbers: Any, w: Columns, y: Any, at: Any, depth: int) -> None:
+    """Accumulates stretch number `at` of K, within which no scale changes."""
+    rows, columns = y.shape
+    product = T.alloc_fragment((rows, columns), _product_type(x.spec, w.spec))
+    by_row = (
+        _row_scales(x, at // (x.spec.group // depth), rows) if x.spec.has_group_scales else None
+    )
+    by_column = (
+        _column_scales(w, at // (w.spec.group // depth), columns)
+        if w.spec.has_group_scales
+        else None
+    )
+    _gemm(x, numbers, w, product, at, depth, clear_accum=True)
+    for i, n in T.Parallel(rows, columns):
+        y[i, n] += T.cast(product[i, n], "float32") * _scale(by_row, by_column, i, n)
+
+
+@T.macro
+def _finished(x: Rows, w: Columns, y: Any) -> Any:
+    rows, columns = y.shape
+    by_row = _row_scales(x, 0, rows) if x.spec.has_row_scales else None
+    by_column = _column_scales(w, 0, columns) if w.spec.has_row_scales else None
+    scaled = y if y.dtype == "float32" else T.alloc_fragment((rows, columns), "float32")
+    if x.spec.has_row_scales or w.spec.has_row_scales:
+        for i, n in T.Parallel(rows, columns):
+            scaled[i, n] = T.cast(y[i, n], "float32") * _scale(by_row, by_column, i, n)
+    return scaled
+
+
+def _scale(by_row: Any, by_column: Any, i: Any, n: Any) -> Any:
+    first, *others = (T.cast(of(at), "float32") for of, at in ((by_row, i), (by_column, n)) if of)
+    return math.prod(others, start=first)
+
+
+@T.macro
+def _row_scales(x: Rows, group: Any, rows: int) -> Any:
+    scales = T.alloc_fragment((rows,), "float32")
+    for i in T.Parallel(rows):
+        scales[i] = x.Scales[group, x.row(i)]
+    return lambda i: scales[i]
+
+
+@T.macro
+def _column_scales(w: Columns, group: Any, columns: int) -> Any:
+    sharing = math.gcd(int(columns), w.spec.columns_per_scale)
+    if sharing > 1:
+        scale_of = lambda n: w.Scales[w.expert, group, w.first + n // sharing * sharing]  # noqa: E731
+    else:
+        scales = T.alloc_fragment((columns,), w.Scales.dtype)
+        T.copy(w.Scales[w.expert, group, w.first], scales)
+        scale_of = lambda n: scales[n]  # noqa: E731
+    return scale_of
+
+
+def _gemm(x: Rows, numbers: Any, w: Columns, y: Any, at: Any, depth: int, **options: Any) -> None:
+    """Multiplies stretch number `at` of K, with any MX scales and zero points."""
+    rows, columns = map(int, y.shape)
+    if x.spec.element == "uint8":
+        options["a_format"] = FORMATS[x.spec.numbers].name
+    if x.spec.is_mx and x.gather:
+        options["scale_a"] = _gathered_exponents(x, rows, at, depth)
+    elif x.spec.is_mx:
+        blocks = _exponent_blocks(x.first, rows, at, depth)
+        options |= {"scale_a": x.Scales[blocks], "scale_a_preshuffled": True}
+    if w.spec.is_mx:
+        blocks = w.expert, *_exponent_blocks(w.first, columns, at, depth)
+        options |= {"scale_b": w.Scales[blocks], "scale_b_preshuffled": True}
+
+    if not w.spec.is_quantized:
+        b, options["transpose_B"] = _plain(w, columns, at, depth), not w.spec.is_transposed
+    elif w.spec.is_integer and (w.spec.zeros or not multiplies_integers(x.spec, w.spec)):
+        dtype = "int8" if multiplies_integers(x.spec, w.spec) else x.spec.dtype
+        b, options["transpose_B"] = _decoded(w, columns, at, depth, dtype), True
+    else:
+        along_k = _span(at, depth // w.spec.per_vector)
+        b = w.Numbers[w.expert, _row_blocks(w.first, columns), along_k, :, :]
+        options["b_preshuffled"] = True
+        if not w.spec.is_integer:
+            options["b_format"] = FORMATS[w.spec.numbers].name
+    policy = T.GemmWarpPolicy.FullCol if w.spec.is_quantized else T.GemmWarpPolicy.Square
+    _issue(numbers, b, y, options | {"policy": policy})
+
+
+@T.macro
+def _issue(a: Any, b: Any, c: Any, options: dict[str, Any]) -> None:
+    T.gemm_v2(a, b, c, **options)
+
+
+def _span(number: Any, size: int) -> slice:
+    return slice(number * size, number * size + size)
+
+
+def _row_blocks(first: Any, rows: int) -> slice:
+    return slice(first // BLOCK_ROWS, first // BLOCK_ROWS + rows // BLOCK_ROWS)
+
+
+def _exponent_blocks(first: Any, rows: int, at: Any, depth: int) -> tuple[slice, ...]:
+    """Slices preshuffled MX scales: whole blocks along K, or a part of one."""
+    count, down = depth // SCALE_BLOCK, _row_blocks(first, rows)
+    if count >= BLOCK_SCALES:
+        return down, _span(at, count // BLOCK_SCALES), slice(None), slice(None)
+    parts = BLOCK_SCALES // count
+    return down, _span(at // parts, 1), slice(None), _span(at % parts, count)
+
+
+@T.macro
+def _gathered_exponents(x: Rows, rows: int, at: Any, depth: int) -> Any:
+    count = depth // SCALE_BLOCK
+    exponents = T.alloc_shared((rows, count), "uint8")
+    for i, j in T.Parallel(rows, count):
+        place = blocked((x.row(i), at * count + j), (BLOCK_ROWS, BLOCK_SCALES))
+        exponents[i, j] = x.Scales[tuple(place)]
+    return exponents
+
+
+@T.macro
+def _plain(w: Columns, columns: int, at: Any, depth: int) -> Any:
+    if w.spec.is_transposed:
+        shared = T.alloc_shared((depth, columns), w.spec.numbers)
+        T.copy(w.Numbers[w.expert, at * depth, w.first], shared)
+    else:
+        shared = T.alloc_shared((columns, depth), w.spec.numbers)
+        T.copy(w.Numbers[w.expert, w.first, at * depth], shared)
+    return shared
+
+
+@T.macro
+def _decoded(w: Columns, columns: int, at: Any, depth: int, dtype: str) -> Any:
+    """Converts integers, less their zero points. Either 16-bit type holds those exactly."""
+    width = int(w.Numbers.shape[-1])
+    per_element = w.spec.per_vector // width
+    across = depth // w.spec.per_vector
+    stored = T.alloc_fragment((columns, across * width), w.Numbers.dtype)
+    zeros = T.alloc_fragment((columns,), w.spec.zeros) if w.spec.zeros is not None else None
+    numbers = T.alloc_fragment((columns, depth), dtype)
+    for n, j in T.Parallel(columns, across * width):
+        down, along = w.first // BLOCK_ROWS + n // BLOCK_ROWS, at * across + j // width
+        stored[n, j] = w.Numbers[w.expert, down, along, n % BLOCK_ROWS, j % width]
+    if w.spec.zeros is not None:
+        T.copy(w.Zeros[w.expert, at // (w.spec.group // depth), w.first], zeros)
+    for n, j in T.Parallel(columns, depth):
+        if per_element > 1:
+            code = (stored[n, j // per_element] >> (j % per_element * 4)) & 15
+            numbers[n, j] = T.cast(code - T.cast(zeros[n] & 15, "int32"), dtype)
+        else:
+            zero = T.cast(zeros[n], "int32") if w.spec.zeros is not None else 0
+            numbers[n, j] = T.cast(T.cast(stored[n, j], "int32") - zero, dtype)
+    return numbers

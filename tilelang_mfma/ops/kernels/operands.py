@@ -1,0 +1,153 @@
+"""Says how a GEMM's activations and weights are stored, plain or quantised."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import tilelang.language as T
+
+from tilelang_mfma.device.formats import FLOAT4, SCALE_BLOCK
+from tilelang_mfma.intrinsics.preshuffle import BLOCK_ROWS, BLOCK_SCALES
+from tilelang_mfma.layout.distribution import ceil_div
+from tilelang_mfma.layout.moves import WIDEST
+from tilelang_mfma.ops.kernels.strides import contiguous, strided
+
+BITS = {
+    **dict.fromkeys(["float16", "bfloat16"], 16),
+    **dict.fromkeys(["float8_e4m3fn", "float8_e4m3fnuz", "int8"], 8),
+    **dict.fromkeys([FLOAT4, "uint4"], 4),
+}
+"""The types of number that an operand may hold."""
+WHOLE_ROW = 0
+"""The group of a matrix with one scale for each row, or with none."""
+FP8_BLOCK = 128
+"""The side of a block of fp8 weights that share a scale, and the largest group."""
+
+
+def absent() -> Any:
+    """Gives the type of a parameter that is passed as None."""
+    return T.Tensor((1,), "uint8")
+
+
+@dataclass(frozen=True)
+class _Operand:
+    k: int
+    numbers: str
+    """Their type. Those of under 16 bits have scales."""
+    group: int
+    """Numbers along K that share a scale."""
+
+    @property
+    def bits(self) -> int:
+        return BITS[self.numbers]
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.bits < 16
+
+    @property
+    def is_integer(self) -> bool:
+        return "int" in self.numbers
+
+    @property
+    def is_mx(self) -> bool:
+        """Whether its scales are preshuffled E8M0 bytes, which the GEMM itself applies."""
+        return self.group == SCALE_BLOCK and not self.is_integer
+
+    @property
+    def has_row_scales(self) -> bool:
+        return self.is_quantized and self.group == WHOLE_ROW
+
+    @property
+    def has_group_scales(self) -> bool:
+        """Whether each group's product must be scaled before it joins the accumulator."""
+        return self.group != WHOLE_ROW and not self.is_mx
+
+    def _scales_shape(self, rows: Any) -> tuple[Any, ...]:
+        groups = ceil_div(self.k, self.group) if self.group else 1
+        if self.is_mx:
+            blocks = (rows + BLOCK_ROWS - 1) // BLOCK_ROWS, ceil_div(groups, BLOCK_SCALES)
+            return *blocks, BLOCK_ROWS, BLOCK_SCALES
+        return groups, rows
+
+
+@dataclass(frozen=True)
+class Activations(_Operand):
+    """Rows of K numbers. Quantised ones are bytes, and padded with zeros to whole vectors."""
+
+    dtype: str
+    """The 16-bit type that they stand for."""
+
+    @property
+    def padded_k(self) -> int:
+        return ceil_div(self.k, SCALE_BLOCK) * SCALE_BLOCK if self.is_quantized else self.k
+
+    @property
+    def scaled_k(self) -> int:
+        """Gives the columns that have a scale. MX scales come in whole blocks."""
+        step = SCALE_BLOCK * BLOCK_SCALES if self.is_mx else 1
+        return ceil_div(self.padded_k, step) * step
+
+    @property
+    def element(self) -> str:
+        """Gives the type of the tensor's elements in a kernel."""
+        return "uint8" if self.numbers.startswith("float8") else self.numbers
+
+    def arrays(self, rows: Any) -> list[tuple[tuple[Any, ...], str] | None]:
+        """Gives the shape and type in torch of the numbers, and of the scales."""
+        stored = "uint8" if self.numbers == FLOAT4 else self.element
+        numbers = (rows, self.padded_k * min(self.bits, 8) // 8), stored
+        scales = self._scales_shape(rows), "uint8" if self.is_mx else "float32"
+        return [numbers, scales if self.is_quantized else None]
+
+    def tensors(self, rows: Any) -> tuple[Any, Any]:
+        """Gives their types in a kernel."""
+        scales = self.arrays(rows)[1]
+        numbers = T.Tensor((rows, self.padded_k), self.element)
+        return numbers, contiguous(*scales) if scales else absent()
+
+
+@dataclass(frozen=True)
+class Weights(_Operand):
+    """A matrix of N by K for each expert. Quantised numbers are preshuffled."""
+
+    experts: int
+    n: int
+    scales: str | None = None
+    """Their type, and so is `zeros` that of the zero points."""
+    zeros: str | None = None
+    is_ordered: bool = False
+    """Whether column j of the numbers goes with column `Order[j]` of the activations."""
+    strides: tuple[int, ...] = ()
+    """Of plain numbers, which lie as K by N if `is_transposed`."""
+    is_transposed: bool = False
+
+    @property
+    def per_vector(self) -> int:
+        """Counts the numbers along K in a preshuffled block."""
+        return WIDEST * 8 // self.bits
+
+    @property
+    def columns_per_scale(self) -> int:
+        return FP8_BLOCK if self.has_group_scales and not self.is_integer else 1
+
+    def transposed(self) -> "Weights":
+        """Describes the transpose of a plain matrix, in the same tensor."""
+        return replace(self, n=self.k, k=self.n, is_transposed=not self.is_transposed)
+
+    def tensors(self) -> tuple[Any, Any, Any, Any]:
+        """Gives the types of the numbers, scales, zero points and order of columns."""
+        if not self.is_quantized:
+            shape = (self.k, self.n) if self.is_transposed else (self.n, self.k)
+            numbers = strided((self.experts, *shape), self.strides, self.numbers)
+            return numbers, absent(), absent(), absent()
+        element, width = {"uint4": ("int32", WIDEST // 4), "int8": ("int8", WIDEST)}.get(
+            self.numbers, ("uint8", WIDEST)
+        )
+        blocks = ceil_div(self.n, BLOCK_ROWS), ceil_div(self.k, self.per_vector)
+        by_group = self.experts, *self._scales_shape(self.n)
+        return (
+            contiguous((self.experts, *blocks, BLOCK_ROWS, width), element),
+            contiguous(by_group, str(self.scales)),
+            contiguous(by_group, self.zeros) if self.zeros else absent(),
+            T.Tensor((self.experts, self.k), "int32"),
+        )
