@@ -56,6 +56,10 @@ class QuantizedActivation:
     def device(self) -> torch.device:
         return self._numbers.device
 
+    def contents(self) -> tuple[Any, ...]:
+        """Gives all that an operator reads of it."""
+        return tuple(vars(self).values())
+
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """Returns the tensor that it stands for. Its gradient passes straight through to `x`."""
         spec = Activations(self._k, self._type, GROUPS[self.format], "")
