@@ -9,8 +9,8 @@ from ops_kit import awq, dense
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tilelang_mfma
-from tilelang_mfma import ops
-from tilelang_mfma.ops import launching, warm_calls
+from tilelang_mfma.ops import launching
+from tilelang_mfma.ops import public as ops
 
 
 def numbers(*shape, grad=False):
@@ -117,7 +117,6 @@ def test_nothing_waits_for_the_gpu(operator, inputs, request, monkeypatch):
 
 @each
 def test_a_warm_call_is_repeated(operator, inputs, monkeypatch):
-    operator = warm_calls.recorded(lambda *given, call=operator: call(*given))
     with torch.no_grad():
         for _ in range(2):
             operator(*inputs(4))

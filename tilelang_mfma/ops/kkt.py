@@ -10,12 +10,10 @@ from tilelang_mfma.ops.checks import FLOATS, HALVES, INDICES, expect, expect_tog
 from tilelang_mfma.ops.kernels import grids, kkt
 from tilelang_mfma.ops.launching import dtype_of, launch, preset
 from tilelang_mfma.ops.registration import operator
-from tilelang_mfma.ops.warm_calls import recorded
 
 _LARGEST_CHUNK = 256
 
 
-@recorded
 def chunk_kkt(
     k: Tensor,
     beta: Tensor,

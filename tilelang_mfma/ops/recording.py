@@ -61,7 +61,7 @@ def record(call: Callable[[], Any], tensors: Sequence[Tensor]) -> tuple[Any, Rec
 
 class _Recorder(TorchDispatchMode):
     def __init__(self, tensors: Sequence[Tensor]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._steps: list[Step] = []
         self._slots: Slots = []
         self._bases: dict[int, tuple[Tensor, int]] = {}
@@ -177,4 +177,4 @@ class _Recorder(TorchDispatchMode):
 
 def _is_view(tensor: Tensor, base: Tensor) -> bool:
     """Whether `as_strided` can make it of the base. `reshape` and `to` may copy instead."""
-    return torch._C._is_alias_of(tensor, base) and tensor.dtype == base.dtype
+    return tensor.untyped_storage() is base.untyped_storage() and tensor.dtype == base.dtype
