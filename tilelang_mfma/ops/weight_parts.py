@@ -68,12 +68,8 @@ def check_parts(format: str, shape: Sequence[int], group: int, parts: WeightPart
 
 def fields(words: torch.Tensor, bits: int = 4) -> torch.Tensor:
     """Unpacks the 4- or 8-bit fields of each element, lowest first, along the last axis."""
-    octets = (
-        words.flatten()
-        .contiguous()
-        .view(torch.uint8)
-        .view(*words.shape[:-1], words.shape[-1] * words.itemsize)
-    )
+    shape = *words.shape[:-1], words.shape[-1] * words.itemsize
+    octets = words.flatten().contiguous().view(torch.uint8).view(shape)
     return octets if bits == 8 else torch.stack([octets & 15, octets >> 4], -1).flatten(-2)
 
 

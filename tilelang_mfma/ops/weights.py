@@ -61,6 +61,10 @@ class QuantizedWeight(torch.nn.Module):
         """The dtype that holds the numbers. Libraries such as peft ask any weight for one."""
         return self._parts[0].dtype
 
+    def contents(self) -> tuple[Any, ...]:
+        """Returns all that an operator reads of it."""
+        return self.format, *self.shape, self._group, *self._parts
+
     def extra_repr(self) -> str:
         return f"format={self.format!r}, shape={self.shape}, device={self.device}"
 
