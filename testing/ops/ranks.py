@@ -15,7 +15,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from filelock import FileLock
-from ops_kit import assert_near, gradients
+from ops_kit import assert_near, gradients, mxfp4
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.debug import CommDebugMode
@@ -53,10 +53,10 @@ def mla_decode():
     return {**tensors, "scale": 0.2, "value_size": 32}
 
 
-def moe(experts=4, inner=16, has_biases=True):
+def moe(experts=4, inner=16):
     shapes = {"gate": (inner, 16), "up": (inner, 16), "down": (16, inner)}
     weights = {name: numbers(experts, *shape) for name, shape in shapes.items()}
-    biases = {f"{name}_bias": numbers(experts, n) for name, (n, _) in shapes.items() if has_biases}
+    biases = {f"{name}_bias": numbers(experts, n) for name, (n, _) in shapes.items()}
     routes = {"topk_ids": torch.randint(-1, experts, (5, 2)), "topk_weights": torch.rand(5, 2)}
     return {"x": numbers(5, 16), **weights, **routes, **biases}
 
@@ -129,12 +129,37 @@ def operators(mesh):
         ("attention", attention(), dict.fromkeys(qkv, S1), qkv, S1),
         ("paged_attention", paged_attention(), caches, (), S1),
         ("mla_decode", mla_decode(), {"q": S1}, (), S1),
-        ("moe", moe(has_biases=False), {"x": S0}, (), S0),
+        ("moe", moe(), {"x": S0}, (), S0),
+        ("moe", moe(inner=32), {"gate": S1, "up": S1, "down": S2}, (), P),
+        ("moe", moe(experts=8), {"gate": S0, "up": S0, "down": S0}, ("x", "topk_weights"), P),
         ("chunk_kkt", chunk_kkt(), {"k": S2}, (), S2),
     ]:
         pair = getattr(public, name), getattr(in_float64, name)
         placed = {key: [placement] for key, placement in placed.items()}
         assert check(mesh, *pair, given, placed, leaves) == (wanted,), name
+
+
+def quantized(mesh):
+    """Each rank quantises its own shard. A quantised weight is whole on every rank."""
+    for given, placed, wanted in [
+        (linear(n=64), {"weight": [S0]}, S1),
+        (linear(k=64), {"weight": [S1], "x": [S1]}, P),
+    ]:
+
+        def ours(x, **others):
+            return public.linear(public.quantize(x, "mxfp4"), **others)
+
+        def reference(x, **others):
+            halves = (public.quantize(half.bfloat16(), "mxfp4") for half in x.detach().split(32, 1))
+            rounded = torch.cat([half.dequantize(x.dtype) for half in halves], 1)
+            return in_float64.linear(rounded + (x - x.detach()), **others)
+
+        assert check(mesh, ours, reference, given, placed, ("x", "bias")) == (wanted,)
+    x, (weight, matrix) = numbers(5, 32), mxfp4((32, 32))
+    rows = public.quantize(spread(mesh, x, [S0]), "mxfp4")
+    assert (rows.shape, rows.dtype, rows.format) == (x.shape, x.dtype, "mxfp4")
+    assert torch.equal(gathered(rows.dequantize()), public.quantize(x, "mxfp4").dequantize())
+    assert_near(gathered(public.linear(spread(mesh, x, [S1]), weight)), x.double() @ matrix.T)
 
 
 def compiled(mesh):
@@ -223,7 +248,7 @@ def check_twin(mesh, name, given, placed):
 
 CASES = {
     (2, 2): [usual_placements_need_no_communication, drawn_placements],
-    (2,): [operators, compiled, refusals],
+    (2,): [operators, quantized, compiled, refusals],
 }
 
 

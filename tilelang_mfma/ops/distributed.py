@@ -7,6 +7,7 @@ cut to match. So shapes that disagree are gathered, and the operator refuses the
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,7 +17,44 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
+from tilelang_mfma.ops.activations import QuantizedActivation
 from tilelang_mfma.ops.sharding import Arguments, Axes
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class DistributedActivation:
+    """What `quantize` gives for a DTensor. Each rank holds its own shard, quantised by itself."""
+
+    device_mesh: DeviceMesh
+    placements: tuple[Placement, ...]
+    shape: tuple[int, ...]
+    _local: QuantizedActivation = dataclasses.field(repr=False)
+
+    @property
+    def format(self) -> str:
+        return self._local.format
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._local.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self._local.device
+
+    def to_local(self, *, grad_placements: Any = None) -> QuantizedActivation:
+        """Returns this rank's shard, as `DTensor.to_local` does."""
+        if self._local._source is None:
+            return self._local
+        source = self._as_dtensor(self._local._source).to_local(grad_placements=grad_placements)
+        return dataclasses.replace(self._local, _source=source)
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> DTensor:
+        """Returns the tensor that it stands for."""
+        return self._as_dtensor(self._local.dequantize(dtype))
+
+    def _as_dtensor(self, local: Tensor) -> DTensor:
+        return _from_local(local, self.device_mesh, self.placements, self.shape)
 
 
 def call_on_shards(
@@ -66,7 +104,7 @@ def _has_data(value: Any) -> bool:
 
 def _distributed(name: str, key: str, value: Any, mesh: DeviceMesh) -> Any:
     """Takes a plain tensor to be replicated where torch would, and refuses any other."""
-    if hasattr(value, "device_mesh") or not isinstance(value, Tensor):
+    if hasattr(value, "device_mesh") or not isinstance(value, Tensor | QuantizedActivation):
         return value
     if isinstance(value, Tensor) and (
         value.numel() == 1 or DTensor._op_dispatcher._allow_implicit_replication
@@ -169,7 +207,9 @@ class _Plan:
                 shape[dim] = self._size(axis)
             else:
                 placements.append(Partial() if axis else Replicate())
-        return _from_local(local, self._mesh, placements, shape)
+        if isinstance(local, Tensor):
+            return _from_local(local, self._mesh, placements, shape)
+        return DistributedActivation(self._mesh, tuple(placements), tuple(shape), local)
 
     def _index(self, axis: str) -> int:
         """Returns which of an axis's shards is this rank's."""

@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from tilelang_mfma.ops import decoding, experts, kkt, matmul, prefill, sharding
+from tilelang_mfma.ops import activations, decoding, experts, kkt, matmul, prefill, sharding
 from tilelang_mfma.ops.warm_calls import Function, recorded, wrapping
 
 
@@ -38,3 +38,4 @@ linear = published(matmul.linear, sharding.linear)
 mla_decode = published(decoding.mla_decode, sharding.mla_decode)
 moe = published(experts.moe, sharding.moe)
 paged_attention = published(decoding.paged_attention, sharding.paged_attention)
+quantize = published(activations.quantize, sharding.quantize)

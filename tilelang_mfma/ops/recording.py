@@ -151,14 +151,15 @@ class _Recorder(TorchDispatchMode):
     def _slot_of(self, tensor: Tensor) -> int:
         """Returns a slot whose tensor is this very view, and adds a step for it if need be."""
         base = self._slots[slot := self._base_of(tensor)]
-        shape, strides = tuple(tensor.shape), tensor.stride()
+        dtype, shape, strides = tensor.dtype, tuple(tensor.shape), tensor.stride()
         offset = tensor.storage_offset() - base.storage_offset()
-        if (shape, strides, offset) == (base.shape, base.stride(), 0):
+        if (dtype, shape, strides, offset) == (base.dtype, base.shape, base.stride(), 0):
             return slot
 
         def view(slots: Slots) -> None:
             base = slots[slot]
-            slots.append(base.as_strided(shape, strides, base.storage_offset() + offset))
+            made = base.as_strided(shape, strides, base.storage_offset() + offset)
+            slots.append(made if made.dtype is dtype else made.view(dtype))
 
         self._steps.append(view)
         return self._add_slot(tensor)
@@ -176,5 +177,5 @@ class _Recorder(TorchDispatchMode):
 
 
 def _is_view(tensor: Tensor, base: Tensor) -> bool:
-    """Whether `as_strided` can make it of the base. `reshape` and `to` may copy instead."""
-    return tensor.untyped_storage() is base.untyped_storage() and tensor.dtype == base.dtype
+    """Whether it has the base's memory and size of element. `reshape` and `to` may copy."""
+    return tensor.untyped_storage() is base.untyped_storage() and tensor.itemsize == base.itemsize
