@@ -2,10 +2,11 @@
 
 import functools
 import json
+import math
 
 import pytest
 import torch
-from ops_kit import awq, dense
+from ops_kit import awq, dense, fp8, mxfp4
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tilelang_mfma
@@ -26,8 +27,16 @@ def routes(rows):
 
 
 @functools.cache
-def int4():
-    return awq((24, 128))[0]
+def loaded(make, *shape):
+    return make(shape)[0]
+
+
+def steps(*shape):
+    return torch.linspace(-1, 1, math.prod(shape)).view(shape).bfloat16()
+
+
+def values(result):
+    return result if isinstance(result, torch.Tensor) else result.dequantize()
 
 
 CASES = {
@@ -38,7 +47,15 @@ CASES = {
             *(numbers(*s, grad=True) for s in [(24, 40), (24,)]),
         ),
     ),
-    "quantized": (ops.linear, lambda rows: (numbers(rows, 128, grad=True), int4())),
+    "quantized": (ops.linear, lambda rows: (numbers(rows, 128, grad=True), loaded(awq, 24, 128))),
+    "quantize": (
+        functools.partial(ops.quantize, format="mxfp4"),
+        lambda rows: [numbers(rows, 128)],
+    ),
+    "linear_in_fp8": (
+        ops.linear,
+        lambda rows: (ops.quantize(numbers(rows, 128), "fp8_block"), loaded(fp8, 24, 128)),
+    ),
     "attention": (
         functools.partial(ops.attention, is_causal=True),
         lambda rows: [numbers(2, rows, 2, 16).transpose(1, 2).requires_grad_() for _ in range(3)],
@@ -51,7 +68,18 @@ CASES = {
         functools.partial(ops.mla_decode, scale=0.1, value_size=32),
         lambda rows: (numbers(rows, 8, 48), numbers(12, 8, 48), *pages(rows)),
     ),
-    "moe": (ops.moe, lambda rows: (numbers(rows, 16), *numbers(3, 3, 16, 16), *routes(rows))),
+    "moe": (
+        functools.partial(ops.moe, gate_bias=steps(3, 16), down_bias=steps(3, 16), limit=1.0),
+        lambda rows: (numbers(rows, 16, grad=True), *numbers(3, 3, 16, 16), *routes(rows)),
+    ),
+    "moe_in_mxfp4": (
+        ops.moe,
+        lambda rows: (
+            ops.quantize(numbers(rows, 128), "mxfp4"),
+            *[loaded(mxfp4, 3, 128, 128)] * 3,
+            *routes(rows),
+        ),
+    ),
     "chunk_kkt": (ops.chunk_kkt, lambda rows: (numbers(1, rows, 1, 16), torch.rand(1, rows, 2))),
 }
 each = pytest.mark.parametrize(("operator", "inputs"), CASES.values(), ids=CASES)
@@ -71,15 +99,15 @@ class Calls(TorchDispatchMode):
 
 @each
 def test_opcheck(operator, inputs):
+    given = inputs(4)
     with Calls() as calls:
-        result = operator(*(given := inputs(4)))
-        if result.requires_grad:
+        if (result := values(operator(*given))).requires_grad:
             result.backward(torch.ones_like(result))
     assert calls.found
     for function, args in calls.found:
-        has_gradient = given[0].requires_grad and "backward" not in str(function)
+        is_forward = "backward" not in str(function)
         leaves = [
-            x.detach().requires_grad_(has_gradient and x.dtype == torch.bfloat16)
+            x.detach().requires_grad_(is_forward and x.requires_grad)
             if isinstance(x, torch.Tensor)
             else x
             for x in args
@@ -94,7 +122,7 @@ def test_one_compiled_graph_serves_any_rows(operator, inputs):
     with torch._dynamo.config.patch(error_on_recompile=True):
         for rows in (5, 6):
             given = inputs(rows)
-            assert torch.equal(compiled(*given), operator(*given))
+            assert torch.equal(values(compiled(*given)), values(operator(*given)))
 
 
 @each
@@ -105,22 +133,15 @@ def test_report(operator, inputs):
 
 
 @each
-def test_nothing_waits_for_the_gpu(operator, inputs, request, monkeypatch):
-    expected = operator(*(given := inputs(4)))
+@torch.no_grad()
+def test_cold_and_warm_calls_on_a_gpu_never_wait(operator, inputs, request, monkeypatch):
+    first, second = inputs(4), inputs(4)
+    expected = [values(operator(*given)) for given in (first, second)]
     gpu = request.getfixturevalue("gpu")
     monkeypatch.setattr(launching, "compiled", functools.cache(launching.compiled.__wrapped__))
-    assert torch.equal(operator(*given), expected) and gpu.hip.launches
+    assert torch.equal(values(operator(*first)), expected[0]) and gpu.hip.launches
     with gpu.capture() as launches:
-        operator(*given)
+        operator(*first)
     assert launches
-
-
-@each
-def test_a_warm_call_is_repeated(operator, inputs, monkeypatch):
-    with torch.no_grad():
-        for _ in range(2):
-            operator(*inputs(4))
-        with Calls():
-            expected = operator(*(given := inputs(4)))
-        monkeypatch.setattr(launching, "arch_for", None)  # Only a call as written launches with it.
-        assert torch.equal(operator(*given), expected)
+    monkeypatch.setattr(launching, "arch_for", None)  # Only a call as written launches with it.
+    assert torch.equal(values(operator(*second)), expected[1])

@@ -8,7 +8,7 @@ from torch.autograd import forward_ad
 
 from tilelang_mfma import ops
 
-WITHOUT_GRADIENTS = ["paged_attention", "mla_decode", "moe", "chunk_kkt"]
+WITHOUT_GRADIENTS = ["paged_attention", "mla_decode", "chunk_kkt"]
 
 
 @pytest.fixture(autouse=True)
@@ -71,11 +71,27 @@ def test_a_missing_gradient_is_refused(name):
         torch.func.vjp(function, x)[1](result.detach())
 
 
+def test_moe_refuses_a_gradient_for_its_weights():
+    for function, weight in of_each_input("moe")[1:4]:
+        with pytest.raises(
+            NotImplementedError, match=r"ops\.moe has no derivative for its weights"
+        ):
+            function(weight.requires_grad_()).sum().backward()
+
+
 def test_attention_has_no_second_derivative():
     function, q = of_each_input("attention")[0]
     (dq,) = torch.autograd.grad(function(q.requires_grad_()).sum(), q, create_graph=True)
     with pytest.raises(NotImplementedError, match=r"backward pass of ops\.attention has no"):
         dq.sum().backward()
+
+
+@pytest.mark.parametrize("name", ["linear", "attention"])
+def test_vmap_gives_each_samples_result_and_gradient(name):
+    function, x = of_each_input(name)[0]
+    for each in (function, torch.func.grad(lambda y: function(y).sum())):
+        found = torch.vmap(each, in_dims=1)(torch.stack([x, -x], 1))
+        assert torch.equal(found, torch.stack([each(x), each(-x)]))
 
 
 def test_gradients_under_torch_func():

@@ -18,7 +18,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from tilelang_mfma.ops.activations import QuantizedActivation
-from tilelang_mfma.ops.sharding import Arguments, Axes
+from tilelang_mfma.ops.sharding import Arguments, Axes, is_distributed
+from tilelang_mfma.ops.weights import QuantizedWeight
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -57,6 +58,9 @@ class DistributedActivation:
         return _from_local(local, self.device_mesh, self.placements, self.shape)
 
 
+_TENSORS = Tensor, QuantizedActivation, DistributedActivation, QuantizedWeight
+
+
 def call_on_shards(
     name: str, operator: Callable[[Arguments], Any], axes: Axes, given: Arguments
 ) -> Any:
@@ -66,7 +70,7 @@ def call_on_shards(
     operands = [
         _Operand(key, _distributed(name, key, given[key], mesh), axes, mesh)
         for key in keys
-        if hasattr(given.get(key), "shape") and _has_data(given[key])
+        if isinstance(given.get(key), _TENSORS)
     ]
     plan = _Plan(mesh, operands)
     for operand in operands:
@@ -87,7 +91,7 @@ def call_on_shards(
 
 
 def _common_mesh(name: str, given: Arguments) -> DeviceMesh:
-    meshes = [(key, x.device_mesh) for key, x in given.items() if hasattr(x, "device_mesh")]
+    meshes = [(key, x.device_mesh) for key, x in given.items() if is_distributed(x)]
     first, mesh = meshes[0]
     for key, other in meshes[1:]:
         if other != mesh:
@@ -97,14 +101,9 @@ def _common_mesh(name: str, given: Arguments) -> DeviceMesh:
     return mesh
 
 
-def _has_data(value: Any) -> bool:
-    """Whether it is a tensor, or a quantised one. A NumPy number has a shape too."""
-    return isinstance(value, Tensor) or hasattr(value, "dequantize")
-
-
 def _distributed(name: str, key: str, value: Any, mesh: DeviceMesh) -> Any:
     """Takes a plain tensor to be replicated where torch would, and refuses any other."""
-    if hasattr(value, "device_mesh") or not isinstance(value, Tensor | QuantizedActivation):
+    if is_distributed(value) or isinstance(value, QuantizedWeight):
         return value
     if isinstance(value, Tensor) and (
         value.numel() == 1 or DTensor._op_dispatcher._allow_implicit_replication
@@ -135,7 +134,7 @@ class _Operand:
         self.axes = _named(axes.arguments.get(name, ""), len(value.shape))
         self.is_pinned = name in axes.pinned or not isinstance(value, DTensor)
         """A quantised tensor cannot be cut, and a quantised weight is whole on every rank."""
-        self.is_distributed = hasattr(value, "device_mesh")
+        self.is_distributed = is_distributed(value)
         whole = (Replicate(),) * mesh.ndim
         self.placements = tuple(value.placements) if self.is_distributed else whole
 

@@ -17,7 +17,7 @@ def published(
     name, parameters = f"ops.{function.__name__}", tuple(inspect.signature(function).parameters)
 
     def observable(*args: Any, **kwargs: Any) -> Any:
-        if not any(hasattr(value, "device_mesh") for value in (*args, *kwargs.values())):
+        if not any(sharding.is_distributed(value) for value in (*args, *kwargs.values())):
             return function(*args, **kwargs)
         from tilelang_mfma.ops.distributed import call_on_shards  # It imports torch's DTensor.
 

@@ -10,11 +10,13 @@ A call that nothing could observe skips the dispatcher: see `warm_calls.py`.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 import torch
 from torch.autograd import forward_ad
+from torch.utils._pytree import tree_map
 
 from tilelang_mfma.ops.warm_calls import recorded
 
@@ -34,6 +36,19 @@ def _refuse_forward_mode(label: str) -> NoReturn:
         f"{label} has no forward-mode derivative, but an input has a tangent: detach that input, "
         "or use torch's own operators under jvp, jacfwd and forward_ad"
     )
+
+
+def _one_at_a_time(op: Function, info: Any, axes: Any, *inputs: Any) -> tuple[Any, Any]:
+    """Loops over `vmap`'s batch. torch's own loop refuses an operator that takes a list."""
+
+    def sample(value: Any, axis: Any, index: int) -> Any:
+        if isinstance(axis, list | tuple):
+            return [sample(*pair, index) for pair in zip(value, axis, strict=True)]
+        return value if axis is None else value.select(axis, index)
+
+    results = [op(*sample(inputs, axes, index)) for index in range(info.batch_size)]
+    stacked = tree_map(lambda *parts: torch.stack(parts), *results)
+    return stacked, tree_map(lambda _: 0, stacked)
 
 
 def operator(
@@ -69,6 +84,7 @@ def operator(
         )
         op.register_fake(fake)
         op.register_autograd(backward or refuse_backward, setup_context=setup_context)
+        op.register_vmap(functools.partial(_one_at_a_time, op))
         methods: dict[str, Function] = {
             "forward": lambda *inputs: op(*inputs),
             "setup_context": setup_context,

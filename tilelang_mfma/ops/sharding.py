@@ -35,6 +35,11 @@ class Axes(NamedTuple):
     """An argument whose values are places along an axis, and that axis."""
 
 
+def is_distributed(value: Any) -> bool:
+    """Whether it is a DTensor, or one quantised. It imports nothing, and Dynamo can trace it."""
+    return not isinstance(value, int | float) and hasattr(value, "device_mesh")
+
+
 def linear(given: Arguments) -> Axes:
     out = "" if getattr(given.get("weight"), "ndim", 2) == 1 else "out"
     arguments = {"weight": f"{out} in", "x": "... in", "bias": "out?" if out else "_"}
