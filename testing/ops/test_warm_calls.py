@@ -116,7 +116,11 @@ def test_torchs_operators_and_objects_in_and_out():
     def function(pair, others):
         ranked, order = torch.cat([pair.numbers, *others]).sort()
         ranked[1:3].fill_(len(pair.name))
-        return Pair(ranked.view(torch.int32), pair.name), [order[::2], order.view(torch.int32), None]
+        return Pair(ranked.view(torch.int32), pair.name), [
+            order[::2],
+            order.view(torch.int32),
+            None,
+        ]
 
     warm = warmed(function, Pair(whole(4), "a"), [whole(2)])
     for name in ("a", "bb"):

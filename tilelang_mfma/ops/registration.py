@@ -74,8 +74,7 @@ def operator(
         )
 
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        ctx.save_for_backward(*(saved := keep(ctx, inputs, output)))
-        ctx.save_for_forward(*saved)  # Or `jvp` of `vmap` fails before it reaches our refusal.
+        ctx.save_for_backward(*keep(ctx, inputs, output))
 
     def register(function: Function) -> Function:
         schema = torch.library.infer_schema(function, mutates_args=())
@@ -90,9 +89,10 @@ def operator(
             "setup_context": setup_context,
             "backward": backward or refuse_backward,
             "jvp": lambda *_: _refuse_forward_mode(label),
+            "vmap": lambda *inputs: _one_at_a_time(dispatch, *inputs),
         }
         members = {key: staticmethod(method) for key, method in methods.items()}
-        rules: Any = type(name, (torch.autograd.Function,), {**members, "generate_vmap_rule": True})
+        rules: Any = type(name, (torch.autograd.Function,), members)
 
         def dispatch(*inputs: Any) -> Any:
             if not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active():
