@@ -4,6 +4,8 @@ import concurrent.futures
 import contextlib
 import dataclasses
 import functools
+import gc
+import weakref
 
 import pytest
 import tilelang.language as T
@@ -214,6 +216,16 @@ def test_a_warm_call_goes_to_the_current_stream_and_can_be_captured(gpu, monkeyp
     launch.run()
     assert launch.stream == 0xA0 and function.runs == WARM
     assert torch.equal(result, expected(*given))
+
+
+@pytest.mark.usefixtures("_each_way")
+def test_no_argument_is_kept_or_locked():
+    warmed(add, a := whole(3, 8), whole(3, 8))
+    a.untyped_storage().resize_(0)  # As FSDP frees a weight.
+    storage = weakref.ref(a.untyped_storage())
+    del a
+    gc.collect()
+    assert storage() is None
 
 
 def test_threads_share_recordings():

@@ -77,7 +77,7 @@ class _Recorder(TorchDispatchMode):
             self._is_repeatable = False
         elif function.overloadpacket.__name__ in _ALLOCATIONS:
             self._add_allocation(result)
-        elif function.is_view and all(_is_view(x, args[0]) for x in made):
+        elif not function._schema.is_mutable and all(_is_view(x, args[0]) for x in made):
             self._bases |= {id(x): (x, self._base_of(args[0])) for x in made}
         else:
             self._add_operator(function, args, kwargs, result)
@@ -176,6 +176,7 @@ class _Recorder(TorchDispatchMode):
         return slot
 
 
-def _is_view(tensor: Tensor, base: Tensor) -> bool:
+def _is_view(tensor: Tensor, base: Any) -> bool:
     """Whether it has the base's memory and size of element. `reshape` and `to` may copy."""
-    return tensor.untyped_storage() is base.untyped_storage() and tensor.itemsize == base.itemsize
+    is_shared = isinstance(base, Tensor) and tensor.untyped_storage() is base.untyped_storage()
+    return is_shared and tensor.itemsize == base.itemsize

@@ -8,6 +8,7 @@ import operator
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -80,8 +81,18 @@ def has_gpu() -> bool:
 
 
 def byte_view(tensor: torch.Tensor) -> np.ndarray:
-    """Returns `bytes_of` a CPU tensor, as a NumPy array."""
-    return bytes_of(tensor).numpy() if tensor.numel() else np.empty(0, np.uint8)
+    """Returns `bytes_of` a CPU tensor, as a NumPy array.
+
+    `Tensor.numpy` would forbid resizing the storage ever after, which FSDP does to free a weight.
+    """
+    if not tensor.numel():
+        return np.empty(0, np.uint8)
+    span = bytes_of(tensor)
+    if (storage := span.untyped_storage()).device.type != "cpu":
+        raise TypeError(f"a tensor on {storage.device} has no bytes to read here: use .cpu()")
+    address = storage.data_ptr() + span.storage_offset()
+    interface = {"version": 3, "data": (address, False), "typestr": "|u1", "shape": (len(span),)}
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=storage))
 
 
 def span_of(tensor: torch.Tensor) -> int:
