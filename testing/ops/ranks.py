@@ -6,6 +6,7 @@ placements on two ranks, and the many others are tried on its float64 twin, on a
 
 import datetime
 import functools
+import importlib.util
 import random
 import sys
 from pathlib import Path
@@ -34,7 +35,7 @@ def pages(batch):
     return {"block_table": torch.randint(4, (batch, 2)), "lengths": torch.randint(3, 17, (batch,))}
 
 
-def linear(rows=(5,), n=32, k=32):
+def linear(rows=(5,), n=32, k=64):
     return {"x": numbers(*rows, k), "weight": numbers(n, k), "bias": numbers(n)}
 
 
@@ -124,7 +125,7 @@ def operators(mesh):
     caches = {"k_cache": S2, "v_cache": S2}
     for name, given, placed, leaves, wanted in [
         ("linear", linear(n=64), {"weight": S0, "bias": S0}, ("x", "weight", "bias"), S1),
-        ("linear", linear(k=64), {"weight": S1, "x": S1}, ("x", "weight", "bias"), P),
+        ("linear", linear(k=128), {"weight": S1, "x": S1}, ("x", "weight", "bias"), P),
         ("linear", linear(), {"x": S0}, ("x", "weight", "bias"), S0),
         ("attention", attention(), dict.fromkeys(qkv, S1), qkv, S1),
         ("paged_attention", paged_attention(), caches, (), S1),
@@ -143,7 +144,7 @@ def quantized(mesh):
     """Each rank quantises its own shard. A quantised weight is whole on every rank."""
     for given, placed, wanted in [
         (linear(n=64), {"weight": [S0]}, S1),
-        (linear(k=64), {"weight": [S1], "x": [S1]}, P),
+        (linear(k=128), {"weight": [S1], "x": [S1]}, P),
     ]:
 
         def ours(x, **others):
@@ -155,7 +156,7 @@ def quantized(mesh):
             return in_float64.linear(rounded + (x - x.detach()), **others)
 
         assert check(mesh, ours, reference, given, placed, ("x", "bias")) == (wanted,)
-    x, (weight, matrix) = numbers(5, 32), mxfp4((32, 32))
+    x, (weight, matrix) = numbers(5, 64), mxfp4((32, 64))
     rows = public.quantize(spread(mesh, x, [S0]), "mxfp4")
     assert (rows.shape, rows.dtype, rows.format) == (x.shape, x.dtype, "mxfp4")
     assert torch.equal(gathered(rows.dequantize()), public.quantize(x, "mxfp4").dequantize())
@@ -164,7 +165,7 @@ def quantized(mesh):
 
 def compiled(mesh):
     operator = torch.compile(public.linear, fullgraph=True, backend="aot_eager")
-    for given, placed in [(linear(k=64), {"weight": [S1]}), (linear(), {"x": [S0]})]:
+    for given, placed in [(linear(k=128), {"weight": [S1]}), (linear(), {"x": [S0]})]:
         check(mesh, operator, in_float64.linear, given, placed, ("x", "weight", "bias"))
 
 
@@ -273,6 +274,8 @@ def run_rank(rank, shape, folder, names):
 
 
 if __name__ == "__main__":
+    if importlib.util.find_spec("transformers"):
+        CASES[2,] += importlib.import_module("ranks_llama").CASES
     for shape in CASES:  # Forks share the seconds that the imports take.
         arguments, size = (shape, Path(sys.argv[1]), sys.argv[2:]), torch.Size(shape).numel()
         torch.multiprocessing.start_processes(run_rank, arguments, size, start_method="fork")
