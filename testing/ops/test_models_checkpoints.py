@@ -172,7 +172,12 @@ def test_gpt_oss(calls, tmp_path):
 @torch.no_grad()
 @pytest.mark.parametrize(
     ("family", "layers"),
-    [("Mixtral", LAYERS), ("GPT2", r".*\.c_\w+\.weight"), ("T5", r".*\.w?[qkvio]\.weight")],
+    [
+        ("Mixtral", LAYERS),
+        ("DeepseekV3", r".*(mlp.*|[qo]_.*)_proj\.weight"),
+        ("GPT2", r".*\.c_\w+\.weight"),
+        ("T5", r".*\.w?[qkvio]\.weight"),
+    ],
 )
 def test_saves_in_the_checkpoints_format(calls, tmp_path, family, layers):
     right = plain(checkpoint(tmp_path / "a", family, GPTQ, gptq, layers))

@@ -297,6 +297,17 @@ def test_attention_of_its_own(calls):
     assert error(padded(ours), padded(model)) < NEAR and set(calls) == {"linear"}
 
 
+@torch.no_grad()
+def test_a_subclass_with_no_source(calls):
+    """As in a notebook. `transformers` cannot tell whether its attention can be replaced."""
+    model = tiny("Llama")
+    model.__class__ = type("Mine", (type(model),), {"__module__": "builtins"})
+    model.__class__._can_set_attn_implementation_cached_value = None
+    assert error(plain(patched_copy(model)), plain(model)) < NEAR and calls["attention"]
+    with pytest.warns(UserWarning, match="LlamaDecoderLayer: its attention is not within"):
+        ops.patch_model(model.model.layers[0])
+
+
 def with_dropout(model):
     torch.manual_seed(0)
     return torch.cat([plain(model.train()).flatten(0, 1), padded(model), packed(model)[0]])

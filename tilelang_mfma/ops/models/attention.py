@@ -182,7 +182,9 @@ def obstacle_in(model: Any) -> str | None:
         return "its attention is its own, and not one that transformers can replace"
     if model.config.output_attentions:
         return "its config sets output_attentions, and flash attention never stores those"
-    if _EXCLUDES_OTHER_NAMES.search(inspect.getsource(sys.modules[type(model).__module__])):
+    files = {sys.modules[base.__module__] for base in type(model).__mro__}
+    models = (file for file in files if file.__name__.startswith("transformers.models."))
+    if any(_EXCLUDES_OTHER_NAMES.search(inspect.getsource(file)) for file in models):
         return "its attention works only with the implementations that it names"
     return None
 

@@ -79,13 +79,13 @@ def gating_of(module: Any) -> Gating | None:
 
 def prepare(module: Any) -> str | None:
     """Notes what `experts` needs to know of a module, or says why it cannot serve it."""
-    if hasattr(module, "gating"):
+    if hasattr(module, "ops_gating"):
         return None
     if obstacle := weight_obstacle(module.down_proj):
         return obstacle
     if (gating := gating_of(module)) is None:
         return "ops.moe lacks its activation"
-    module.gating, module.fallback = gating, module.config._experts_implementation
+    module.ops_gating, module.ops_fallback = gating, module.config._experts_implementation
     return None
 
 
@@ -102,8 +102,8 @@ def experts(
     else:
         x, gate_up, down = map(autocast, (hidden_states, module.gate_up_proj, module.down_proj))
         gate_up, down = (gate_up.mT, down.mT) if module.is_transposed else (gate_up, down)
-        gate, up = module.gating.split(gate_up, 1)
-    gating = module.gating
+        gate, up = module.ops_gating.split(gate_up, 1)
+    gating = module.ops_gating
     options = {"activation": gating.activation, "limit": gating.limit, "alpha": gating.alpha}
     if module.has_bias:
         gate_up_bias, options["down_bias"] = (bias.to(x.dtype) for bias in _biases(module))
@@ -117,7 +117,7 @@ def _biases(module: Any) -> list[Tensor]:
 
 
 def _obstacle(module: Any, x: Tensor) -> str | None:
-    if not hasattr(module, "gating"):
+    if not hasattr(module, "ops_gating"):
         return "the experts were made from a patched model's config: patch their own model too"
     weights = module.gate_up_proj, module.down_proj
     if torch.is_grad_enabled() and any(w.requires_grad for w in (*weights, *_biases(module))):
@@ -126,7 +126,7 @@ def _obstacle(module: Any, x: Tensor) -> str | None:
 
 
 def _as_before(module: Any, *inputs: Tensor) -> Tensor:
-    name = getattr(module, "fallback", NAME)
+    name = getattr(module, "ops_fallback", NAME)
     if name in (NAME, "eager", None):
         return type(module).forward.__wrapped__(module, *inputs)
     return ALL_EXPERTS_FUNCTIONS[name](module, *inputs)

@@ -51,6 +51,8 @@ def compute_dtype(tensor: Tensor) -> torch.dtype:
 
 def dtype_obstacle(first: Tensor, *others: Tensor | None) -> str | None:
     """Says why these cannot be one operator's operands, if their types are the reason."""
+    if first.dtype in HALVES and all(t is None or t.dtype == first.dtype for t in others):
+        return None
     dtype = compute_dtype(first)
     if dtype not in HALVES:
         return f"they are in {dtype}: use bfloat16, float16 or autocast"

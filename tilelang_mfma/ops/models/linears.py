@@ -88,8 +88,9 @@ def patch(module: Any) -> str | None:
     theirs = next(kind for kind in KINDS if isinstance(module, kind))
     if type(module).forward is not theirs.forward:
         return f"{type(module).__name__} has a forward of its own"
-    if hasattr(module, "quantization_scheme"):
-        return "compressed-tensors runs it, dequantised: pass the checkpoint's folder or hub name"
+    if hasattr(module, "quantization_scheme") and type(module) is nn.Linear:
+        module.__class__ = Linear  # That package's wrapper calls the class's forward.
+        return "compressed-tensors dequantises it first: pass the checkpoint's folder or hub name"
     if obstacle := weight_obstacle(getattr(module, "weight", None)):
         return obstacle
     forward = MethodType(_OURS[theirs].forward, module)

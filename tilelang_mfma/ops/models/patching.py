@@ -45,18 +45,22 @@ def _own_modules(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def _patch_attention(model: nn.Module) -> Iterator[Unserved]:
-    """Switches each config that no model with an obstacle shares."""
+    """Switches each config, unless an attention layer that must stay as it is shares it."""
     chosen, kept = {}, set[int]()
     for name, part in model.named_modules():
         if isinstance(part, PreTrainedModel):
-            modules = list(_own_modules(part))
-            configs = {id(c): c for module in modules for c in _configs(module).values()}
-            if (obstacle := attention.obstacle_in(part)) is None:
-                chosen.update({key: (c, part._supports_sdpa) for key, c in configs.items()})
-                continue
+            obstacle = attention.obstacle_in(part)
+        elif part is model:
+            obstacle = "its attention is not within a PreTrainedModel"
+        else:
+            continue
+        modules = list(_own_modules(part))
+        configs = {id(c): c for module in modules for c in _configs(module).values()}
+        if obstacle is None:
+            chosen.update({key: (c, part._supports_sdpa) for key, c in configs.items()})
+        elif any("attention" in type(module).__name__.lower() for module in modules):
             kept.update(configs)
-            if any("attention" in type(module).__name__.lower() for module in modules):
-                yield Unserved(name or type(part).__name__, obstacle)
+            yield Unserved(name or type(part).__name__, obstacle)
     for key, (config, supports_sdpa) in chosen.items():
         if key not in kept:  # The key "" leaves its sub-configs to their own models.
             config._attn_implementation = {"": attention.name_for(config, supports_sdpa)}

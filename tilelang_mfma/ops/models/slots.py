@@ -114,7 +114,7 @@ class Slot:
         """Parts the gate's rows from the up projection's."""
         if not self.projections[0][0].is_stack or any(t.shape[1] % 2 for t in stored.values()):
             raise ValueError(f"its gate and up projections are packed together: {WAY_OUT}")
-        halves = (self.module.gating.split(tensor, 1) for tensor in stored.values())
+        halves = (self.module.ops_gating.split(tensor, 1) for tensor in stored.values())
         for half in zip(*halves, strict=True):
             yield dict(zip(stored, half, strict=True))
 
