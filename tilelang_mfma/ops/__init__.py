@@ -1,6 +1,6 @@
 """Operators for models, which `docs/operators.md` describes."""
 
-from tilelang_mfma.ops.activations import QuantizedActivation, quantize
+from tilelang_mfma.ops.activations import QuantizedActivation
 from tilelang_mfma.ops.checkpoints import (
     load_awq,
     load_compressed_tensors,
@@ -9,11 +9,16 @@ from tilelang_mfma.ops.checkpoints import (
     load_int8,
     load_mxfp4,
 )
-from tilelang_mfma.ops.decoding import mla_decode, paged_attention
-from tilelang_mfma.ops.experts import moe
-from tilelang_mfma.ops.kkt import chunk_kkt
-from tilelang_mfma.ops.matmul import linear
-from tilelang_mfma.ops.prefill import attention
+from tilelang_mfma.ops.models import patch_model
+from tilelang_mfma.ops.public import (
+    attention,
+    chunk_kkt,
+    linear,
+    mla_decode,
+    moe,
+    paged_attention,
+    quantize,
+)
 from tilelang_mfma.ops.weights import QuantizedWeight
 
 __all__ = [
@@ -31,5 +36,6 @@ __all__ = [
     "mla_decode",
     "moe",
     "paged_attention",
+    "patch_model",
     "quantize",
 ]

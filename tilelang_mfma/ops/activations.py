@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -116,7 +117,7 @@ def allocated(spec: Activations, rows: int, like: Tensor) -> list[Any]:
 
 def _results(x: Tensor, kind: str, group: int) -> tuple[Tensor, Tensor]:
     spec = Activations(x.shape[-1], kind, group, dtype_of(x))
-    numbers, scales = allocated(spec, x.shape[:-1].numel(), x)
+    numbers, scales = allocated(spec, math.prod(x.shape[:-1]), x)
     return numbers.new_empty(*x.shape[:-1], numbers.shape[1]), scales
 
 

@@ -79,9 +79,8 @@ def moe(
     )
     routes = operands.as_matrix(topk_ids), operands.as_matrix(topk_weights)
     settings = activation, limit, alpha, k, inner, outer
-    return _moe(*rows, *gates, *ups, *downs, *routes, *biases.values(), *settings).view(
-        *batch, outer
-    )
+    y = _moe(*rows, *gates, *ups, *downs, *routes, *biases.values(), *settings)
+    return operands.as_batch(y, batch)
 
 
 def _check_gating(activation: str, limit: float | None, alpha: float) -> None:
@@ -137,7 +136,7 @@ def _backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     dx, dshares = _moe_backward(rows, dy, *weights, ids, shares, gate_bias, up_bias, *gating)
     if down_bias is not None and down_bias.numel():
         chosen = ids.clamp(0, len(down_bias) - 1)
-        by_bias = (dy.float() @ down_bias.float().mT).take_along_dim(chosen.long(), 1)
+        by_bias = (dy.float() @ down_bias.float().mT).gather(1, chosen.long())
         dshares = dshares + torch.where(chosen == ids, by_bias, 0)
     gradients = operands.no_gradients(ctx)
     gradients[0], gradients[_SHARES] = dx if needed[0] else None, dshares.to(shares.dtype)

@@ -36,7 +36,8 @@ def linear(x: Activation, weight: Weight, bias: Tensor | None = None) -> Tensor:
     scales, zeros, order = w.extras
     if order is not None:  # Once for all, where the kernel would gather in every tile.
         rows = rows._replace(tensor=rows.tensor.index_select(1, order[0]))
-    return _linear(*rows, w.tensor, [scales, zeros, None], w.coding, bias, n, k).view(*batch, n)
+    y = _linear(*rows, w.tensor, [scales, zeros, None], w.coding, bias, n, k)
+    return operands.as_batch(y, batch)
 
 
 def _linear_result(*inputs: Any) -> Tensor:

@@ -57,6 +57,11 @@ def as_matrix(x: Tensor) -> Tensor:
     return x if x.ndim == 2 else x[None].flatten(0, -2)
 
 
+def as_batch(y: Tensor, batch: Sequence[int]) -> Tensor:
+    """Gives a result its leading axes. As after torch's own matmul, autograd sees no view."""
+    return torch.ops.aten._unsafe_view(y, (*batch, y.shape[1]))
+
+
 def stack_of(name: str, weight: Weight, dtype: torch.dtype, *shape: Any) -> Operand:
     """Checks a weight as `expect` does, and gives it with a first axis of experts."""
     if not isinstance(weight, QuantizedWeight):
