@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from tilelang_mfma.ops import attention_inputs
+from tilelang_mfma.ops import attention_inputs, backward_tiles, variants
 from tilelang_mfma.ops.kernels import attention_backward as kernels
-from tilelang_mfma.ops.kernels.blocks import Blocks
-from tilelang_mfma.ops.launching import launch, preset
+from tilelang_mfma.ops.launching import arch_for, launch, preset
 from tilelang_mfma.ops.registration import operator
 
 
@@ -36,27 +36,40 @@ def attention_gradients(
     mask_needs_grad: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]:
     """Gives the gradients of q, k, v, `attn_mask` and `sinks`. `lse` counts the sinks."""
-    if attn_mask is not None or softcap is not None or sinks is not None:
-        raise NotImplementedError(
-            "ops.attention has no gradient with attn_mask, softcap or sinks: use torch's attention"
-        )
-    settings = scale, head_dim, behind, ahead, aligns_ends
-    dq, dk, dv = _backward(q, k, v, q_starts, k_starts, out, lse, dout, dlse, *settings)
-    return dq, dk, dv, None, None
+    tensors = q, k, v, q_starts, k_starts, attn_mask, sinks, out, lse, dout, dlse
+    settings = scale, head_dim, behind, ahead, aligns_ends, softcap, deterministic, mask_needs_grad
+    dq, dk, dv, each_mask, each_sink = _backward(*tensors, *settings)
+    dmask = dsinks = None
+    if attn_mask is not None and mask_needs_grad:
+        dmask = each_mask.sum_to_size(attn_mask.shape).to(attn_mask.dtype)
+    if sinks is not None:
+        dsinks = each_sink.sum((0, 2)).to(sinks.dtype)
+    return dq, dk, dv, dmask, dsinks
 
 
-def _gradients(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+def _results(
+    q: Tensor, k: Tensor, v: Tensor, *others: Any
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    _, _, mask, sinks, *_, mask_needs_grad = others
     dq, dk, dv = (attention_inputs.by_tokens(x, x.shape[3]) for x in (q, k, v))
-    return dq, dk, dv
+    mask = variants.expanded_mask(mask, q, k.shape[2]) if mask_needs_grad else None
+    dmask = _floats(q, 0) if mask is None else _floats(q, *mask.shape)
+    return dq, dk, dv, dmask, _floats(q, 0) if sinks is None else _floats(q, *q.shape[:3])
 
 
-@operator("attention_backward", "the backward pass of ops.attention", _gradients)
+def _floats(like: Tensor, *shape: int) -> Tensor:
+    return like.new_empty(shape, dtype=torch.float32)
+
+
+@operator("attention_backward", "the backward pass of ops.attention", _results)
 def _backward(
     q: Tensor,
     k: Tensor,
     v: Tensor,
     q_starts: Tensor | None,
     k_starts: Tensor | None,
+    mask: Tensor | None,
+    sinks: Tensor | None,
     out: Tensor,
     lse: Tensor,
     dout: Tensor,
@@ -66,17 +79,64 @@ def _backward(
     behind: int,
     ahead: int,
     aligns_ends: bool,
-) -> tuple[Tensor, Tensor, Tensor]:
-    gradients, is_empty = _gradients(q, k, v), attention_inputs.is_empty(q, k, q_starts)
-    if q_starts is not None or is_empty:
-        for gradient in gradients:
-            preset(gradient, 0)
-    if not is_empty:
-        spec, given = attention_inputs.prepared(q, k, v, q_starts)
-        blocks = Blocks(64, 32 if attention_inputs.has_small_heads(spec) else 16, 256)
-        out, dout = (x.transpose(1, 2).contiguous().transpose(1, 2) for x in (out, dout))
-        scalars = attention_inputs.scale_of(scale, head_dim), behind, ahead, int(aligns_ends)
-        saved = out, lse.contiguous(), dout, dlse.contiguous(), lse.new_empty(lse.shape)
-        arguments = *given, q_starts, k_starts, *scalars, *saved, *gradients
-        launch(kernels.backward, (spec, blocks), *arguments)
-    return gradients
+    softcap: float | None,
+    deterministic: bool,
+    mask_needs_grad: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """Gives dq, dk and dv, and the other two gradients before they are summed over any axis."""
+    results = _results(q, k, v, q_starts, k_starts, mask, sinks, mask_needs_grad)
+    dq, dk, dv, dmask, dsinks = results
+    is_empty = attention_inputs.is_empty(q, k, q_starts)
+    if mask_needs_grad:  # Some blocks may be out of sight.
+        preset(dmask, 0)
+    if q_starts is not None or is_empty:  # Some rows may be in no sequence.
+        for result in (dq, dk, dv, dsinks):
+            preset(result, 0)
+    if sinks is not None and not k.numel():  # Each lse is then its sink.
+        dsinks.copy_(dlse)
+    if is_empty:
+        return results
+
+    spec, given = attention_inputs.prepared(q, k, v, q_starts)
+    arch, mask = arch_for(q), variants.expanded_mask(mask, q, k.shape[2])
+    variant = variants.variant_of(mask, softcap, sinks)
+    sequences = len(q) if q_starts is None else len(q_starts) - 1
+    lengths = (-(-len(q) * x.shape[2] // sequences) for x in (q, k))
+    problem = backward_tiles.Problem(arch, spec, variant, sequences, *lengths, behind, ahead)
+    may_race = not (deterministic or torch.are_deterministic_algorithms_enabled())
+    passes = backward_tiles.choose(problem, may_race)
+
+    block = passes.by_keys.other
+    padded = *q.shape[:2], q.shape[2] // block + (1 if q_starts is None else sequences)
+    lines = _floats(q, *padded, kernels.count_lines(variant), block)
+    q_sums = _floats(q, *padded, block, q.shape[3]) if passes.by_queries is None else None
+    kv_sums = [
+        _floats(x, len(x) * passes.parts, *x.shape[1:]) if passes.parts > 1 else None
+        for x in (k, v)
+    ]
+    out, dout = (x.transpose(1, 2).contiguous().transpose(1, 2) for x in (out, dout))
+    rounds_by_adding = spec.dtype == "bfloat16" and arch.pace.narrowing[spec.dtype] > 1.5
+    launch(
+        kernels.backward,
+        (spec, variant, passes, mask_needs_grad, rounds_by_adding),
+        *(
+            *given,
+            q_starts,
+            k_starts,
+            mask,
+            None if sinks is None else sinks.contiguous(),
+            softcap or 0.0,
+        ),
+        *(attention_inputs.scale_of(scale, head_dim), behind, ahead, int(aligns_ends)),
+        *(out, lse.contiguous(), dout, dlse.contiguous(), lines),
+        *(
+            q_sums,
+            *kv_sums,
+            dq,
+            dk,
+            dv,
+            dmask if mask_needs_grad else None,
+            None if sinks is None else dsinks,
+        ),
+    )
+    return results

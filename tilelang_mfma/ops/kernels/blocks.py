@@ -84,10 +84,12 @@ class Visible:
     other_length: Any
     low: Any
     high: Any
+    sequence: Any
 
     def sees(self, i: Any, other: Any) -> Any:
         distance = other - self.row - i
-        return T.And(T.And(self.low <= distance, distance <= self.high), other < self.other_length)
+        is_near = T.And(self.low <= distance, distance <= self.high)
+        return T.And(is_near, T.And(self.row + i < self.length, other < self.other_length))
 
 
 def count_blocks(Starts: Any, rows: Any, block: int, is_packed: bool) -> Any:
@@ -106,9 +108,10 @@ def find_visible(
         other_start, other_length = sequences.extent(other[0], sequence, other[1])
     else:
         row, start, length, other_start, other_length = number * block, 0, own[1], 0, other[1]
+        sequence = 0
     shift = (other_length - length) * aligns_ends
     low, high = shift - (ahead if by_keys else behind), shift + (behind if by_keys else ahead)
-    return Visible(row, start, length, other_start, other_length, low, high)
+    return Visible(row, start, length, other_start, other_length, low, high, sequence)
 
 
 @T.macro
@@ -141,9 +144,30 @@ def fetch(X: Any, b: Any, head: Any, visible: Visible, first: Any, rows: int, ma
 
 
 @T.macro
-def load_own(X: Any, b: Any, head: Any, visible: Visible, rows: int) -> Any:
-    x = T.alloc_fragment((rows, X.shape[3]), X.dtype)
-    T.copy(X[b, head, visible.start + visible.row, 0], x)
+def seen_blocks(visible: Visible, rows: int, size: int) -> Any:
+    """Gives the first of the other side's blocks that so many own rows see, and how many."""
+    first = unsimplified(T.max(visible.row + visible.low, 0) // size)
+    end = unsimplified(T.min(visible.row + visible.high + rows, visible.other_length))
+    return T.max(first, 0), unsimplified(T.ceildiv(end, size) - first)
+
+
+@T.macro
+def load_own(
+    X: Any,
+    b: Any,
+    head: Any,
+    visible: Visible,
+    rows: int,
+    masked: bool = False,
+    in_lds: bool = False,
+) -> Any:
+    x = (T.alloc_shared if in_lds else T.alloc_fragment)((rows, X.shape[3]), X.dtype)
+    if masked:
+        for i, d in T.Parallel(*x.shape):
+            inside = visible.row + i < visible.length
+            x[i, d] = T.if_then_else(inside, X[b, head, visible.start + visible.row + i, d], 0)
+    else:
+        T.copy(X[b, head, visible.start + visible.row, 0], x)
     return x
 
 
