@@ -170,3 +170,9 @@ def kernel_calls(monkeypatch):
 def calls(monkeypatch):
     """The same, with torch standing in for the operators, so that nothing is compiled."""
     return _watch(monkeypatch, {"linear": linear, "attention": attention, "moe": moe})
+
+
+@pytest.fixture
+def dynamo(request):
+    if request.config.getoption("--device") == "standin":
+        pytest.skip("Dynamo cannot trace the stand-in's Tensor.to")

@@ -1,12 +1,14 @@
 """Patched models on the real kernels."""
 
+# ruff: noqa: F811
+
 import copy
 import subprocess
 import sys
 
 import pytest
 import torch
-from models_kit import TOKENS, error, kernel_calls, padded, patched_copy, plain, tiny  # noqa: F401
+from models_kit import TOKENS, dynamo, error, kernel_calls, padded, patched_copy, plain, tiny  # noqa: F401
 
 pytestmark = pytest.mark.filterwarnings("error:ops.patch_model")
 
@@ -29,13 +31,14 @@ def test_the_operators_do_not_import_transformers():
         ("T5", plain, set()),
     ],
 )
-def test_as_near_float32_as_torch(kernel_calls, family, run, operators):  # noqa: F811
+def test_as_near_float32_as_torch(kernel_calls, family, run, operators):
     model = tiny(family)
     right = run(copy.deepcopy(model).float())
     assert error(run(patched_copy(model)), right) < 2 * error(run(model), right)
     assert set(kernel_calls) == {"linear", "attention", *operators}
 
 
+@pytest.mark.usefixtures("dynamo")
 def test_gradients_of_a_compiled_model():
     model = tiny("Llama").train()
     ours, right = patched_copy(model), copy.deepcopy(model).float()

@@ -12,6 +12,7 @@ from models_kit import (  # noqa: F401
     PADDING,
     TOKENS,
     calls,
+    dynamo,
     error,
     padded,
     patched_copy,
@@ -142,6 +143,7 @@ def test_no_layer_reads_a_value():
 
 @torch.no_grad()
 @pytest.mark.parametrize("family", ["GptOss", "T5"])
+@pytest.mark.usefixtures("dynamo")
 def test_compiles_whole(family):
     model = tiny(family)
     targets = []
