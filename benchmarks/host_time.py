@@ -27,7 +27,7 @@ import tvm_ffi
 from tilelang_mfma import ops
 from tilelang_mfma.ops import launching
 
-_CALLS, _RUNS = 50, 100
+_CALLS, _RUNS = 20, 1000
 
 
 def _halves(*shape: int) -> torch.Tensor:
@@ -38,22 +38,31 @@ def _indices(*shape: int) -> torch.Tensor:
     return torch.zeros(shape, dtype=torch.int32)
 
 
+def _fp8(*shape: int) -> ops.QuantizedWeight:
+    scales = torch.ones(*shape[:-2], shape[-2] // 128, shape[-1] // 128)
+    return ops.load_fp8(torch.zeros(shape, dtype=torch.float8_e4m3fn), scales)
+
+
 def _calls() -> dict[str, Callable[[], Any]]:
     """Calls that a model makes in decoding, or in a short prefill."""
     call, x, pages = functools.partial, _halves(4, 1, 1024), (_indices(4, 64), _indices(4))
-    fp8 = ops.load_fp8(torch.zeros(1024, 1024).to(torch.float8_e4m3fn), torch.ones(8, 8))
+    with _without_kernels():
+        fp8_x = ops.quantize(x, "fp8_block")
     q, k, v = (_halves(1, 64, heads, 64).transpose(1, 2) for heads in (8, 2, 2))
     caches = _halves(2, 8, 16, 2, 128)
     experts, routes = _halves(3, 8, 1024, 1024), (_indices(4, 1, 2), torch.ones(4, 1, 2))
+    fp8_experts = [_fp8(8, 1024, 1024) for _ in range(3)]
     return {
         "linear": call(ops.linear, x, _halves(1024, 1024), _halves(1024)),
-        "linear, fp8 weight": call(ops.linear, x, fp8),
+        "quantize": call(ops.quantize, x, "fp8_block"),
+        "linear in fp8": call(ops.linear, fp8_x, _fp8(1024, 1024)),
         "attention": call(ops.attention, q, k, v, is_causal=True, enable_gqa=True),
         "paged_attention": call(ops.paged_attention, _halves(4, 8, 128), *caches, *pages),
         "mla_decode": call(
             ops.mla_decode, _halves(4, 16, 576), _halves(8, 16, 576), *pages, scale=0.1
         ),
         "moe": call(ops.moe, x, *experts, *routes),
+        "moe in fp8": call(ops.moe, fp8_x, *fp8_experts, *routes),
         "chunk_kkt": call(ops.chunk_kkt, _halves(1, 64, 2, 64), *torch.ones(2, 1, 64, 2)),
     }
 

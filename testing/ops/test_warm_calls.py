@@ -105,6 +105,18 @@ def test_each_form_has_its_own_recording(mode):
     assert function.runs == WARM * len(forms)
 
 
+@pytest.mark.usefixtures("_each_way")
+def test_workspaces_stay_apart():
+    def chain(a):
+        unused, first, (second, third) = (a.new_empty(*n, 3, 8) for n in ((), (), (2,)))
+        for x, y, result in (a, a, first), (first, a, third), (third, first, second):
+            launching.launch(scaled_sum, (), x, y, 1.0, result)
+        launching.launch(scaled_sum, (), second, third, 10.0, result := torch.empty_like(unused))
+        return result
+
+    assert torch.equal(warmed(chain, whole(3, 8))(a := whole(3, 8)), 35 * a)
+
+
 @dataclasses.dataclass
 class Pair:
     numbers: torch.Tensor

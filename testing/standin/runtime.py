@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from tilelang_mfma import sim
-from tilelang_mfma.runtime.devices import byte_view
+from tilelang_mfma.runtime.devices import byte_view, span_of
 from tilelang_mfma.toolchain.store import Store
 
 _FAILED = 719
@@ -120,10 +120,19 @@ class Runtime:
             else value
         )
 
+    def _reaching(self, address, starts):
+        """The live tensors at these starts that hold the address, with their bytes from there."""
+        return [
+            (tensor, byte_view(tensor)[address - start :])
+            for start in list(starts)
+            for known in self._tensors.get(start, ())
+            if (tensor := known()) is not None and 0 <= address - start < max(span_of(tensor), 1)
+        ]
+
     def _memory(self, address, name):
-        tensors = [tensor for known in self._tensors[address] if (tensor := known()) is not None]
-        tensor = max(tensors, key=lambda tensor: byte_view(tensor).size)
-        data, pointees = byte_view(tensor), {}
+        """That of a tensor which starts there or else, as in a warm call, of one around it."""
+        reaches = self._reaching(address, [address]) or self._reaching(address, self._tensors)
+        (tensor, data), pointees = max(reaches, key=lambda reach: reach[1].size), {}
         if tensor.dtype in (torch.int64, torch.uint64) and data.size < 1 << 16:
             addresses = set(data.view(np.uint64).tolist()) & self._tensors.keys() - {0, address}
             pointees = {at: self._memory(at, f"what {name} points to") for at in addresses}

@@ -97,7 +97,7 @@ def _decoding(given: Arguments, caches: dict[str, str]) -> Axes:
         "q": f"{rows} _",
         "block_table": f"{batch} _",
         "lengths": batch,
-        "indices": f"{batch} _",
+        "indices": f"{batch} {queries} _",
         "attn_mask": f"{batch}? heads? _ _",
         "sinks": "heads",
     }

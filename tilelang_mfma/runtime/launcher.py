@@ -14,6 +14,8 @@ import torch
 import tvm_ffi
 from tilelang.jit.adapter.base import BaseKernelAdapter
 
+from tilelang_mfma.arch import ALIGNMENT
+
 from . import devices, dlpack
 from .arguments import ALIGNED_COPY, WORKSPACE
 from .dlpack import TensorMetadata
@@ -23,6 +25,10 @@ from .signature import Parameter, Signature, Sizes
 _MOST_FORMS = 1024
 _MOST_ADDRESSES = 256
 _ROCM = tvm_ffi.DLDeviceType.kDLROCM
+_NOTHING = contextlib.nullcontext()
+
+Address = tuple[int, int]
+"""A tensor's place in some list, and a number of bytes past that tensor's start."""
 
 
 @dataclass(frozen=True)
@@ -71,28 +77,29 @@ class Launcher:
         self._queue(form, map(_host_argument, signature.parameters, values, form.metadata), values)
         return signature.returned(values)
 
-    def bound(self, inputs: Sequence[Any]) -> Callable[[list[torch.Tensor]], None] | None:
+    def bound(self, inputs: Sequence[Any]) -> Callable[[Sequence[Address], list[Any]], None] | None:
         """Returns a function that repeats a call at other addresses, and checks nothing.
 
-        It takes a tensor for each tensor among the inputs, and reads only its address. The caller
-        vouches for the memory there, and that whatever is written overlaps as it did before.
+        It takes an address for each tensor among the inputs, and the list that those refer to. The
+        caller vouches that they are aligned, and that whatever is written overlaps as it did.
         There is no such function unless this very call has passed, with no copy and no output.
         """
         values, key = self._normalized(inputs)
-        form = self._forms.get(key)
-        if form is None or form.outputs or _addresses(values) not in form.accepted:
+        form, addresses = self._forms.get(key), _addresses(values)
+        if form is None or form.outputs or addresses not in form.accepted:
             return None
-        places = [i for i, value in enumerate(values) if isinstance(value, torch.Tensor)]
-        described = [(place, form.metadata[place]) for place in places]
-        if any(metadata is None for _, metadata in described):
+        tensors = [
+            (i, form.metadata[i]) for i, x in enumerate(values) if isinstance(x, torch.Tensor)
+        ]
+        if any(at % ALIGNMENT for at in addresses) or any(each is None for _, each in tensors):
             return None
         template = list(map(_host_argument, self.signature.parameters, values, form.metadata))
 
-        def queue(tensors: list[torch.Tensor]) -> None:
+        def queue(addresses: Sequence[Address], owners: list[Any]) -> None:
             arguments = template.copy()
-            for (place, metadata), tensor in zip(described, tensors):  # noqa: B905
-                arguments[place] = dlpack.described(tensor.data_ptr(), metadata)
-            self._queue(form, arguments, tensors)
+            for (place, metadata), (owner, offset) in zip(tensors, addresses):  # noqa: B905
+                arguments[place] = dlpack.described(owners[owner].data_ptr() + offset, metadata)
+            self._queue(form, arguments, [])
 
         return queue
 
@@ -182,7 +189,7 @@ def _host_argument(parameter: Parameter, value: Any, metadata: TensorMetadata | 
 def _on_its_device(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     """Makes the device current for the call. Host code would switch to it, and stay there."""
     is_current = device.type != "cuda" or device.index == torch.cuda.current_device()
-    return contextlib.nullcontext() if is_current else torch.cuda.device(device)
+    return _NOTHING if is_current else torch.cuda.device(device)
 
 
 def _kept_alive(memory: torch.Tensor) -> ctypes.c_void_p:
