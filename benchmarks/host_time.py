@@ -16,7 +16,7 @@ import functools
 import sys
 import time
 import timeit
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -27,7 +27,7 @@ import tvm_ffi
 from tilelang_mfma import ops
 from tilelang_mfma.ops import launching
 
-_CALLS, _RUNS = 20, 1000
+_CALLS, _RUNS, _ROUNDS = 10, 10, 100
 
 
 def _halves(*shape: int) -> torch.Tensor:
@@ -54,9 +54,11 @@ def _calls() -> dict[str, Callable[[], Any]]:
     fp8_experts = [_fp8(8, 1024, 1024) for _ in range(3)]
     return {
         "linear": call(ops.linear, x, _halves(1024, 1024), _halves(1024)),
+        "linear, needing a gradient": call(ops.linear, x, _halves(1024, 1024).requires_grad_()),
         "quantize": call(ops.quantize, x, "fp8_block"),
         "linear in fp8": call(ops.linear, fp8_x, _fp8(1024, 1024)),
         "attention": call(ops.attention, q, k, v, is_causal=True, enable_gqa=True),
+        "attention, needing a gradient": call(ops.attention, k.detach().requires_grad_(), k, v),
         "paged_attention": call(ops.paged_attention, _halves(4, 8, 128), *caches, *pages),
         "mla_decode": call(
             ops.mla_decode, _halves(4, 16, 576), _halves(8, 16, 576), *pages, scale=0.1
@@ -95,24 +97,26 @@ def _without_host_code() -> Iterator[None]:
         yield
 
 
-def _microseconds(call: Callable[[], Any]) -> float:
-    runs = timeit.repeat(call, timer=time.thread_time, number=_CALLS, repeat=_RUNS)
-    return min(runs) / _CALLS * 1e6
+def _microseconds(calls: Sequence[Callable[[], Any]]) -> list[float]:
+    """Takes the calls in turn, so that a busy spell of the machine does not fall on just one."""
+    timers = [timeit.Timer(call, timer=time.thread_time) for call in calls]
+    rounds = [[min(timer.repeat(_RUNS, _CALLS)) for timer in timers] for _ in range(_ROUNDS)]
+    return [min(times) / _CALLS * 1e6 for times in zip(*rounds, strict=True)]
 
 
 def main() -> None:
     calls = _calls()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=f"any of {list(calls)}")
-    names = parser.parse_args().names or calls
+    names = parser.parse_args().names or list(calls)
     torch.set_num_threads(1)
+    columns = []
+    for stopping in (_without_kernels, _without_host_code):
+        with stopping():
+            columns.append(_microseconds([calls[name] for name in names]))
     print("| Warm call, µs | To the kernel | To the host code |\n|---|--:|--:|")
-    for name in names:
-        with _without_kernels():
-            shallow = _microseconds(calls[name])
-        with _without_host_code():
-            deep = _microseconds(calls[name])
-        print(f"| {name} | {shallow:.1f} | {deep:.1f} |", flush=True)
+    for name, shallow, deep in zip(names, *columns, strict=True):
+        print(f"| {name} | {shallow:.1f} | {deep:.1f} |")
 
 
 if __name__ == "__main__":

@@ -1,16 +1,16 @@
 """Records the allocations, torch operators and launches of one call, to repeat on other tensors.
 
-A recording is a list of steps over a list of tensors, its slots. The call's own tensors fill the
-first slots, and allocations and steps fill the rest. A view is no step unless something needs it,
-and then a chain of views is one `as_strided`. A launch on a GPU needs only addresses, so the
-workspaces that only launches use share one allocation.
+A recording is a list of steps over a list of values, its slots. The call's own tensors fill the
+first slots. Constants, allocations and the steps' results fill the rest. A view is no step unless
+something needs it, and then a chain of views is one `as_strided`. A launch on a GPU needs only
+addresses, so the workspaces that only launches use share one allocation.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from operator import itemgetter
 from typing import Any
 
@@ -40,18 +40,20 @@ _POOL_ALIGNMENT = 512
 
 @dataclasses.dataclass(frozen=True)
 class Recording:
-    slots: int
+    constants: Slots
+    """The slots after the call's own tensors, with None in those that are yet to be filled."""
     allocations: Sequence[Allocation]
-    steps: Sequence[Step]
-    result: Step
+    steps: Sequence[tuple[int, Step]]
+    """Each with the slot for its result."""
+    result: int
 
     def repeat(self, tensors: list[Tensor]) -> Any:
-        slots = tensors + [None] * (self.slots - len(tensors))
+        slots = tensors + self.constants
         for slot, shape, strides, dtype, device in self.allocations:
             slots[slot] = torch.empty_strided(shape, strides, dtype=dtype, device=device)
-        for step in self.steps:
-            step(slots)
-        return self.result(slots)
+        for slot, step in self.steps:
+            slots[slot] = step(slots)
+        return slots[self.result]
 
 
 def record(call: Callable[[], Any], tensors: Sequence[Tensor]) -> tuple[Any, Recording | None]:
@@ -73,7 +75,7 @@ def record(call: Callable[[], Any], tensors: Sequence[Tensor]) -> tuple[Any, Rec
 class _Recorder(TorchDispatchMode):
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         super().__init__()
-        self._steps: list[Step] = []
+        self._steps: list[tuple[int, Step]] = []
         self._slots: Slots = []
         self._bases: dict[int, tuple[Tensor, int]] = {}
         """By id: each known tensor, kept so that its id stays its own, and the slot it views."""
@@ -83,6 +85,7 @@ class _Recorder(TorchDispatchMode):
         self._addresses: list[list[Address]] = []
         """Those of each launch on a GPU."""
         self._is_repeatable = True
+        self._given = len(tensors)
         for tensor in tensors:
             self._add_slot(tensor)
 
@@ -96,7 +99,7 @@ class _Recorder(TorchDispatchMode):
         elif not function._schema.is_mutable and all(_is_view(x, args[0]) for x in made):
             self._bases |= {id(x): (x, self._base_of(args[0])) for x in made}
         else:
-            self._add_operator(function, args, kwargs, made)
+            self._add_operator(function, args, kwargs, result)
         return result
 
     def launch(self, kernel: Any, arguments: Sequence[Any]) -> None:
@@ -108,7 +111,7 @@ class _Recorder(TorchDispatchMode):
             _push_mode(self)
 
     def finished(self, result: Any) -> Recording | None:
-        getter = self._getter(result)
+        returned = self._slot_for(result)
         if not self._is_repeatable:
             return None
         needed = {slot: self._slots[slot] for slot in self._allocated if slot in self._needed}
@@ -116,7 +119,8 @@ class _Recorder(TorchDispatchMode):
             (s, tuple(x.shape), x.stride(), x.dtype, x.device) for s, x in needed.items()
         ]
         allocations += self._pooled_workspaces()
-        return Recording(len(self._slots), allocations, self._steps, getter)
+        constants = [None if isinstance(x, Tensor) else x for x in self._slots[self._given :]]
+        return Recording(constants, allocations, self._steps, returned)
 
     def _pooled_workspaces(self) -> list[Allocation]:
         """Gives one allocation for all that only launches use, and moves their addresses there."""
@@ -134,42 +138,56 @@ class _Recorder(TorchDispatchMode):
             ]
         return [(pool, (size,), (1,), torch.uint8, self._slots[pool].device)]
 
-    def _add_operator(self, function: Any, args: Any, kwargs: Any, made: Sequence[Tensor]) -> None:
-        arguments = self._getter(args)
-        options = {name: self._getter(value) for name, value in kwargs.items()}
-        places = slice(len(self._slots), len(self._slots) + len(made))
+    def _add_operator(self, function: Any, args: Any, kwargs: Any, result: Any) -> None:
+        arguments, names, options = self._getter(args), list(kwargs), self._getter(kwargs.values())
 
-        def call(slots: Slots) -> None:
-            result = function(*arguments(slots), **{k: get(slots) for k, get in options.items()})
-            slots[places] = [result] if isinstance(result, Tensor) else result
+        def call(slots: Slots) -> Any:
+            return function(*arguments(slots), **dict(zip(names, options(slots), strict=True)))
 
-        self._steps.append(call)
-        for tensor in made:
-            self._add_slot(tensor)
+        if isinstance(result, Tensor):
+            self._add_step(call, result)
+            return
+        slot = self._add_step(call)
+        for index, tensor in enumerate(result):
+            self._add_step(functools.partial(_item, slot, index), tensor)
 
     def _add_launch(self, kernel: Any, arguments: Sequence[Any]) -> None:
         launcher = getattr(kernel, "torch_function", None)
         if isinstance(launcher, Launcher) and (queue := launcher.bound(arguments)):
             addresses = [self._address_of(x) for x in arguments if isinstance(x, Tensor)]
             self._addresses.append(addresses)
-            self._steps.append(functools.partial(queue, addresses))
+            self._add_step(functools.partial(queue, addresses))
         else:
-            given = self._getter(tuple(arguments))
-            self._steps.append(lambda slots: kernel(*given(slots)))
+            given = self._getter(arguments)
+            self._add_step(lambda slots: kernel(*given(slots)))
 
-    def _getter(self, value: Any) -> Step:
-        """Returns the function that finds or builds this value's counterpart in a repeat."""
+    def _slot_for(self, value: Any) -> int:
+        """Returns the slot that holds this value's counterpart, and adds the steps that make it."""
         kind = type(value)
         if isinstance(value, Tensor):
-            return itemgetter(self._slot_of(value))
+            return self._slot_of(value)
         if kind in (tuple, list):
-            items = list(map(self._getter, value))
-            return lambda slots: kind([get(slots) for get in items])
+            items = self._getter(value)
+            return self._add_step(lambda slots: kind(items(slots)))
         if dataclasses.is_dataclass(kind):
             fields = self._getter([getattr(value, f.name) for f in dataclasses.fields(kind)])
-            return lambda slots: kind(*fields(slots))
+            return self._add_step(lambda slots: kind(*fields(slots)))
         self._is_repeatable &= kind in CONSTANTS
-        return lambda _: value
+        self._slots.append(value)
+        return len(self._slots) - 1
+
+    def _getter(self, values: Iterable[Any]) -> Callable[[Slots], Sequence[Any]]:
+        places = list(map(self._slot_for, values))
+        return itemgetter(*places) if len(places) > 1 else lambda slots: [slots[i] for i in places]
+
+    def _add_step(self, step: Step, made: Tensor | None = None) -> int:
+        """Adds a step, and returns the slot for its result, which in this call is `made`."""
+        self._steps.append((len(self._slots), step))
+        if made is None:
+            self._slots.append(None)
+        else:
+            self._add_slot(made)
+        return len(self._slots) - 1
 
     def _address_of(self, tensor: Tensor) -> Address:
         base = self._slots[slot := self._base_of(tensor)]
@@ -181,17 +199,11 @@ class _Recorder(TorchDispatchMode):
         self._needed.add(slot)
         dtype, shape, strides = tensor.dtype, tuple(tensor.shape), tensor.stride()
         offset = tensor.storage_offset() - base.storage_offset()
-        if (dtype, shape, strides, offset) == (base.dtype, base.shape, base.stride(), 0):
+        if (shape, strides, offset) != (base.shape, base.stride(), 0):
+            slot = self._add_step(functools.partial(_view, slot, shape, strides, offset))
+        if dtype == base.dtype:
             return slot
-        place = self._add_slot(tensor)
-
-        def view(slots: Slots) -> None:
-            base = slots[slot]
-            made = base.as_strided(shape, strides, base.storage_offset() + offset)
-            slots[place] = made if made.dtype is dtype else made.view(dtype)
-
-        self._steps.append(view)
-        return place
+        return self._add_step(lambda slots: slots[slot].view(dtype))
 
     def _base_of(self, tensor: Tensor) -> int:
         if id(tensor) not in self._bases:
@@ -209,3 +221,12 @@ def _is_view(tensor: Tensor, base: Any) -> bool:
     """Whether it has the base's memory and size of element. `reshape` and `to` may copy."""
     is_shared = isinstance(base, Tensor) and tensor.untyped_storage() is base.untyped_storage()
     return is_shared and tensor.itemsize == base.itemsize
+
+
+def _view(slot: int, shape: Any, strides: Any, offset: int, slots: Slots) -> Tensor:
+    base = slots[slot]
+    return base.as_strided(shape, strides, base.storage_offset() + offset if offset else None)
+
+
+def _item(slot: int, index: int, slots: Slots) -> Tensor:
+    return slots[slot][index]

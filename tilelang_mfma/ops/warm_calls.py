@@ -51,16 +51,17 @@ def recorded(function: Function, observable: Callable[..., Any] | None = None) -
         if launching.is_holding_back() or _is_observed():
             return (function if launching.is_recording() else observable)(*args, **kwargs)
         parts: list[Any] = [function, *kwargs]
-        tensors: dict[int, tuple[int, Tensor]] = {}
+        tensors: list[Tensor] = []
         if not (_describe((*args, *kwargs.values()), parts, tensors) and tensors):
             return observable(*args, **kwargs)
-        slots = [tensor for _, tensor in tensors.values()]
-        form = *parts, launching.circumstances(slots[0])
+        ids = list(map(id, tensors))
+        twins = len(set(ids)) < len(ids) and tuple(map(ids.index, ids))
+        form = *parts, twins, launching.circumstances(tensors[0])
         if recording := _RECORDINGS.get(form):
-            return recording.repeat(slots)
-        if any(tensor.is_meta for tensor in slots):
+            return recording.repeat(tensors)
+        if any(tensor.is_meta for tensor in tensors):
             return observable(*args, **kwargs)
-        return _run_cold(functools.partial(function, *args, **kwargs), form, slots)
+        return _run_cold(functools.partial(function, *args, **kwargs), form, tensors)
 
     return wrapping(function, call)
 
@@ -91,23 +92,23 @@ def _is_observed() -> bool:
     )
 
 
-def _describe(values: Iterable[Any], parts: list[Any], tensors: dict[int, Any]) -> bool:
-    """Adds the values' form to `parts`, and each distinct tensor, with its slot, to `tensors`.
+def _describe(values: Iterable[Any], parts: list[Any], tensors: list[Tensor]) -> bool:
+    """Adds the values' form to `parts`, and their tensors to `tensors`.
 
     Returns False if a value has no form, or needs a gradient.
     """
     for value in values:
-        if (kind := type(value)) in _PLAIN:
+        if (kind := type(value)) in CONSTANTS:
+            parts += kind, value
+        elif kind in _PLAIN:
             if (value.requires_grad and torch.is_grad_enabled()) or value.is_neg():
                 return False
             try:
-                layout = value.shape, value.stride(), value.data_ptr() % _WIDEST_LOAD
+                alignment = value.data_ptr() % _WIDEST_LOAD
+                parts += value.dtype, value.device, value.shape, value.stride(), alignment
             except RuntimeError:  # It is sparse or nested, or has no memory.
                 return False
-            slot, _ = tensors.setdefault(id(value), (len(tensors), value))
-            parts += slot, value.dtype, value.device, *layout
-        elif kind in CONSTANTS:
-            parts += kind, value
+            tensors.append(value)
         elif kind in (tuple, list) or hasattr(kind, "contents"):
             items = value if kind in (tuple, list) else value.contents()
             parts += kind, len(items)
@@ -118,9 +119,9 @@ def _describe(values: Iterable[Any], parts: list[Any], tensors: dict[int, Any]) 
     return True
 
 
-def _run_cold(run: Callable[[], Any], form: Hashable, slots: list[Tensor]) -> Any:
+def _run_cold(run: Callable[[], Any], form: Hashable, tensors: list[Tensor]) -> Any:
     if form in _SEEN and form not in _RECORDINGS:
-        result, _RECORDINGS[form] = record(run, slots)
+        result, _RECORDINGS[form] = record(run, tensors)
         return result
     if len(_SEEN) >= _MOST_FORMS:
         forget()
