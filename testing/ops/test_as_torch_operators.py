@@ -10,8 +10,8 @@ from ops_kit import awq, dense, fp8, mxfp4
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tilelang_mfma
+from tilelang_mfma import ops
 from tilelang_mfma.ops import launching
-from tilelang_mfma.ops import public as ops
 
 
 def numbers(*shape, grad=False):

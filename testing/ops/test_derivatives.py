@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from ops_kit import assert_near, dense
-from test_as_torch_operators import CASES
+from ops_kit import assert_near, dense, gradients
+from test_as_torch_operators import CASES, Calls
 from torch.autograd import forward_ad
 
 from tilelang_mfma import ops
@@ -92,6 +92,15 @@ def test_vmap_gives_each_samples_result_and_gradient(name):
     for each in (function, torch.func.grad(lambda y: function(y).sum())):
         found = torch.vmap(each, in_dims=1)(torch.stack([x, -x], 1))
         assert torch.equal(found, torch.stack([each(x), each(-x)]))
+
+
+@pytest.mark.parametrize("name", ["linear", "attention", "moe"])
+def test_warm_calls_have_the_torch_operators_gradients(name):
+    function, x = of_each_input(name)[0]
+    for _ in range(3):
+        found = gradients(function, [x := x.roll(1, -1)])
+    with Calls():
+        assert all(map(torch.equal, found, gradients(function, [x])))
 
 
 def test_gradients_under_torch_func():

@@ -145,6 +145,16 @@ def test_torchs_operators_and_objects_in_and_out():
     assert warm.runs == WARM + 1
 
 
+def test_a_result_that_was_no_view_can_be_updated_with_gradients():
+    def function(x):
+        return torch.ops.aten._unsafe_view(x + 1, (2, 2))
+
+    with torch.no_grad():
+        result = warmed(function, x := whole(4))(x)
+    result += (other := whole(2, 2).requires_grad_())
+    assert torch.equal(result, function(x) + other) and result.requires_grad
+
+
 def test_what_a_recording_would_get_wrong_runs_as_written():
     outer = [whole(1)]
     for function in (lambda x: x * x.sum().item(), lambda x: x + outer[0], lambda x: {"x": -x}):

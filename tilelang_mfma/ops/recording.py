@@ -11,7 +11,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from operator import itemgetter
+from operator import itemgetter, methodcaller
 from typing import Any
 
 import torch
@@ -149,7 +149,7 @@ class _Recorder(TorchDispatchMode):
             return
         slot = self._add_step(call)
         for index, tensor in enumerate(result):
-            self._add_step(functools.partial(_item, slot, index), tensor)
+            self._add_call(itemgetter(index), slot, tensor)
 
     def _add_launch(self, kernel: Any, arguments: Sequence[Any]) -> None:
         launcher = getattr(kernel, "torch_function", None)
@@ -180,6 +180,9 @@ class _Recorder(TorchDispatchMode):
         places = list(map(self._slot_for, values))
         return itemgetter(*places) if len(places) > 1 else lambda slots: [slots[i] for i in places]
 
+    def _add_call(self, call: Callable[[Any], Any], slot: int, made: Tensor | None = None) -> int:
+        return self._add_step(lambda slots: call(slots[slot]), made)
+
     def _add_step(self, step: Step, made: Tensor | None = None) -> int:
         """Adds a step, and returns the slot for its result, which in this call is `made`."""
         self._steps.append((len(self._slots), step))
@@ -194,16 +197,21 @@ class _Recorder(TorchDispatchMode):
         return slot, (tensor.storage_offset() - base.storage_offset()) * tensor.itemsize
 
     def _slot_of(self, tensor: Tensor) -> int:
-        """Returns a slot whose tensor is this very view, and adds a step for it if need be."""
-        base = self._slots[slot := self._base_of(tensor)]
-        self._needed.add(slot)
+        """Returns a slot whose tensor is this very view, and adds the steps that make it."""
+        base = self._slots[first := self._base_of(tensor)]
         dtype, shape, strides = tensor.dtype, tuple(tensor.shape), tensor.stride()
         offset = tensor.storage_offset() - base.storage_offset()
+        is_whole = not offset and span_of(tensor) == span_of(base)
+        if is_whole and first in self._allocated and first not in self._needed:
+            base = self._slots[first] = tensor  # It is allocated in this shape from the start.
+        self._needed.add(slot := first)
         if (shape, strides, offset) != (base.shape, base.stride(), 0):
             slot = self._add_step(functools.partial(_view, slot, shape, strides, offset))
-        if dtype == base.dtype:
-            return slot
-        return self._add_step(lambda slots: slots[slot].view(dtype))
+        if dtype != base.dtype:
+            slot = self._add_call(methodcaller("view", dtype), slot)
+        if slot != first and not tensor._is_view():  # Autograd has stricter rules for a view.
+            slot = self._add_call(Tensor.detach, slot)
+        return slot
 
     def _base_of(self, tensor: Tensor) -> int:
         if id(tensor) not in self._bases:
@@ -226,7 +234,3 @@ def _is_view(tensor: Tensor, base: Any) -> bool:
 def _view(slot: int, shape: Any, strides: Any, offset: int, slots: Slots) -> Tensor:
     base = slots[slot]
     return base.as_strided(shape, strides, base.storage_offset() + offset if offset else None)
-
-
-def _item(slot: int, index: int, slots: Slots) -> Tensor:
-    return slots[slot][index]

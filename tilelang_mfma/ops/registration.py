@@ -5,7 +5,8 @@ under `torch.func`. So a call looks for tangents. Under `torch.func`, where an o
 hidden, it goes through an `autograd.Function` instead, which torch consults at every level. That
 would double the host's time for any other call, and Dynamo cannot trace its `jvp`.
 
-A call that nothing could observe skips the dispatcher: see `warm_calls.py`.
+A call that nothing could observe skips the dispatcher: see `warm_calls.py`. If it needs a
+gradient, it takes a bare `autograd.Function`, which costs a fraction of the operator's.
 """
 
 from __future__ import annotations
@@ -18,14 +19,12 @@ import torch
 from torch.autograd import forward_ad
 from torch.utils._pytree import tree_map
 
-from tilelang_mfma.ops.warm_calls import recorded
+from tilelang_mfma.ops.warm_calls import is_observed, recorded
 
 Function = Callable[..., Any]
 
 
 def refuse_tangents(label: str, values: Iterable[Any]) -> None:
-    if forward_ad._current_level < 0 and not torch.compiler.is_compiling():
-        return
     tensors = (value for value in values if isinstance(value, torch.Tensor))
     if any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):
         _refuse_forward_mode(label)
@@ -84,22 +83,36 @@ def operator(
         op.register_fake(fake)
         op.register_autograd(backward or refuse_backward, setup_context=setup_context)
         op.register_vmap(functools.partial(_one_at_a_time, op))
-        methods: dict[str, Function] = {
-            "forward": lambda *inputs: op(*inputs),
-            "setup_context": setup_context,
-            "backward": backward or refuse_backward,
-            "jvp": lambda *_: _refuse_forward_mode(label),
-            "vmap": lambda *inputs: _one_at_a_time(dispatch, *inputs),
-        }
-        members = {key: staticmethod(method) for key, method in methods.items()}
-        rules: Any = type(name, (torch.autograd.Function,), members)
+        run = recorded(function, op)
+
+        def forward(ctx: Any, *inputs: Any) -> Any:
+            setup_context(ctx, inputs, output := run(*inputs))
+            return output
+
+        unobserved = _autograd_function(name, forward=forward, backward=backward or refuse_backward)
+        transformed = _autograd_function(
+            name,
+            forward=lambda *inputs: op(*inputs),
+            setup_context=setup_context,
+            backward=backward or refuse_backward,
+            jvp=lambda *_: _refuse_forward_mode(label),
+            vmap=lambda *inputs: _one_at_a_time(dispatch, *inputs),
+        )
 
         def dispatch(*inputs: Any) -> Any:
-            if not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active():
-                return rules.apply(*inputs)
+            if not torch.compiler.is_compiling():
+                if torch._C._are_functorch_transforms_active():
+                    return transformed.apply(*inputs)
+                if torch.is_grad_enabled() and not is_observed():
+                    return unobserved.apply(*inputs)
             refuse_tangents(label, inputs)
             return op(*inputs)
 
         return recorded(function, dispatch)
 
     return register
+
+
+def _autograd_function(name: str, **methods: Function) -> Any:
+    members = {key: staticmethod(method) for key, method in methods.items()}
+    return type(name, (torch.autograd.Function,), members)

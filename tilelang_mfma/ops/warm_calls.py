@@ -48,7 +48,7 @@ def recorded(function: Function, observable: Callable[..., Any] | None = None) -
     def call(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return observable(*args, **kwargs)
-        if launching.is_holding_back() or _is_observed():
+        if launching.is_holding_back() or is_observed():
             return (function if launching.is_recording() else observable)(*args, **kwargs)
         parts: list[Any] = [function, *kwargs]
         tensors: list[Tensor] = []
@@ -81,7 +81,8 @@ def forget() -> None:
     _SEEN.clear()
 
 
-def _is_observed() -> bool:
+def is_observed() -> bool:
+    """Whether a mode, transform, tracer or profiler would miss a call that skips the dispatcher."""
     return bool(
         torch._C._len_torch_dispatch_stack()
         or torch._C._is_torch_function_mode_enabled()
