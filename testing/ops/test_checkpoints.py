@@ -10,7 +10,6 @@ from ops_kit import AWQ_COLUMNS, evenly, int4, on, words
 from safetensors.torch import load_file
 
 from tilelang_mfma import ops
-from tilelang_mfma.ops.checkpoints import load_compressed_tensors, load_int8
 from tilelang_mfma.ops.launching import arch_for
 
 OCP, FNUZ, E8M0 = torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e8m0fnu
@@ -27,7 +26,7 @@ def in_order(load, *names):
     return lambda **tensors: load(*(tensors[name] for name in names))
 
 
-INT4, INT8 = (functools.partial(load_compressed_tensors, num_bits=bits) for bits in (4, 8))
+INT4, INT8 = (functools.partial(ops.load_compressed_tensors, num_bits=bits) for bits in (4, 8))
 FP8 = in_order(ops.load_fp8, "weight", "weight_scale")
 COMPRESSED_TENSORS = {  # The loader, the format, and the group.
     "int4_groups": (INT4, "int4", 32),
@@ -40,9 +39,9 @@ COMPRESSED_TENSORS = {  # The loader, the format, and the group.
     "int8_act_order": (INT8, "int8", 32),
     "int8_rows": (INT8, "int8", 0),
     "int8_rows_asymmetric": (INT8, "int8", 128),
-    "plain_int8_tensor": (load_int8, "int8", 0),
-    "plain_int8_rows": (load_int8, "int8", 0),
-    "plain_int8_groups_asymmetric": (load_int8, "int8", 32),
+    "plain_int8_tensor": (ops.load_int8, "int8", 0),
+    "plain_int8_rows": (ops.load_int8, "int8", 0),
+    "plain_int8_groups_asymmetric": (ops.load_int8, "int8", 32),
     "fp8_tensor": (FP8, "fp8", 0),
     "fp8_rows": (FP8, "fp8", 0),
     "fp8_blocks": (FP8, "fp8_block", 128),
@@ -129,7 +128,7 @@ def test_scales_for_the_tensor_each_expert_or_each_row(chip, stack, stored, mean
     for weight in [
         ops.load_fp8(codes.to(OCP), scales),
         ops.load_fp8(codes.to(FNUZ), scales),
-        load_int8(codes.char(), scales),
+        ops.load_int8(codes.char(), scales),
     ]:
         assert weight._group == 0 and torch.equal(weight.dequantize(), matrix)
 
@@ -179,7 +178,7 @@ def test_fp8_scales_of_no_known_layout_are_refused(codes, scales):
 
 def test_a_weight_shares_nothing_with_its_checkpoint():
     codes, scales = torch.ones(16, 16).char(), torch.ones(16, 1, requires_grad=True)
-    weight = load_int8(codes, scales)
+    weight = ops.load_int8(codes, scales)
     codes.zero_(), scales.detach().zero_()
     assert weight.dequantize().eq(1).all() and not weight.dequantize().requires_grad
 

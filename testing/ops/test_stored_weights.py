@@ -13,13 +13,12 @@ from ops_kit import awq, fp8, gptq, mxfp4
 import tilelang_mfma
 from tilelang_mfma import ops
 from tilelang_mfma.ops import weights
-from tilelang_mfma.ops.checkpoints import load_int8
 
 OCP, FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz
 SHAPE = 8, 256
 MAKERS = {
     "int4": lambda: gptq(SHAPE, act_order=True)[0],
-    "int8": lambda: load_int8(torch.randint(-128, 128, SHAPE).char(), torch.rand(8, 2)),
+    "int8": lambda: ops.load_int8(torch.randint(-128, 128, SHAPE).char(), torch.rand(8, 2)),
     "fp8": lambda: ops.load_fp8(torch.randn(SHAPE).to(OCP), torch.rand(8)),
     "fp8_block": lambda: fp8(SHAPE)[0],
     "mxfp4": lambda: mxfp4((2, *SHAPE))[0],
