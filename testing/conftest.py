@@ -5,6 +5,7 @@ Nothing here imports torch or TileLang before `pytest_configure`: both read the 
 """
 
 import contextlib
+import gc
 import os
 import shutil
 import tempfile
@@ -12,6 +13,10 @@ import tempfile
 import pytest
 
 pytest_plugins = ["shards"]
+
+OBJECTS_BETWEEN_COLLECTIONS = 1_000_000
+"""With Python's 700, collecting garbage took 21 s of the attention tutorial's test, and now takes
+2 s. A trace is many small objects, and each full collection also walks all of torch."""
 
 
 def pytest_addoption(parser):
@@ -25,6 +30,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
     cache = tempfile.mkdtemp(prefix="tilelang-mfma tests ")
     config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
     os.environ["TILELANG_CACHE_DIR"] = cache
@@ -51,6 +57,10 @@ def pytest_configure(config):
         present = standin.install().present()
         present.__enter__()
         config.add_cleanup(lambda: present.__exit__(None, None, None))
+
+
+def pytest_runtest_logfinish():
+    gc.collect(1)  # Frees the test's cycles, and their tensors, without walking older objects.
 
 
 def _verify_every_stage(config):

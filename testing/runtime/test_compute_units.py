@@ -32,6 +32,12 @@ def facts_of(*arguments, **options):
     return json.loads(report(*arguments, **options).json())
 
 
+def planned(kernel):
+    """The compute units that it was planned for, and its loop's schedule."""
+    (launch,) = executable_of(kernel).launches()
+    return launch.kernel.arch.compute_units, json.loads(launch.plan)["loops"][0]["schedule"]
+
+
 @pytest.fixture
 def no_gpu(monkeypatch):
     monkeypatch.setattr(targets, "local_chips", tuple)
@@ -109,21 +115,16 @@ def test_each_count_has_kernels_of_its_own(no_gpu):
     def jitted():
         return matmul((128, 128, 64), (2048, 2048, 512), tb=True, stages=2)
 
-    def schedule():
-        kernel = jitted()
-        (launch,) = executable_of(kernel).launches()
-        return launch.kernel.arch.compute_units, json.loads(launch.plan)["loops"][0]["schedule"]
-
-    assert schedule() == (304, "interleaved")
+    assert planned(jitted()) == (304, "interleaved")
     tilelang_mfma.enable(compute_units=80)  # Now two workgroups share each compute unit.
-    assert schedule() == (80, "alternating")
+    assert planned(jitted()) == (80, "alternating")
 
 
 def test_workers_plan_for_their_parents_count(no_gpu):
     tilelang_mfma.enable(compute_units=80)
     functions = [matmul((128, 128, 64), (2048, 2048, k), tb=True, stages=2) for k in (256, 384)]
-    for kernel in tilelang.par_compile(functions, [2], num_workers=2, executor="process"):
-        assert facts_of(kernel)["kernels"][0]["loops"][0]["schedule"] == "alternating"
+    for kernel in tilelang.par_compile(functions, [2], num_workers=1, executor="process"):
+        assert planned(kernel) == (80, "alternating")
 
 
 def test_a_kernel_for_one_count_is_right_on_another(unequal_gpus):
