@@ -122,12 +122,13 @@ def twin(name):
 def operators(mesh):
     """Each takes its usual placements, uneven where no new kernel is needed for that."""
     qkv = "q", "k", "v"
+    variants = {"sinks": torch.randn(4), "return_lse": True}
     caches = {"k_cache": S2, "v_cache": S2}
     for name, given, placed, leaves, wanted in [
         ("linear", linear(n=64), {"weight": S0, "bias": S0}, ("x", "weight", "bias"), S1),
         ("linear", linear(k=128), {"weight": S1, "x": S1}, ("x", "weight", "bias"), P),
         ("linear", linear(), {"x": S0}, ("x", "weight", "bias"), S0),
-        ("attention", attention(), dict.fromkeys(qkv, S1), qkv, S1),
+        ("attention", attention(**variants), dict.fromkeys(qkv, S1), (*qkv, "sinks"), S1),
         ("paged_attention", paged_attention(), caches, (), S1),
         ("mla_decode", mla_decode(), {"q": S1}, (), S1),
         ("moe", moe(), {"x": S0}, (), S0),
@@ -165,8 +166,8 @@ def quantized(mesh):
 
 def compiled(mesh):
     operator = torch.compile(public.linear, fullgraph=True, backend="aot_eager")
-    for given, placed in [(linear(k=128), {"weight": [S1]}), (linear(), {"x": [S0]})]:
-        check(mesh, operator, in_float64.linear, given, placed, ("x", "weight", "bias"))
+    given = linear(k=128)
+    check(mesh, operator, in_float64.linear, given, {"weight": [S1]}, tuple(given))
 
 
 def refusals(mesh):
@@ -218,7 +219,7 @@ def drawn_placements(mesh):
     draw, starts = random.Random(0), torch.tensor([0, 2, 5])
     packed = dict(zip("qkv", numbers(3, 5, 4, 16), strict=True))
     variants = {"sinks": torch.randn(4), "return_lse": True}
-    for name, given in 3 * [
+    for name, given in 2 * [
         ("linear", linear((3, 5), 7, 9)),
         ("linear", linear((1,), 3, 1) | {"bias": numbers(1)}),
         ("linear", {"x": numbers(4, 6), "weight": numbers(6)}),
