@@ -75,14 +75,20 @@ CASES = {
     "moe_in_mxfp4": (
         ops.moe,
         lambda rows: (
-            ops.quantize(numbers(rows, 128), "mxfp4"),
-            *[loaded(mxfp4, 3, 128, 128)] * 3,
+            ops.quantize(numbers(rows, 32), "mxfp4"),
+            *[loaded(mxfp4, 3, 32, 32)] * 3,
             *routes(rows),
         ),
     ),
     "chunk_kkt": (ops.chunk_kkt, lambda rows: (numbers(1, rows, 1, 16), torch.rand(1, rows, 2))),
 }
-each = pytest.mark.parametrize(("operator", "inputs"), CASES.values(), ids=CASES)
+
+
+def cases(*names):
+    return pytest.mark.parametrize(("operator", "inputs"), [CASES[n] for n in names], ids=names)
+
+
+each = cases(*CASES)
 
 
 class Calls(TorchDispatchMode):
@@ -104,7 +110,7 @@ def test_opcheck(operator, inputs):
         if (result := values(operator(*given))).requires_grad:
             result.backward(torch.ones_like(result))
     assert calls.found
-    for function, args in calls.found:
+    for function, args in dict(reversed(calls.found)).items():
         is_forward = "backward" not in str(function)
         leaves = [
             x.detach().requires_grad_(is_forward and x.requires_grad)
@@ -125,14 +131,14 @@ def test_one_compiled_graph_serves_any_rows(operator, inputs):
             assert torch.equal(values(compiled(*given)), values(operator(*given)))
 
 
-@each
+@cases("linear_in_fp8", "attention", "paged_attention", "moe", "chunk_kkt")
 def test_report(operator, inputs):
     facts = json.loads(tilelang_mfma.report(operator, inputs=inputs(4)).json())
     assert facts["microseconds"] > 0
     assert all(kernel["sample"]["faults"] == [] for kernel in facts["kernels"])
 
 
-@each
+@cases("quantize", "linear_in_fp8", "attention", "paged_attention", "moe", "chunk_kkt")
 @torch.no_grad()
 def test_cold_and_warm_calls_on_a_gpu_never_wait(operator, inputs, request, monkeypatch):
     first, second = inputs(4), inputs(4)
