@@ -9,16 +9,16 @@ template <class F, int n, class... V> TL_DEVICE Lanes<float, n> each(F f, Lanes<
       [&](int i) { return lanes(f(x[i], more[i]...), f(x[i + 1], more[i + 1]...)); });
 }
 
-#define TL_MFMA_INSTRUCTION(name, builtin)                                                         \
+#define TL_MFMA_FAST(name, builtin)                                                         \
   template <class V> TL_DEVICE V name(V x) {                                                       \
     return each([](float a) { return __builtin_amdgcn_##builtin(a); }, x);                         \
   }
-TL_MFMA_INSTRUCTION(fast_exp2, exp2f)
-TL_MFMA_INSTRUCTION(fast_log2, logf)
-TL_MFMA_INSTRUCTION(fast_rcp, rcpf)
-TL_MFMA_INSTRUCTION(fast_sqrt, sqrtf)
-TL_MFMA_INSTRUCTION(fast_rsqrt, rsqf)
-#undef TL_MFMA_INSTRUCTION
+TL_MFMA_FAST(fast_exp2, exp2f)
+TL_MFMA_FAST(fast_log2, logf)
+TL_MFMA_FAST(fast_rcp, rcpf)
+TL_MFMA_FAST(fast_sqrt, sqrtf)
+TL_MFMA_FAST(fast_rsqrt, rsqf)
+#undef TL_MFMA_FAST
 
 constexpr float log2_e = 0x1.715476p+0f;
 
