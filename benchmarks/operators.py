@@ -1,9 +1,10 @@
-"""Sets the estimated times of `tilelang_mfma.ops` against the times that AMD measured of AITER.
+"""Sets the estimated times of `linear` and `moe` against the times that AMD measured of AITER.
 
-python -m benchmarks.operators bf16 FILE        M, N, K and us, on gfx950
-python -m benchmarks.operators fp4              The tables in AITER's wheel
-python -m benchmarks.operators fp8
-python -m benchmarks.operators backward FILE    Attention's TFLOPS
+python -m benchmarks.operators FILE [--format fp8]
+
+FILE has gfx950's times, in `us`. Its other columns are M, N and K for `linear`, or tokens,
+features, intermediate, experts and top_k for `moe`, and a `format` unless that is bf16. Quantising
+the activations is in neither time.
 """
 
 from __future__ import annotations
@@ -15,39 +16,22 @@ import random
 import time
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
 
-from benchmarks.aiter import wheel
 from benchmarks.call_times import call_time, operators_for
 from tilelang_mfma import ops
-from tilelang_mfma.arch import ARCHS
-from tilelang_mfma.layout.distribution import ceil_div
 from tilelang_mfma.ops.launching import Call, call_of
-from tilelang_mfma.ops.weights import VERSION
 
-Cells = Mapping[str, str]
-
-_IN_THE_WHEEL = {"fp4": "a4w4_blockscale_tuned_gemm.csv", "fp8": "a8w8_blockscale_tuned_gemm.csv"}
-_BY_UNITS = {str(arch.compute_units): name for name, arch in ARCHS.items()}
 _M_LIMITS = (16, 256, 2048)
-_M_RANGES = ("M to 16", "M to 256", "M to 2048", "M above")
-_SHAPE = ("batch", "heads", "kv_heads", "queries", "keys", "head_size", "causal")
-
-
-@dataclass(frozen=True)
-class Row:
-    arch: str
-    problem: tuple[int, ...]
-    group: str
-    measured_us: float
-    call: Callable[[], Call]
+_BANDS = ("to 16", "to 256", "to 2048", "above")
+_EXPERTS = ("tokens", "features", "intermediate", "experts", "top_k")
 
 
 def _untouched(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
@@ -55,104 +39,108 @@ def _untouched(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor
     return torch.empty(shape, dtype=dtype)
 
 
-def _weight(kind: str, n: int, k: int) -> Any:
-    """As a loader would leave it, without gigabytes to repack."""
-    if kind == "bf16":
-        return _untouched(n, k)
-    small = ops.load_fp8(torch.zeros(1, 1, dtype=torch.float8_e4m3fn), torch.ones(1, 1))
-
-    def blocks(across: int, width: int, dtype: torch.dtype = torch.uint8) -> torch.Tensor:
-        return _untouched(1, ceil_div(n, 16), ceil_div(k, across), 16, width, dtype=dtype)
-
-    if kind == "fp4":
-        return ops.QuantizedWeight(
-            (n, k), 32, (blocks(32, 16), blocks(256, 8), None, None), VERSION
-        )
-    scales = _untouched(1, ceil_div(k, 128), n, dtype=torch.float32)
-    parts = blocks(16, 16, small._parts[0].dtype), scales, None, None
-    return ops.QuantizedWeight((n, k), 128, parts, VERSION)
-
-
-def _linear(kind: str, m: int, n: int, k: int) -> Call:
-    return call_of(ops.linear, [_untouched(m, k), _weight(kind, n, k)])
-
-
-def _gemm_rows(kind: str, cells: Cells) -> Iterator[Row]:
-    m, n, k = (int(cells[name]) for name in "MNK")
-    if (arch := _BY_UNITS.get(cells.get("cu_num", "256"))) and float(cells["us"]) > 0:
-        group = _M_RANGES[bisect_left(_M_LIMITS, m)]
-        yield Row(arch, (m, n, k), group, float(cells["us"]), partial(_linear, kind, m, n, k))
-
-
-def backward_inputs(
-    batch: int, heads: int, kv_heads: int, queries: int, keys: int, size: int, causal: int
-) -> tuple[Any, ...]:
-    q, k = (
-        _untouched(batch, *s, size).transpose(1, 2) for s in [(queries, heads), (keys, kv_heads)]
-    )
-    lse, far = _untouched(batch, heads, queries, dtype=torch.float32), queries + keys
-    return q, k, k, None, None, q, lse, q, lse, None, size, far, far * (not causal), False
-
-
-def _backward(*problem: int) -> Call:
-    return call_of(torch.ops.tilelang_mfma.attention_backward, backward_inputs(*problem))
-
-
-def _backward_rows(_: str, cells: Cells) -> Iterator[Row]:
-    """Against AITER's kernels that sum dQ in float32, as ours does."""
-    problem = batch, heads, _, queries, keys, size, causal = tuple(int(cells[c]) for c in _SHAPE)
-    flops = 10 * batch * heads * queries * keys * size / (1 + causal)
-    for name, arch in ARCHS.items():
-        if tflops := cells.get(f"backward_a32_{arch.product.lower()}"):
-            group = f"{name}{' causal' * causal}"
-            yield Row(
-                name, problem, group, flops / float(tflops) / 1e6, partial(_backward, *problem)
+def weight(format: str, *shape: int) -> Any:
+    """Makes a weight as a loader would leave it, without gigabytes to repack."""
+    if format == "bf16":
+        return _untouched(*shape)
+    *rows, k = shape
+    with torch.device("meta"):
+        if format == "mxfp4":
+            loaded = ops.load_mxfp4(
+                *(_untouched(*rows, k // n, dtype=torch.uint8) for n in (2, 32))
             )
+        else:
+            blocks = (*rows[:-1], -(-rows[-1] // 128), -(-k // 128))
+            scales = _untouched(*((*rows, 1) if format == "fp8" else blocks))
+            loaded = ops.load_fp8(_untouched(*shape, dtype=torch.float8_e4m3fn), scales)
+    return loaded.to_empty(device="cpu")
 
 
-def _estimate(row: Row) -> dict[str, Any]:
-    with operators_for(row.arch):
-        start = time.perf_counter()
-        kernel, arguments = row.call()
-        seconds = time.perf_counter() - start
-    estimate = call_time(kernel, arguments)
-    return {
-        "arch": row.arch,
-        "problem": row.problem,
-        "kernel": estimate.timed[0].launch.symbol,
-        "launches": estimate.launches,
-        "measured_us": row.measured_us,
-        "estimated_us": estimate.microseconds,
-        "compile_s": seconds,
-    }
+def activations(format: str, rows: int, k: int) -> Any:
+    """Makes activations as `quantize` would, with no launch."""
+    if format == "bf16":
+        return _untouched(rows, k)
+    with FakeTensorMode():
+        fake = ops.quantize(_untouched(rows, k), format)
+    numbers, scales = (_untouched(*x.shape, dtype=x.dtype) for x in (fake._numbers, fake._scales))
+    return replace(fake, _numbers=numbers, _scales=scales)
+
+
+def linear_call(format: str, m: int, n: int, k: int) -> Call:
+    return call_of(ops.linear, [activations(format, m, k), weight(format, n, k)])
+
+
+def moe_call(format: str, tokens: int, features: int, inner: int, experts: int, top_k: int) -> Call:
+    """Routes each token to experts that are drawn evenly, as AITER's tuner does."""
+    gate, down = (weight(format, experts, *s) for s in [(inner, features), (features, inner)])
+    scores = torch.rand(tokens, experts, generator=torch.Generator().manual_seed(0))
+    shares, ids = scores.topk(top_k)
+    up = weight(format, experts, inner, features)
+    return call_of(ops.moe, [activations(format, tokens, features), gate, up, down, ids, shares])
+
+
+@dataclass(frozen=True)
+class Row:
+    format: str
+    problem: tuple[int, ...]
+    measured_us: float
+
+    @staticmethod
+    def of(cells: Mapping[str, str]) -> Row:
+        problem = tuple(int(cells[name]) for name in ("MNK" if "M" in cells else _EXPERTS))
+        return Row(cells.get("format", "bf16"), problem, float(cells["us"]))
+
+    @property
+    def band(self) -> str:
+        return _BANDS[bisect_left(_M_LIMITS, self.problem[0])]
+
+    @property
+    def is_tuned(self) -> bool:
+        """Whether AITER has a kernel of its own for it, and no slow fallback."""
+        return self.measured_us > 0 and all(size % 64 == 0 for size in self.problem[1:3])
+
+    def estimate(self) -> dict[str, Any]:
+        with operators_for("gfx950"):
+            start = time.process_time()
+            call = linear_call if len(self.problem) == 3 else moe_call
+            kernel, arguments = call(self.format, *self.problem)
+            seconds = time.process_time() - start
+        timed = call_time(kernel, arguments)
+        return {
+            "problem": self.problem,
+            "launches": [(t.launch.symbol, round(t.time.microseconds, 1)) for t in timed.timed],
+            "measured_us": self.measured_us,
+            "estimated_us": timed.microseconds,
+            "lowering_s": seconds,
+        }
+
+
+def sample(table: Path, format: str, each: int, seed: int) -> list[Row]:
+    """Draws so many rows from each band of M."""
+    with table.open(encoding="utf-8-sig", newline="") as file:
+        rows = [row for row in map(Row.of, csv.DictReader(file)) if row.format == format]
+    bands = ([row for row in rows if row.band == band and row.is_tuned] for band in _BANDS)
+    return [row for band in bands for row in random.Random(seed).sample(band, min(each, len(band)))]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("kind", choices=["bf16", *_IN_THE_WHEEL, "backward"])
-    parser.add_argument("table", nargs="?", type=Path)
-    parser.add_argument("--rows", type=int, default=100, help="the size of the sample")
+    parser.add_argument("table", type=Path)
+    parser.add_argument("--format", choices=["bf16", "fp8", "fp8_block", "mxfp4"], default="bf16")
+    parser.add_argument("--rows", type=int, default=10, help="from each band of M")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--longest", type=float, default=float("inf"), help="in measured µs")
     options = parser.parse_args()
-    if options.table is None and options.kind not in _IN_THE_WHEEL:
-        parser.error(f"{options.kind} needs a table")
-    path = options.table or wheel.measured_times(_IN_THE_WHEEL[options.kind])
-    read = _backward_rows if options.kind == "backward" else _gemm_rows
-    with path.open(encoding="utf-8-sig", newline="") as file:
-        rows = [row for cells in csv.DictReader(file) for row in read(options.kind, cells)]
-    rows = [row for row in rows if row.measured_us <= options.longest]
 
     ratios = defaultdict[str, list[float]](list)
-    for row in random.Random(options.seed).sample(rows, min(options.rows, len(rows))):
-        print(json.dumps(result := _estimate(row)), flush=True)
-        for group in ("all", row.group):
-            ratios[group].append(result["estimated_us"] / row.measured_us)
+    for row in sample(options.table, options.format, options.rows, options.seed):
+        print(json.dumps(result := row.estimate()), flush=True)
+        for band in ("all", row.band):
+            ratios[band].append(result["estimated_us"] / row.measured_us)
     print("Our estimate over AITER's measurement, as a geometric mean:")
-    for group, found in sorted(ratios.items()):
-        print(f"  {group:16} {geometric_mean(found):.3f}  ({len(found)} rows)")
+    for band, found in ratios.items():
+        print(f"  {band:8} {geometric_mean(found):.3f}  ({len(found)} rows)")
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.operators import backward_inputs
+from benchmarks.attention_backward import backward_inputs
 from benchmarks.rows import OperatorCall
 from tilelang_mfma import ops
 

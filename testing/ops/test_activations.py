@@ -40,6 +40,8 @@ def test_linear_in_each_format(chip, format):
     [("fp8", "f8f6f4"), ("fp8_block", "f8f6f4"), ("int8", "x64_i8"), ("mxfp4", "mfma_scale")],
 )
 def test_the_narrow_instruction_is_used(chip, format, instruction):
+    if is_fnuz(torch.empty(0)):
+        pytest.skip("operators take the chip of the GPU at hand")
     x, weight = ops.quantize(spread_out(18, 416), format), WEIGHTS[format]((200, 416))[0]
     kernel, _ = call_of(ops.linear, [x, weight, dense((200,))[0]])
     mfmas = [line for line in executable_of(kernel).build.assembly.splitlines() if "v_mfma" in line]

@@ -41,8 +41,8 @@ def routes(tokens, experts):
     [
         ("gfx950", dense, 7, 5, 70, 200),
         ("gfx942", dense, 170, 2, 72, 136),
-        ("gfx942", awq, 9, 3, 128, 256),
-        ("gfx950", functools.partial(gptq, act_order=True), 3, 2, 72, 136),
+        ("gfx942", awq, 19, 3, 128, 256),
+        ("gfx950", functools.partial(gptq, act_order=True), 17, 2, 72, 136),
         ("gfx942", fp8, 40, 3, 130, 140),
         ("gfx950", mxfp4, 1, 6, 96, 160),
     ],
@@ -58,13 +58,13 @@ def test_moe(chip, make, tokens, experts, inner, outer):
 @pytest.mark.parametrize(
     ("chip", "format", "tokens"),
     [
-        ("gfx942", "fp8_block", 9),
+        ("gfx942", "fp8_block", 31),
         ("gfx942", "int8", 5),
         ("gfx942", "mxfp4", 3),
-        ("gfx950", "fp8", 7),
+        ("gfx950", "fp8", 20),
         ("gfx950", "fp8_block", 150),
         ("gfx950", "mxfp8", 5),
-        ("gfx950", "mxfp4", 150),
+        ("gfx950", "mxfp4", 330),
     ],
 )
 def test_quantized_activations(chip, format, tokens):

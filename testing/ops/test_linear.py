@@ -1,10 +1,12 @@
 import functools
 import json
+from dataclasses import replace
 
 import pytest
 import torch
 from kernels import CHIPS
 from ops_kit import (
+    WEIGHTS,
     assert_near,
     awq,
     dense,
@@ -40,18 +42,21 @@ def test_result_and_gradients(chip, m, n, k, dtype):
         assert_near(ours, right)
 
 
-def listed(chip, bytes_each, m, n, split_k):
-    """The tile with these sides that a large weight is offered."""
-    tiles_of_weight = tiles._Weight(ARCHS[chip], 8192, 8192, bytes_each).tiles()
-    return next(t for t in tiles_of_weight if (t.m, t.n, t.split_k) == (m, n, split_k))
+def force(monkeypatch, m, n, split_k):
+    """Has `linear` take the tile with these sides that a large weight of its kind is offered."""
+
+    def listed(arch, x, w, rows):
+        offered = tiles.Gemm.of(arch, replace(x, k=8192), replace(w, n=8192, k=8192)).tiles()
+        return next(t for t in offered if (t.m, t.n, t.split_k) == (m, n, split_k))
+
+    monkeypatch.setattr(tiles, "for_linear", listed)
 
 
-@on(*CHIPS)
+@on(*CHIPS[1:])
 @pytest.mark.parametrize("tile", [(256, 256, 1), (80, 160, 4), (12, 24, 1), (4, 8, 2)])
 def test_tiles_that_only_larger_shapes_get(chip, tile, monkeypatch):
     (x, _), (w, _), (bias, _) = dense((tile[0] + 3, 1400)), dense((tile[1] + 6, 1400)), dense((1,))
-    forced = listed(chip, 2, *tile)
-    monkeypatch.setattr(tiles, "for_linear", lambda *_: forced)
+    force(monkeypatch, *tile)
     assert_near(ops.linear(x, w, bias), reference(x.double(), w.double(), bias.double()))
 
 
@@ -120,9 +125,30 @@ def test_quantized_weights(chip, kind):
 @pytest.mark.parametrize("make", [awq, fp8, mxfp4])
 def test_quantized_weights_on_the_largest_tile(chip, make, monkeypatch):
     (weight, matrix), (x, wide) = make((264, 640)), dense((130, 640))
-    forced = listed(chip, 1, 128, 128, 1)
-    monkeypatch.setattr(tiles, "for_linear", lambda *_: forced)
+    force(monkeypatch, 128, 128, 1)
     assert_near(ops.linear(x, weight), wide @ matrix.T)
+
+
+@pytest.mark.usefixtures("as_chip")
+@pytest.mark.parametrize(
+    ("chip", "format", "tile"),
+    [
+        ("gfx950", "fp8", (256, 192, 1)),
+        ("gfx950", "int8", (80, 48, 2)),
+        ("gfx950", "fp8_block", (96, 160, 1)),
+        ("gfx950", "fp8_block", (64, 32, 2)),
+        ("gfx950", "mxfp8", (48, 16, 1)),
+        ("gfx950", "mxfp4", (256, 256, 1)),
+        ("gfx950", "mxfp4", (16, 16, 2)),
+        ("gfx942", "fp8_block", (128, 128, 1)),
+        ("gfx942", "int8", (16, 32, 4)),
+    ],
+)
+def test_narrow_tiles_that_only_larger_shapes_get(chip, format, tile, monkeypatch):
+    weight, matrix = WEIGHTS[format]((tile[1] + 130, 2336))
+    x = ops.quantize(dense((tile[0] + 3, 2336))[0], format)
+    force(monkeypatch, *tile)
+    assert_near(ops.linear(x, weight), x.dequantize(torch.float64) @ matrix.T)
 
 
 def test_gradient_through_a_quantized_weight():

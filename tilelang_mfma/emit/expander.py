@@ -41,7 +41,7 @@ class Expander:
             half = kernel.threads // WAVE // 2
             behind = Work(ir.sequence([ir.when([wave >= half], BARE_BARRIER()), SCHED_BARRIER()]))
             items = [behind, *items, Work(ir.when([wave < half], BARE_BARRIER()))]
-        items[:0] = self._prologue(prologue)
+        items[:0] = *self._prologue(prologue), *self._loads.tables_landing()
         if epilogue is not None and (unknown := kernel.facts.unproved(header.extent > 0)):
             branch = tirx.IfThenElse(unknown[0], tirx.Evaluate(0), tirx.Evaluate(0))
             items = [Nested(branch, (tuple(items), ()))]

@@ -11,7 +11,13 @@ from collections.abc import Sequence
 from tvm import tirx
 
 from tilelang_mfma.device import ir
-from tilelang_mfma.device.helpers import OPAQUE_SGPR, SCHED_BARRIER, UNIFORM, WAIT_VMCNT
+from tilelang_mfma.device.helpers import (
+    OPAQUE_SGPR,
+    SCHED_BARRIER,
+    TABLE_ENTRY,
+    UNIFORM,
+    WAIT_VMCNT,
+)
 from tilelang_mfma.emit.copies import Staging
 from tilelang_mfma.emit.direct import Direct
 from tilelang_mfma.emit.gathers import Retime
@@ -21,6 +27,7 @@ from tilelang_mfma.layout.distribution import Index
 from tilelang_mfma.layout.tir import as_expr
 from tilelang_mfma.plan.pipelines import Pipeline
 from tilelang_mfma.program.copies import Copy
+from tilelang_mfma.program.nodes import Map, walk
 
 
 class Loads:
@@ -29,6 +36,9 @@ class Loads:
         self.staged = {c: Staging(storage, c) for c in pipeline.copies if not c.direct}
         self.direct = {c: Direct(storage, pipeline, c) for c in pipeline.copies if c.direct}
         self._is_followed = bool(self.direct) and storage.plan.needs_lds_after(pipeline)
+        maps = (n for n in walk(pipeline.bodies[0]) if type(n) is Map and self.direct)
+        calls = (call for node in maps for call in ir.nodes(node.body, tirx.Call))
+        self._awaits_a_table = any(map(TABLE_ENTRY.is_called_by, calls))
         self.header: tirx.For = ir.with_loop(pipeline.header, annotations={})
         self._successor, self._first, self._storage = pipeline.successor, list[tirx.Stmt](), storage
         self._counting: list[tirx.Stmt] = []
@@ -44,6 +54,13 @@ class Loads:
     def landing(self) -> list[Item]:
         """Waits for loads beyond the last iteration, which write zeros, if LDS is used again."""
         return [Work(WAIT_VMCNT[0]())] * self._is_followed
+
+    def tables_landing(self) -> list[Item]:
+        """Waits ahead of the loop for a table that only its arithmetic reads.
+
+        LLVM would wait at the first use, and so for all direct loads on every iteration.
+        """
+        return [Work(WAIT_VMCNT[0]())] * self._awaits_a_table
 
     def retime(self, number: Index, copy: Copy) -> Retime:
         """Moves code to an iteration. A copy whose loads are not all cut off stops at the last."""

@@ -48,6 +48,7 @@ def in_written_order(
         landed = [Work(WAIT_VMCNT[0]())]
     return [
         Work(speculative(kernel, ir.sequence(start)), first),
+        *loads.tables_landing(),
         loop,
         *landed,
         *loads.for_the_successor(),

@@ -29,7 +29,30 @@ from tilelang_mfma.program.facts import within
 def vector_loop(storage: Storage, count: int, element: Callable[[Index], tirx.Stmt]) -> tirx.Stmt:
     """Runs `element(lane)` for each of a vector's `count` lanes."""
     lane = tirx.Var("lane", "int32")
-    return _Vector(storage, lane, count, element(lane)).build()
+    return _Vector(storage, lane, count, _within_blocks(element(lane), lane, count)).build()
+
+
+def _within_blocks(body: tirx.Stmt, lane: tirx.Var, count: int) -> tirx.Stmt:
+    """Takes the lane out of `i // n` and `i % n` in a tensor's subscripts, as in a blocked order.
+
+    That holds where a vector starts at a multiple of its length, and n is one too.
+    """
+
+    def split(e: Any) -> tirx.PrimExpr | None:
+        if not (isinstance(e.b, tirx.IntImm) and e.b.value > 0 and ir.mentions(e.a, [lane])):
+            return None
+        start = as_expr(ir.plain(e.a - lane.astype(e.dtype))).astype(e.dtype)
+        if e.b.value % count or ir.mentions(start, [lane]) or ir.multiple_of(start) % count:
+            return None
+        return start // e.b if isinstance(e, tirx.FloorDiv) else start % e.b + lane.astype(e.dtype)
+
+    def subscripts(load: tirx.BufferLoad) -> tirx.PrimExpr | None:
+        if not (ir.is_global(load.buffer) and ir.nodes(load, tirx.FloorDiv | tirx.FloorMod)):
+            return None
+        quotients = (ir.rewrite(index, split, "FloorDiv") for index in load.indices)
+        return ir.load(load.buffer, [ir.rewrite(index, split, "FloorMod") for index in quotients])
+
+    return ir.rewrite(body, subscripts, "BufferLoad") if count > 1 else body
 
 
 class _Vector:

@@ -79,7 +79,7 @@ def dequantized(spec: Activations, numbers: Tensor, scales: Tensor, dtype: torch
         values = e2m1_values(numbers, wide)
     else:
         values = numbers.view(getattr(torch, spec.numbers)).to(wide)
-    factors = powers(unshuffled(scales)[: len(values)], wide) if spec.is_mx else scales.mT
+    factors = (powers(unshuffled(scales), wide) if spec.is_mx else scales.mT)[: len(values)]
     spread = factors.repeat_interleave(spec.group, -1)[:, : spec.k] if spec.group else factors
     return (values[:, : spec.k] * spread).to(dtype)
 
@@ -127,7 +127,7 @@ def _quantize(x: Tensor, kind: str, group: int) -> tuple[Tensor, Tensor]:
     if not x.numel():
         return numbers, scales.zero_()
     spec, rows = Activations(x.shape[-1], kind, group, dtype_of(x)), x[None].flatten(0, -2)
-    is_long = grids.is_long(ceil_div(len(rows), kernels.tile_of(spec)[0]))
+    is_long = grids.is_long(ceil_div(spec.scaled_rows(len(rows)), kernels.tile_of(spec)[0]))
     launch(
         kernels.quantize, (spec, is_long), rows.contiguous(), numbers.view(len(rows), -1), scales
     )

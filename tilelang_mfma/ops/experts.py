@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilelang_mfma.ops import operands, tiles
+from tilelang_mfma.ops import expert_tiles, operands
 from tilelang_mfma.ops.activations import QuantizedActivation, allocated
 from tilelang_mfma.ops.checks import FLOATS, INDICES, autocast, expect, expect_together
 from tilelang_mfma.ops.kernels import experts, grids, routing
@@ -182,9 +182,12 @@ def _moe(
         operands.weights_for(Operand(down, down_extras, down_coding), outer, inner),
         strict=True,
     )
-    spec, routes = _prepared(rows, specs, biases, Gating(activation, limit, alpha), ids, shares)
-    hidden = allocated(spec.hidden, len(routes[3]), y)
-    arguments = *inputs, *parts[0], *parts[1], *parts[2], *biases, *routes, *hidden
+    sorts = expert_tiles.needs_sorting(arch_for(y), specs, len(y), ids.numel())
+    spec = _spec(rows, specs, biases, Gating(activation, limit, alpha), ids, shares, sorts)
+    routes, places = _routes(spec, ids, shares)
+    by_place = allocated(rows, places, y) if sorts and rows.is_quantized else [None, None]
+    hidden = allocated(spec.hidden, places, y)
+    arguments = *inputs, *parts[0], *parts[1], *parts[2], *biases, *routes, *by_place, *hidden
     launch(experts.moe, (spec,), *arguments, y.new_empty(ids.numel(), outer), y)
     return y
 
@@ -198,38 +201,41 @@ def _of_biases_alone(y: Tensor, biases: Sequence[Tensor | None], count: int) -> 
     return y.zero_()
 
 
-def _prepared(
+def _spec(
     x: Activations,
     weights: Sequence[Weights],
     biases: Sequence[Tensor | None],
     gating: Gating,
     ids: Tensor,
     shares: Tensor,
-) -> tuple[experts.ExpertsSpec, list[Tensor]]:
-    """Describes the call. Gives the choices and shares by slot, and room for the routes."""
-    (gate, up, down), slots = weights, ids.numel()
+    sorts: bool,
+) -> experts.ExpertsSpec:
+    (gate, up, down), arch, slots = weights, arch_for(ids), ids.numel()
     # A tile has only a part of each row, so a scale for the whole row would take another launch.
     hidden = replace(x, k=gate.n, group=(x.group or FP8_BLOCK) if x.is_quantized else WHOLE_ROW)
-    pair = tiles.for_experts(arch_for(ids), x, hidden, weights, slots)
-    most, chunks = routing.most_tiles(slots, gate.experts, pair[0].m), routing.chunks_for(slots)
-    has_biases = tuple(bias is not None for bias in biases)
-    routed = ids.shape[1], dtype_of(ids), dtype_of(shares)
-    spec = experts.ExpertsSpec(
-        x,
-        hidden,
-        gate,
-        up,
-        down,
-        has_biases,
-        gating,
-        *routed,
-        pair,
-        chunks,
-        grids.is_long(most, len(ids)),
+    pair = expert_tiles.for_experts(arch, x, hidden, weights, sorts * slots / gate.experts)
+    return experts.ExpertsSpec(
+        *(x, hidden, gate, up, down),
+        has_biases=tuple(bias is not None for bias in biases),
+        gating=gating,
+        top_k=ids.shape[1],
+        choice_dtype=dtype_of(ids),
+        share_dtype=dtype_of(shares),
+        tiles=pair,
+        chunks=routing.chunks_for(slots) if sorts else 0,
+        xcds=arch.xcds,
+        is_long=grids.is_long(routing.most_tiles(slots, gate.experts, pair[0].m), len(ids)),
     )
-    shapes = (chunks, gate.experts), (most * pair[0].m,), (most, 2), (1,)
-    room = (ids.new_empty(shape, dtype=torch.int32) for shape in shapes)
-    return spec, [ids.contiguous().view(-1), shares.contiguous().view(-1), *room]
+
+
+def _routes(spec: experts.ExpertsSpec, ids: Tensor, shares: Tensor) -> tuple[list[Any], int]:
+    """Gives the choices and shares by slot and room to sort them, and counts the tiles' rows."""
+    given, rows = [ids.contiguous().view(-1), shares.contiguous().view(-1)], spec.tiles[0].m
+    if not spec.chunks:
+        return [*given, None, None, None, None], ids.numel() * rows
+    most = routing.most_tiles(ids.numel(), spec.gate.experts, rows)
+    shapes = (spec.chunks, spec.gate.experts), (most * rows,), (most, 2), (1,)
+    return [*given, *(ids.new_empty(shape, dtype=torch.int32) for shape in shapes)], most * rows
 
 
 def _gradients(x: Tensor, dy: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
@@ -259,8 +265,9 @@ def _moe_backward(
     stacks = (operands.stack_of("", w, x.dtype, *w.shape) for w in (gate, up, down))
     specs, parts = zip(*(operands.weights_for(w, *w.tensor.shape[1:]) for w in stacks), strict=True)
     biases = [b if b is None else b.contiguous() for b in (gate_bias, up_bias, None)]
-    spec, routes = _prepared(rows, specs, biases, Gating(activation, limit, alpha), ids, shares)
-    hidden = (x.new_empty(len(routes[3]), spec.hidden.k) for _ in range(2))
+    spec = _spec(rows, specs, biases, Gating(activation, limit, alpha), ids, shares, True)
+    routes, places = _routes(spec, ids, shares)
+    hidden = (x.new_empty(places, spec.hidden.k) for _ in range(2))
     by_tile = dshares.new_empty(ids.numel(), math.ceil(spec.hidden.k / spec.tiles[0].n))
     preset(by_tile, 0)  # A slot with no expert is in no tile.
     arguments = (

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cache, lru_cache
+from dataclasses import dataclass, replace
+from functools import cache, cached_property, lru_cache
 
 import numpy as np
 
-from tilelang_mfma.arch import Arch
-from tilelang_mfma.device.formats import BF16, F32
+from tilelang_mfma.arch import CACHE_LINE_BYTES, WAVE, Arch
+from tilelang_mfma.device.formats import BF16, F32, I8
 from tilelang_mfma.layout.distribution import ceil_div
-from tilelang_mfma.ops.kernels.operands import Activations, Weights
+from tilelang_mfma.ops.kernels.gemm import FORMATS, multiplies_integers, stages_weights
+from tilelang_mfma.ops.kernels.operands import WHOLE_ROW, Activations, Weights
 from tilelang_mfma.runtime.tuning.sketch import Sketch, peak_rate
 from tilelang_mfma.runtime.tuning.tiles import BLOCK, SPLITS, STAGES, GemmTile, TileRanges
 from tilelang_mfma.sim import timing
@@ -30,72 +31,135 @@ _MANY_ROWS = 4 * _USUAL_ROWS[-1]
 _ITERATION_BYTES = 24 * 1024
 """The most that a small tile loads in an iteration. By the time model, half is 5% slower and twice
 2%: the mean for 1, 16 and 128 rows, on weights of 4096×4096 and 512×7168, on gfx942 and gfx950."""
-_QUANTIZED_K = 128
+WIDENED_K = 128
 """The largest group of scales that a loader gives, so an iteration has whole groups."""
+_MOST_LINES, _MOST_STAGED_LINES = 16, 4
+"""Cache lines of each row in an iteration. A direct load of preshuffled weights uses less of each
+line that it touches as their rows in LDS grow: in fp8 on gfx950, 2 rows by 6144×5120 are estimated
+37% slower with eight than with four."""
 _INSTRUCTIONS, _REDUCTION_INSTRUCTIONS = 500, 100
 """Round figures for the code of a GEMM, and of the launch that adds up a split K."""
+_NARROW_INSTRUCTIONS = 900, 350
+"""The same in 8 or 4 bits, with weights through LDS and without."""
 _REDUCTION_CYCLES = 2000
 """Of the launch that adds up a split K. The cycle model gives 1,600 to 3,200 for most shapes."""
 
 
 @dataclass(frozen=True)
-class _Weight:
-    """All that the choice of a tile knows of a weight."""
+class Gemm:
+    """All that the choice of a tile knows: the operands, but for the number of rows."""
 
     arch: Arch
-    n: int
-    k: int
-    bytes_each: float
+    x: Activations
+    w: Weights
+
+    @staticmethod
+    def of(arch: Arch, x: Activations, w: Weights) -> Gemm:
+        return Gemm(arch, x, replace(w, strides=(), is_transposed=False))
 
     @property
-    def is_dense(self) -> bool:
-        return self.bytes_each == BF16.size
+    def is_narrow(self) -> bool:
+        """Whether the chip multiplies both operands as they are, in 8 bits or fewer."""
+        return self._rate > peak_rate(self.arch, BF16, BF16)
+
+    @property
+    def _is_widened(self) -> bool:
+        return (self.x.is_quantized or self.w.is_quantized) and not self.is_narrow
+
+    @cached_property
+    def _rate(self) -> int:
+        x, w, rate = self.x, self.w, 0
+        if multiplies_integers(x, w) and not w.zeros:
+            rate = peak_rate(self.arch, I8, I8)
+        elif x.numbers in FORMATS and w.numbers in FORMATS:
+            rate = peak_rate(self.arch, FORMATS[x.numbers], FORMATS[w.numbers])
+        return rate or peak_rate(self.arch, BF16, BF16)
+
+    @property
+    def _is_grouped(self) -> bool:
+        return self.x.has_group_scales or self.w.has_group_scales
 
     def tiles(self) -> list[GemmTile]:
-        across = _SIDES if self.is_dense else (64, 128)
+        down = across = _SIDES
+        if self._is_widened:
+            down, across = (16, 32, 64, 128), (64, 128)
+        elif self.is_narrow:
+            step = BLOCK * (1 + self._is_grouped)
+            down = across = tuple(side for side in _SIDES if side == BLOCK or side % step == 0)
         ranges = TileRanges(
-            m=_SIDES if self.is_dense else (16, 32, 64, 128),
-            n=[side for side in across if side <= max(2 * self.n - 1, BLOCK, across[0])],
-            k=self._dense_k if self.is_dense else [_QUANTIZED_K],
-            threads=lambda tile: 512 if tile.m * tile.n > 128 * 128 else 256,
-            stages=self._dense_stages if self.is_dense else lambda tile: _quantized_stages(tile.m),
+            m=down,
+            n=[side for side in across if side <= max(2 * self.w.n - 1, BLOCK, across[0])],
+            k=[WIDENED_K] if self._is_widened else self._depth,
+            threads=self._threads,
+            stages=self._stages,
             split_k=SPLITS,
         )
-        return list(self._sketch(_MANY_ROWS).tiles(ranges))
+        # A group's product takes as many registers as the accumulator.
+        most = _SIDES[-1] ** 2 // (1 + self._is_grouped)
+        return [t for t in self._sketch(_MANY_ROWS, _SIDES[-1]).tiles(ranges) if t.m * t.n <= most]
 
-    def _dense_k(self, tile: GemmTile) -> int:
-        fitting = 1 << (_ITERATION_BYTES // ((tile.m + tile.n) * BF16.size)).bit_length() - 1
-        return max(64, min(fitting, 1024, 1 << (ceil_div(self.k, tile.split_k) - 1).bit_length()))
+    def _depth(self, tile: GemmTile) -> int:
+        """Takes as much of K as makes a small iteration, and whole cache lines of each row."""
+        fitting = _ITERATION_BYTES * 8 // (tile.m * self.x.bits + tile.n * self.w.bits)
+        whole = 1 << (ceil_div(self.w.k, tile.split_k) - 1).bit_length()
+        line = CACHE_LINE_BYTES * 8 // max(self.x.bits, self.w.bits)
+        is_staged = self.is_narrow and not self._skips_lds(tile.m)
+        most = line * (_MOST_STAGED_LINES if is_staged or self._is_grouped else _MOST_LINES)
+        return max(line, min(1 << fitting.bit_length() - 1, most, whole))
 
-    def _dense_stages(self, tile: GemmTile) -> int:
+    def _threads(self, tile: GemmTile) -> int:
+        """Gives a group's GEMM no more waves than blocks, as its waves cannot share K."""
+        if self._is_grouped and tile.blocks < 4:
+            return WAVE * min(tile.blocks, 2)
+        return 512 if tile.m * tile.n > 128 * 128 else 256
+
+    def _stages(self, tile: GemmTile) -> int:
         """Takes a stage for each buffer that direct loads can have, and else the fewest."""
-        space, deepest = self._sketch(_MANY_ROWS), tile._replace(stages=max(STAGES))
-        return space.most_buffers(deepest) if space.is_direct(deepest) else min(STAGES)
+        if self._skips_lds(tile.m):
+            return streaming_stages(tile.m)
+        space, deepest = self._sketch(_MANY_ROWS, tile.m), tile._replace(stages=max(STAGES))
+        return max(space.most_buffers(deepest), 2) if space.is_direct(deepest) else min(STAGES)
 
-    def _sketch(self, m: int, split_k: int = 1) -> Sketch:
+    def _skips_lds(self, rows: int) -> bool:
+        is_decoded = self.w.is_integer and not self.is_narrow
+        return self.w.is_quantized and (is_decoded or not stages_weights(self.x, rows))
+
+    def _sketch(self, m: int, rows: int, split_k: int = 1) -> Sketch:
         """Treats a split K as a batch of GEMMs, since each stores its result without atomics."""
-        sizes = m, self.n, ceil_div(self.k, split_k)
-        loaded, in_lds = (BF16.size, self.bytes_each), (BF16.size, BF16.size * self.is_dense)
-        return Sketch(self.arch, sizes, loaded, in_lds, _rate(self.arch), split_k, shares_k=True)
+        sizes = m, self.w.n, ceil_div(self.w.k, split_k)
+        loaded = self.x.bits / 8, self.w.bits / 8
+        in_lds = loaded[0], 0 if self._skips_lds(rows) else loaded[1]
+        depth = min(self._rate // 32, 128) if self.is_narrow else BLOCK
+        shares_k = not (self._is_grouped and self.is_narrow)
+        return Sketch(self.arch, sizes, loaded, in_lds, self._rate, split_k, depth, shares_k)
 
     def microseconds(self, m: int, tile: GemmTile) -> float:
-        n, k = self.n, self.k
-        sketch, unsplit = self._sketch(m, tile.split_k), tile._replace(split_k=1)
+        n, k = self.w.n, self.w.k
+        sketch, unsplit = self._sketch(m, tile.m, tile.split_k), tile._replace(split_k=1)
         each, share = sketch.cycles(unsplit), sketch.workgroups(unsplit) / self.arch.compute_units
         cycles = share * each, sketch.rounds(unsplit) * each
         flops = 2 * m * n * k / sketch.useful(unsplit)
         requested = (
             sketch.workgroups(unsplit) * sketch.iterations(unsplit) * sketch.fetched(unsplit)
         )
-        read, result = k * (m * BF16.size + n * self.bytes_each), m * n * BF16.size
+        read, result = k * (m * self.x.bits + n * self.w.bits) / 8, m * n * BF16.size
         partials = F32.size * m * n * tile.split_k
+        code = _NARROW_INSTRUCTIONS[self._skips_lds(tile.m)] if self.is_narrow else _INSTRUCTIONS
         if tile.split_k == 1:
-            return self._price(cycles, flops, requested, read, result)
-        reduction = self._price((_REDUCTION_CYCLES,) * 2, 0, partials, partials, result)
-        return self._price(cycles, flops, requested, read, partials) + reduction
+            return self._price(cycles, flops, requested, read, result, code)
+        reduction = self._price(
+            (_REDUCTION_CYCLES,) * 2, 0, partials, partials, result, _REDUCTION_INSTRUCTIONS
+        )
+        return self._price(cycles, flops, requested, read, partials, code) + reduction
 
     def _price(
-        self, cycles: Sequence[float], flops: float, requested: float, read: float, written: float
+        self,
+        cycles: Sequence[float],
+        flops: float,
+        requested: float,
+        read: float,
+        written: float,
+        instructions: int,
     ) -> float:
         """Prices a launch, from the `cycles` of the mean compute unit and of the last."""
         arch = self.arch
@@ -103,14 +167,14 @@ class _Weight:
             arch.name,
             arch.compute_units,
             flops,
-            matrix_cycles=flops / 2 / _rate(arch) / arch.compute_units,
+            matrix_cycles=flops / 2 / self._rate / arch.compute_units,
             mean_cycles=cycles[0],
             cycles=cycles[1],
             requested_bytes=requested,
             missed_bytes=read,
             loaded_bytes=read,
             stored_bytes=written,
-            instructions=_INSTRUCTIONS if flops else _REDUCTION_INSTRUCTIONS,
+            instructions=instructions,
         )
         return timing.price(work)
 
@@ -118,14 +182,14 @@ class _Weight:
         """Sorts the tiles by time, without those that are plainly too small or too large."""
         units, fit = self.arch.compute_units, []
         for tile in tiles:
-            count = ceil_div(m, tile.m) * ceil_div(self.n, tile.n) * tile.split_k
+            count = ceil_div(m, tile.m) * ceil_div(self.w.n, tile.n) * tile.split_k
             is_snug = tile.m <= max(2 * m, BLOCK) and (tile.split_k == 1 or count <= 4 * units)
-            if is_snug and (count <= 8 * units or tile.n >= min(128, self.n / 2)):
+            if is_snug and (count <= 8 * units or tile.n >= min(128, self.w.n / 2)):
                 fit.append(tile)
         return sorted(fit, key=lambda tile: self.microseconds(m, tile))
 
 
-def _quantized_stages(rows: int) -> int:
+def streaming_stages(rows: int) -> int:
     """Keeps as many tiles in flight as the budget allows, where few rows make an iteration short.
 
     By the time model, that saves 1% on gfx942 and 8% on gfx950, for 16 rows by 28672×8192 in fp8.
@@ -134,16 +198,11 @@ def _quantized_stages(rows: int) -> int:
 
 
 @cache
-def _rate(arch: Arch) -> int:
-    return peak_rate(arch, BF16, BF16)
-
-
-@cache
-def _menu(weight: _Weight) -> list[GemmTile]:
+def _menu(gemm: Gemm) -> list[GemmTile]:
     """Picks the few tiles that together serve the usual numbers of rows best."""
-    every = weight.tiles()
-    tiles = list(dict.fromkeys(t for m in _USUAL_ROWS for t in weight.ranked(m, every)[:3]))
-    costs = np.log([[weight.microseconds(m, tile) for m in _USUAL_ROWS] for tile in tiles])
+    every = gemm.tiles()
+    tiles = list(dict.fromkeys(t for m in _USUAL_ROWS for t in gemm.ranked(m, every)[:3]))
+    costs = np.log([[gemm.microseconds(m, tile) for m in _USUAL_ROWS] for tile in tiles])
     chosen = list(range(len(tiles)))
     while len(chosen) > _MOST_TILES:
         chosen.remove(min(chosen, key=lambda i: costs[[j for j in chosen if j != i]].min(0).sum()))
@@ -152,30 +211,19 @@ def _menu(weight: _Weight) -> list[GemmTile]:
 
 @lru_cache(maxsize=1 << 16)
 def for_linear(arch: Arch, x: Activations, w: Weights, rows: int) -> GemmTile:
-    weight = _Weight(arch, w.n, w.k, min(w.bits, 8 if x.is_quantized else 16) / 8)
+    gemm = Gemm.of(arch, x, w)
     if rows > _USUAL_ROWS[-1]:
-        return _best(weight, _MANY_ROWS)
-    return min(_menu(weight), key=lambda tile: weight.microseconds(rows, tile))
+        return _best(gemm, _MANY_ROWS)
+    return min(_menu(gemm), key=lambda tile: gemm.microseconds(rows, tile))
 
 
 def for_gradient(arch: Arch, n: int, k: int, rows: int) -> GemmTile:
     """Picks the tile of dW. The rows are that GEMM's K, and are rounded up to a power of four."""
     depth = 4 ** ceil_div((max(rows, 64) - 1).bit_length(), 2)
-    return _best(_Weight(arch, k, depth, BF16.size), n)
+    plain = depth, "bfloat16", WHOLE_ROW
+    return _best(Gemm(arch, Activations(*plain, "bfloat16"), Weights(*plain, 1, k)), n)
 
 
 @cache
-def _best(weight: _Weight, m: int) -> GemmTile:
-    return weight.ranked(m, [t for t in weight.tiles() if t.m % BLOCK == t.n % BLOCK == 0])[0]
-
-
-def for_experts(
-    arch: Arch, x: Activations, hidden: Activations, weights: Sequence[Weights], slots: int
-) -> tuple[GemmTile, GemmTile]:
-    """Picks tiles with room for twice an expert's fair share of the rows."""
-    share = 2 * slots / weights[0].experts
-    m = next((side for side in (16, 32, 64) if share <= side), 128)
-    if not any(each.is_quantized for each in (x, *weights)):
-        return (GemmTile(m, 64, 128, 256, 2) if m < 64 else GemmTile(m, 128, 64, 256, 2),) * 2
-    n = max(64, hidden.group)
-    return (GemmTile(min(m, 64 * 128 // n), n, _QUANTIZED_K, 256, _quantized_stages(m)),) * 2
+def _best(gemm: Gemm, m: int) -> GemmTile:
+    return gemm.ranked(m, [t for t in gemm.tiles() if t.m % BLOCK == t.n % BLOCK == 0])[0]

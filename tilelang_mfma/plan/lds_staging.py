@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
+from math import gcd
 
 from tvm import tirx
 from tvm.ir import Op
@@ -31,7 +32,7 @@ def through_lds(
     small = {node: copy for node, copy in copies.items() if copy.target.in_registers}
     size = sum(copy.bytes for copy in small.values())
     # With none staged, `gfx950/w4a16-f16` is estimated 11% slower.
-    if not small or 2 * size > sum(copy.bytes for copy in copies.values()):
+    if not small or 2 * size >= sum(copy.bytes for copy in copies.values()):
         return None
     body: list[Node] = []
     found = {node: copy for node, copy in copies.items() if node not in small}
@@ -46,11 +47,11 @@ def through_lds(
 
 
 def _in_two(copy: Copy) -> list[Node]:
-    """Splits a copy at LDS. A line becomes a row, repeated if it would not fill a wave's load."""
+    """Splits a copy at LDS. A line becomes a row, repeated until it fills whole waves' loads."""
     target, at, extents = copy.target.buffer, copy.variables, copy.extents
     if len(at) > 2 or len(at) != len(target.shape):
         return []
-    rows = max(_SMALLEST_LOAD // copy.bytes, 1)
+    rows = _SMALLEST_LOAD // gcd(_SMALLEST_LOAD, copy.bytes)
     variables, shape = (
         (at, extents) if len(at) == 2 else ((*ir.variables(1), *at), (rows, *extents))
     )

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+import numpy as np
 from tvm import arith, tirx
 
 from tilelang_mfma.arch import WAVE
 from tilelang_mfma.device import ir
 from tilelang_mfma.layout.distribution import Index
 from tilelang_mfma.layout.moves import WIDEST
-from tilelang_mfma.layout.tir import as_expr
+from tilelang_mfma.layout.tir import as_expr, evaluate
 from tilelang_mfma.plan.fills import direct_width
 from tilelang_mfma.program.copies import Copy, TileRead
 from tilelang_mfma.program.facts import Facts
@@ -67,7 +68,7 @@ def served_directly(
     width = direct_width((rows, columns), size, kernel.arch)
     if not (copy.is_verbatim and width and len(tile.shape) == 2) or kernel.threads % WAVE:
         return None
-    read, column = copy.reads[0], copy.variables[1]
+    read = copy.reads[0]
     if read.buffer.data not in kernel.aligned:
         return None
     by_threads = effects_of(n for n in walk(program.nodes) if isinstance(n, Opaque))
@@ -75,8 +76,15 @@ def served_directly(
         return None
     if width < WIDEST and read.dword_aligned(facts):
         return None  # So little is not worth losing the loop to a row of odd length.
-    start = facts.simplify(read.relative[-1] - column)
-    down = any(ir.mentions(step, [column]) for step in (*read.relative[:-1], start))
-    by_rows = not down and ir.multiple_of(start) * size % width == 0
-    by_rows &= read.width * size >= width
+    by_rows = read.width * size >= width and _moves_whole(copy, width // size)
     return served(facts, header, copy, True, to_the_edge) if by_rows else None
+
+
+def _moves_whole(copy: Copy, count: int) -> bool:
+    """Whether each vector of so many elements in the tile's rows is one in the tensor's too."""
+    rows, columns = copy.extents
+    row, vector, lane = np.indices((rows, columns // count, count))
+    grid = dict(zip(copy.variables, (row, vector * count + lane), strict=True))
+    *outer, last = (evaluate(as_expr(step), grid) + 0 * row for step in copy.reads[0].relative)
+    is_in_one_row = all((index == index[..., :1]).all() for index in outer)
+    return is_in_one_row and bool((last == last[..., :1] // count * count + lane).all())

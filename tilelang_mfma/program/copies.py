@@ -30,6 +30,8 @@ LARGEST_OFFSET = (1 << 31) - (1 << 16)
 
 Offsets are int32. The last 64 KiB are kept for masked lanes, whose offsets must be out of range.
 """
+_PROMOTED = ("int8", "uint8", "int16", "uint16")
+"""The types that become int32, exactly, in a choice between one of them and a plain 0."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -236,9 +238,14 @@ def _masked_load(
     value: tirx.PrimExpr, variables: list[tirx.Var]
 ) -> tuple[tirx.PrimExpr, tuple[tirx.PrimExpr, ...]]:
     """Splits `load if condition else 0` into load and mask, if it masks whole vectors."""
-    if ir.op_name(value) == ir.CHOICE:
-        condition, load, other = value.args
-        if ir.is_zero(other) and isinstance(load, tirx.BufferLoad) and load.indices:
+    is_narrowed = isinstance(value, tirx.Cast) and value.value.dtype == "int32"
+    choice = value.value if is_narrowed else value
+    if ir.op_name(choice) == ir.CHOICE:
+        condition, load, other = choice.args
+        if is_narrowed and isinstance(load, tirx.Cast) and str(value.dtype) in _PROMOTED:
+            load = load.value
+        is_load = isinstance(load, tirx.BufferLoad) and load.dtype == value.dtype
+        if ir.is_zero(other) and is_load and load.indices:
             along = [v for v in variables if ir.mentions(load.indices[-1], [v])]
             if along and not ir.mentions(condition, along):
                 return load, (condition,)

@@ -92,10 +92,16 @@ def _time(launch: Launch) -> tuple[timing.LaunchTime | None, sim.SimulationError
 def _writers(
     earlier: Sequence[Launch], accesses: Mapping[str, timing.LaunchTime], tensors: Collection[str]
 ) -> frozenset[int]:
-    """Finds the launches whose results reach these tensors, directly or through others."""
+    """Finds the launches whose results reach these tensors, directly or through others.
+
+    Only some workgroups were seen, so any tensor that those did not read may be one that it writes.
+    """
     found, wanted = set[int](), set(tensors)
     for index, launch in reversed(list(enumerate(earlier))):
-        if (time := accesses.get(launch.symbol)) and time.written & wanted:
+        if (time := accesses.get(launch.symbol)) is None:
+            continue
+        given = {arg.name for arg in launch.args if isinstance(arg, sim.Tensor)}
+        if (time.written | given - time.read) & wanted:
             found.add(index)
             wanted |= time.read
     return frozenset(found)

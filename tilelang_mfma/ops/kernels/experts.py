@@ -1,18 +1,19 @@
 """Runs a gated MLP over routed experts, and its backward pass.
 
-Each sorts the slots into tiles, runs two grouped GEMMs on those, and adds up each token's results.
+Each deals the slots into tiles, runs two grouped GEMMs on those, and adds up each token's results.
 The hidden values between the GEMMs lie in the order of the tiles.
 """
 
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import tilelang.language as T
 
 from tilelang_mfma.ops.kernels import quantize
+from tilelang_mfma.ops.kernels.dispatch import ByExpert, BySlot, Tile
 from tilelang_mfma.ops.kernels.gating import Gating
-from tilelang_mfma.ops.kernels.gemm import Columns, Rows, multiply
+from tilelang_mfma.ops.kernels.gemm import multiply
 from tilelang_mfma.ops.kernels.grids import PiecewiseGrid
 from tilelang_mfma.ops.kernels.operands import Activations, Weights
 from tilelang_mfma.ops.kernels.routing import Routes, route
@@ -39,6 +40,8 @@ class ExpertsSpec:
     tiles: tuple[GemmTile, GemmTile]
     """Of the two GEMMs, with the same rows."""
     chunks: int
+    """The workgroups that sort the slots, or 0 if each slot has a tile of its own."""
+    xcds: int
     is_long: bool
 
     def bias(self, weights: Weights) -> Any:
@@ -51,48 +54,11 @@ class ExpertsSpec:
         ]
 
 
-class _Tile(NamedTuple):
-    """One workgroup's share of a grouped GEMM."""
-
-    Slots: Any
-    expert: Any
-    first: Any
-    """Its first place among the sorted slots."""
-    count: Any
-    column: Any
-
-    def slot(self, i: Any) -> Any:
-        """Gives a row's slot. Spare rows repeat the last, which costs no further cache line."""
-        return self.Slots[self.first + T.min(i, self.count - 1)]
-
-    def tokens(self, spec: Activations, tensors: Any, top_k: int) -> Rows:
-        return Rows(spec, *tensors, 0, lambda i: self.slot(i) // top_k)
-
-    def columns(self, spec: Weights, tensors: Any) -> Columns:
-        return Columns(spec, *tensors, *[None] * (4 - len(tensors)), self.expert, self.column)
-
-    def biased(self, y: Any, Bias: Any, i: Any, j: Any) -> Any:
-        if Bias is None:
-            return y[i, j]
-        return y[i, j] + T.cast(Bias[self.expert, self.column + j], "float32")
-
-
 @T.macro
-def _each_tile(body: Any, routes: Routes, n: int, tile: GemmTile, is_long: bool) -> None:
-    tiles = routes.Tiles.shape[0]
-    grid = PiecewiseGrid(T.ceildiv(n, tile.n), tiles, threads=tile.threads, is_long=is_long)
-    with grid.pieces() as piece, grid.kernel(piece) as numbers:
-        bx, t, _ = grid.indices(piece, numbers)
-        if t < routes.Used[0]:
-            expert, count = T.max(routes.Tiles[t, 0], 0), T.max(routes.Tiles[t, 1], 1)
-            body(_Tile(routes.Slots, expert, t * tile.m, count, bx * tile.n))
-
-
-@T.macro
-def _scatter(value: Any, Results: Any, at: _Tile, tile: GemmTile) -> None:
+def _scatter(value: Any, Results: Any, at: Tile, tile: GemmTile) -> None:
     for i, j in T.Parallel(tile.m, tile.n):
-        if i < at.count:
-            Results[at.Slots[at.first + i], at.column + j] = value(i, j)
+        if at.has_slot(i):
+            Results[at.slot(i), at.column + j] = value(i, j)
 
 
 @T.macro
@@ -119,12 +85,13 @@ def moe(spec: ExpertsSpec) -> Any:
     tokens, slots, tiles = map(T.dynamic, ("tokens", "slots", "tiles"))
     first, second = spec.tiles
     x, h = spec.x.tensors(tokens), spec.hidden.tensors(places := T.dynamic("places"))
+    s = spec.x.tensors(places)
     g, u, d = spec.gate.tensors(), spec.up.tensors(), spec.down.tensors()
 
     @T.macro
-    def project(inputs: Any, gate: Any, up: Any, biases: Any, Hidden: Any, at: _Tile) -> None:
+    def project(inputs: Any, gate: Any, up: Any, biases: Any, Hidden: Any, at: Tile) -> None:
         weights = at.columns(spec.gate, gate), at.columns(spec.up, up)
-        gated, raised = multiply(at.tokens(spec.x, inputs, spec.top_k), weights, first)
+        gated, raised = multiply(at.tokens(spec.x, inputs), weights, first)
         for i, j in T.Parallel(first.m, first.n):
             projections = at.biased(gated, biases[0], i, j), at.biased(raised, biases[1], i, j)
             raised[i, j] = spec.gating.hidden(*projections)
@@ -133,8 +100,8 @@ def moe(spec: ExpertsSpec) -> Any:
         else:
             T.copy(raised, Hidden[0][at.first, at.column])
 
-    def project_down(Hidden: Any, down: Any, Bias: Any, Results: Any, at: _Tile) -> None:
-        (y,) = multiply(Rows(spec.hidden, *Hidden, at.first), [at.columns(spec.down, down)], second)
+    def project_down(Hidden: Any, down: Any, Bias: Any, Results: Any, at: Tile) -> None:
+        (y,) = multiply(at.rows(spec.hidden, Hidden), [at.columns(spec.down, down)], second)
         _scatter(partial(at.biased, y, Bias), Results, at, second)
 
     @T.prim_func
@@ -158,10 +125,12 @@ def moe(spec: ExpertsSpec) -> Any:
         DownBias: spec.bias(spec.down),
         Choices: T.Tensor((slots,), spec.choice_dtype),
         Shares: T.Tensor((slots,), spec.share_dtype),
-        Counts: T.Tensor((spec.chunks, spec.gate.experts), "int32"),
+        Counts: T.Tensor((max(spec.chunks, 1), spec.gate.experts), "int32"),
         Slots: T.Tensor((places,), "int32"),
         Tiles: T.Tensor((tiles, 2), "int32"),
         Used: T.Tensor((1,), "int32"),
+        Sorted: s[0],
+        SortedScales: s[1],
         Hidden: h[0],
         HiddenScales: h[1],
         Results: T.Tensor((slots, spec.down.n), spec.x.dtype),
@@ -173,11 +142,18 @@ def moe(spec: ExpertsSpec) -> Any:
             (Down, DownScales, DownZeros, DownOrder),
             spec.biases(GateBias, UpBias, DownBias),
         )
-        route(Choices, Counts, routes, first.m)
-        body = partial(project, (X, XScales), gate, up, biases, hidden)
-        _each_tile(body, routes, spec.hidden.scaled_k, first, spec.is_long)
-        body = partial(project_down, hidden, down, biases[2], Results)
-        _each_tile(body, routes, spec.down.n, second, spec.is_long)
+        inputs, dispatch = (X, XScales), BySlot(Choices, spec.top_k, spec.gate.experts)
+        if spec.chunks:
+            route(Choices, Counts, routes, first.m)
+            dispatch = ByExpert(routes, spec.top_k, spec.xcds, spec.is_long)
+            if spec.x.is_quantized:
+                inputs = Sorted, SortedScales
+                dispatch.sort_rows(spec.x, (X, XScales), inputs, first.m)
+        body = partial(project, inputs, gate, up, biases, hidden)
+        dispatch.each_tile(body, spec.hidden.scaled_k, first)
+        dispatch.each_tile(
+            partial(project_down, hidden, down, biases[2], Results), spec.down.n, second
+        )
         _add_up(Results, Choices, Shares, Y, spec)
 
     return moe
@@ -194,12 +170,12 @@ def moe_backward(spec: ExpertsSpec) -> Any:
     dy, dtype, inner = replace(spec.x, k=spec.down.n), spec.x.dtype, spec.gate.n
 
     @T.macro
-    def differentiate(inputs: Any, weights: Any, biases: Any, outputs: Any, at: _Tile) -> None:
+    def differentiate(inputs: Any, weights: Any, biases: Any, outputs: Any, at: Tile) -> None:
         (X, dY), (dGate, dUp, dShares) = inputs, outputs
         gate, up = at.columns(spec.gate, weights[:1]), at.columns(spec.up, weights[1:2])
         down = at.columns(spec.down.transposed(), weights[2:])
-        gated, raised = multiply(at.tokens(spec.x, (X, None), spec.top_k), [gate, up], first)
-        dh = multiply(at.tokens(dy, (dY, None), spec.top_k), [down], first)[0]
+        gated, raised = multiply(at.tokens(spec.x, (X, None)), [gate, up], first)
+        dh = multiply(at.tokens(dy, (dY, None)), [down], first)[0]
         sums = T.alloc_fragment((first.m,), "float32")
         for i, j in T.Parallel(first.m, first.n):
             projections = at.biased(gated, biases[0], i, j), at.biased(raised, biases[1], i, j)
@@ -209,13 +185,13 @@ def moe_backward(spec: ExpertsSpec) -> Any:
             dh[i, j] *= spec.gating.hidden(*projections)
         T.reduce_sum(dh, sums, dim=1)
         for i in T.Parallel(first.m):
-            if i < at.count:
-                dShares[at.Slots[at.first + i], at.column // first.n] = sums[i]
+            if at.has_slot(i):
+                dShares[at.slot(i), at.column // first.n] = sums[i]
 
-    def project_back(gradients: Any, weights: Any, Results: Any, at: _Tile) -> None:
+    def project_back(gradients: Any, weights: Any, Results: Any, at: Tile) -> None:
         by_gate, by_up = (
             multiply(
-                Rows(spec.hidden, Gradient, None, at.first),
+                at.rows(spec.hidden, (Gradient, None)),
                 [at.columns(matrix.transposed(), [W])],
                 second,
             )[0]
@@ -234,7 +210,7 @@ def moe_backward(spec: ExpertsSpec) -> Any:
         UpBias: spec.bias(spec.up),
         Choices: T.Tensor((slots,), spec.choice_dtype),
         Shares: T.Tensor((slots,), spec.share_dtype),
-        Counts: T.Tensor((spec.chunks, spec.gate.experts), "int32"),
+        Counts: T.Tensor((max(spec.chunks, 1), spec.gate.experts), "int32"),
         Slots: T.Tensor((places,), "int32"),
         Tiles: T.Tensor((tiles, 2), "int32"),
         Used: T.Tensor((1,), "int32"),
@@ -246,10 +222,11 @@ def moe_backward(spec: ExpertsSpec) -> Any:
     ) -> None:
         routes, biases = Routes(Slots, Tiles, Used), spec.biases(GateBias, UpBias, None)
         route(Choices, Counts, routes, first.m)
+        dispatch = ByExpert(routes, spec.top_k, spec.xcds, spec.is_long)
         body = partial(differentiate, (X, dY), (Gate, Up, Down), biases, (dGate, dUp, dShares))
-        _each_tile(body, routes, inner, first, spec.is_long)
+        dispatch.each_tile(body, inner, first)
         body = partial(project_back, (dGate, dUp), (Gate, Up), Results)
-        _each_tile(body, routes, spec.x.k, second, spec.is_long)
+        dispatch.each_tile(body, spec.x.k, second)
         _add_up(Results, Choices, Shares, dX, spec)
 
     return moe_backward

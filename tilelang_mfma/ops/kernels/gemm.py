@@ -1,8 +1,8 @@
 """Multiplies a tile of activations by tiles of weights, in any pair of formats.
 
-Activations go through LDS. Quantised weights go straight into the registers of the wave that has
-their columns. The numbers are multiplied exactly, in 8 or 4 bits if both sides have so few. Scales
-apply where they cost least: MX scales in the GEMM, a group's after each group, and a row's once.
+Activations go through LDS. Quantised weights may go straight into the registers of the wave that
+has their columns. The numbers are multiplied exactly, in 8 or 4 bits if both sides have so few.
+Scales apply where they cost least: MX scales in the GEMM, a group's after it, and a row's once.
 """
 
 import math
@@ -12,11 +12,14 @@ from typing import Any, NamedTuple
 import tilelang.language as T
 
 from tilelang_mfma.device.formats import E2M1, E4M3, E4M3_FNUZ, FLOAT4, SCALE_BLOCK
-from tilelang_mfma.intrinsics.preshuffle import BLOCK_ROWS, BLOCK_SCALES, blocked
+from tilelang_mfma.intrinsics.preshuffle import BLOCK_ROWS, BLOCK_SCALES
 from tilelang_mfma.ops.kernels.operands import Activations, Weights
 from tilelang_mfma.runtime.tuning.tiles import GemmTile
 
 FORMATS = {"float8_e4m3fn": E4M3, "float8_e4m3fnuz": E4M3_FNUZ, FLOAT4: E2M1}
+_FEW_ROWS = 32
+"""In fp8 on gfx950, weights through LDS are estimated 27% slower for 2 rows by 6144×5120, on tiles
+of 16 rows, and 9% faster for 256 rows by 7168×8192, on tiles of 64."""
 _MOST_INT8_TERMS = 2**17 - 1
 """Their products sum within int32."""
 
@@ -29,8 +32,10 @@ class Rows(NamedTuple):
     Scales: Any
     first: Any
     """A multiple of the tile's rows."""
+    count: Any = None
+    """Of the rows that matter, if the others may as well be zeros."""
     gather: Callable[[Any], Any] | None = None
-    """Gives the row for each place in the tile, if they are not those from `first` on."""
+    """Gives the row of plain activations for each place in the tile, in place of `first`."""
 
     def row(self, i: Any) -> Any:
         return self.gather(i) if self.gather else self.first + i
@@ -53,6 +58,11 @@ def multiplies_integers(x: Activations, w: Weights) -> bool:
     """Whether the weights less their zero points fit int8 too, and the sums int32."""
     fits = w.numbers == "uint4" or (w.numbers == "int8" and not w.zeros)
     return x.is_integer and fits and bool(x.group or w.group or w.k <= _MOST_INT8_TERMS)
+
+
+def stages_weights(x: Activations, rows: int) -> bool:
+    """Whether quantised weights go through LDS, where waves with other rows can share them."""
+    return x.is_quantized and rows > _FEW_ROWS
 
 
 @T.macro
@@ -93,17 +103,19 @@ def _iteration(
         depth = math.gcd(tile.k, *(s.group for s in (x.spec, w.spec) if s.has_group_scales))
         add = _add_group if _is_grouped(x.spec, w.spec) else _gemm
         for i in range(count := tile.k // depth):
-            add(x, tiles[key][:, i * depth : (i + 1) * depth], w, y, step * count + i, depth)
+            add(x, tiles[key][:, _span(i, x.spec.stored(depth))], w, y, step * count + i, depth)
 
 
 @T.macro
 def _load(x: Rows, w: Columns, dtype: str, step: Any, tile: GemmTile) -> Any:
-    shared = T.alloc_shared((tile.m, tile.k), dtype)
-    for i, j in T.Parallel(tile.m, tile.k):
-        at = step * tile.k + j
+    shared = T.alloc_shared((tile.m, x.spec.stored(tile.k)), dtype)
+    for i, j in T.Parallel(*shared.shape):
+        at = step * shared.shape[1] + j
         if w.spec.is_ordered:
             column = w.Order[w.expert, at]
             shared[i, j] = T.if_then_else(at < w.spec.k, x.Numbers[x.row(i), column], 0)
+        elif x.count is not None:
+            shared[i, j] = T.if_then_else(i < x.count, x.Numbers[x.row(i), at], 0)
         else:
             shared[i, j] = x.Numbers[x.row(i), at]
     return shared
@@ -148,20 +160,17 @@ def _scale(by_row: Any, by_column: Any, i: Any, n: Any) -> Any:
 def _row_scales(x: Rows, group: Any, rows: int) -> Any:
     scales = T.alloc_fragment((rows,), "float32")
     for i in T.Parallel(rows):
-        scales[i] = x.Scales[group, x.row(i)]
+        scales[i] = x.Scales[group, x.first + i]
     return lambda i: scales[i]
 
 
 @T.macro
 def _column_scales(w: Columns, group: Any, columns: int) -> Any:
     sharing = math.gcd(int(columns), w.spec.columns_per_scale)
-    if sharing > 1:
-        scale_of = lambda n: w.Scales[w.expert, group, w.first + n // sharing * sharing]  # noqa: E731
-    else:
-        scales = T.alloc_fragment((columns,), w.Scales.dtype)
-        T.copy(w.Scales[w.expert, group, w.first], scales)
-        scale_of = lambda n: scales[n]  # noqa: E731
-    return scale_of
+    scales = T.alloc_fragment((columns // sharing,), w.Scales.dtype)
+    for n in T.Parallel(columns // sharing):
+        scales[n] = w.Scales[w.expert, group, w.first + n * sharing]
+    return lambda n: scales[n // sharing]
 
 
 def _gemm(x: Rows, numbers: Any, w: Columns, y: Any, at: Any, depth: int, **options: Any) -> None:
@@ -169,9 +178,7 @@ def _gemm(x: Rows, numbers: Any, w: Columns, y: Any, at: Any, depth: int, **opti
     rows, columns = map(int, y.shape)
     if x.spec.element == "uint8":
         options["a_format"] = FORMATS[x.spec.numbers].name
-    if x.spec.is_mx and x.gather:
-        options["scale_a"] = _gathered_exponents(x, rows, at, depth)
-    elif x.spec.is_mx:
+    if x.spec.is_mx:
         blocks = _exponent_blocks(x.first, rows, at, depth)
         options |= {"scale_a": x.Scales[blocks], "scale_a_preshuffled": True}
     if w.spec.is_mx:
@@ -183,14 +190,15 @@ def _gemm(x: Rows, numbers: Any, w: Columns, y: Any, at: Any, depth: int, **opti
     elif w.spec.is_integer and (w.spec.zeros or not multiplies_integers(x.spec, w.spec)):
         dtype = "int8" if multiplies_integers(x.spec, w.spec) else x.spec.dtype
         b, options["transpose_B"] = _decoded(w, columns, at, depth, dtype), True
+    elif stages_weights(x.spec, rows):
+        b, options["transpose_B"] = _unshuffled(w, columns, at, depth), True
     else:
         along_k = _span(at, depth // w.spec.per_vector)
         b = w.Numbers[w.expert, _row_blocks(w.first, columns), along_k, :, :]
         options["b_preshuffled"] = True
-        if not w.spec.is_integer:
-            options["b_format"] = FORMATS[w.spec.numbers].name
-    policy = T.GemmWarpPolicy.FullCol if w.spec.is_quantized else T.GemmWarpPolicy.Square
-    _issue(numbers, b, y, options | {"policy": policy})
+    if w.spec.numbers in FORMATS:
+        options["b_format"] = FORMATS[w.spec.numbers].name
+    _issue(numbers, b, y, options)
 
 
 @T.macro
@@ -216,16 +224,6 @@ def _exponent_blocks(first: Any, rows: int, at: Any, depth: int) -> tuple[slice,
 
 
 @T.macro
-def _gathered_exponents(x: Rows, rows: int, at: Any, depth: int) -> Any:
-    count = depth // SCALE_BLOCK
-    exponents = T.alloc_shared((rows, count), "uint8")
-    for i, j in T.Parallel(rows, count):
-        place = blocked((x.row(i), at * count + j), (BLOCK_ROWS, BLOCK_SCALES))
-        exponents[i, j] = x.Scales[tuple(place)]
-    return exponents
-
-
-@T.macro
 def _plain(w: Columns, columns: int, at: Any, depth: int) -> Any:
     if w.spec.is_transposed:
         shared = T.alloc_shared((depth, columns), w.spec.numbers)
@@ -233,6 +231,16 @@ def _plain(w: Columns, columns: int, at: Any, depth: int) -> Any:
     else:
         shared = T.alloc_shared((columns, depth), w.spec.numbers)
         T.copy(w.Numbers[w.expert, w.first, at * depth], shared)
+    return shared
+
+
+@T.macro
+def _unshuffled(w: Columns, columns: int, at: Any, depth: int) -> Any:
+    across, width = depth // w.spec.per_vector, int(w.Numbers.shape[-1])
+    shared = T.alloc_shared((columns, across * width), w.Numbers.dtype)
+    for n, j in T.Parallel(columns, across * width):
+        down, along = w.first // BLOCK_ROWS + n // BLOCK_ROWS, at * across + j // width
+        shared[n, j] = w.Numbers[w.expert, down, along, n % BLOCK_ROWS, j % width]
     return shared
 
 

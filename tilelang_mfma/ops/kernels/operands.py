@@ -6,7 +6,7 @@ from typing import Any
 import tilelang.language as T
 
 from tilelang_mfma.device.formats import FLOAT4, SCALE_BLOCK
-from tilelang_mfma.intrinsics.preshuffle import BLOCK_ROWS, BLOCK_SCALES
+from tilelang_mfma.intrinsics.preshuffle import BLOCK_ROWS, BLOCK_SCALES, blocked
 from tilelang_mfma.layout.distribution import ceil_div
 from tilelang_mfma.layout.moves import WIDEST
 from tilelang_mfma.ops.kernels.strides import contiguous, strided
@@ -87,23 +87,34 @@ class Activations(_Operand):
         step = SCALE_BLOCK * BLOCK_SCALES if self.is_mx else 1
         return ceil_div(self.padded_k, step) * step
 
+    def scaled_rows(self, rows: Any) -> Any:
+        """Gives the rows that have a scale. A whole vector of them can then always be loaded."""
+        return (rows + BLOCK_ROWS - 1) // BLOCK_ROWS * BLOCK_ROWS
+
+    def scale_at(self, row: Any, group: Any) -> tuple[Any, ...]:
+        """Gives the indices of a scale."""
+        return (
+            tuple(blocked((row, group), (BLOCK_ROWS, BLOCK_SCALES))) if self.is_mx else (group, row)
+        )
+
     @property
     def element(self) -> str:
         """Gives the type of the tensor's elements in a kernel."""
-        return "uint8" if self.numbers.startswith("float8") else self.numbers
+        return "uint8" if self.is_quantized and not self.is_integer else self.numbers
+
+    def stored(self, count: Any) -> Any:
+        """Counts the elements that so many numbers take."""
+        return count // 2 if self.bits == 4 else count
 
     def arrays(self, rows: Any) -> list[tuple[tuple[Any, ...], str] | None]:
-        """Gives the shape and type in torch of the numbers, and of the scales."""
-        stored = "uint8" if self.numbers == FLOAT4 else self.element
-        numbers = (rows, self.padded_k * min(self.bits, 8) // 8), stored
-        scales = self._scales_shape(rows), "uint8" if self.is_mx else "float32"
+        """Gives the shape and type of the numbers, and of any scales."""
+        scales = self._scales_shape(self.scaled_rows(rows)), "uint8" if self.is_mx else "float32"
+        numbers = (rows, self.stored(self.padded_k)), self.element
         return [numbers, scales if self.is_quantized else None]
 
-    def tensors(self, rows: Any) -> tuple[Any, Any]:
+    def tensors(self, rows: Any) -> tuple[Any, ...]:
         """Gives their types in a kernel."""
-        scales = self.arrays(rows)[1]
-        numbers = T.Tensor((rows, self.padded_k), self.element)
-        return numbers, contiguous(*scales) if scales else absent()
+        return tuple(contiguous(*array) if array else absent() for array in self.arrays(rows))
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Any
 import tilelang.language as T
 
 from tilelang_mfma.device.formats import FLOAT4
-from tilelang_mfma.intrinsics.preshuffle import BLOCK_ROWS, BLOCK_SCALES, blocked
+from tilelang_mfma.intrinsics.preshuffle import BLOCK_ROWS
 from tilelang_mfma.layout.distribution import ceil_div
 from tilelang_mfma.ops.kernels.grids import PiecewiseGrid
 from tilelang_mfma.ops.kernels.operands import Activations
@@ -40,40 +40,57 @@ def quantize(spec: Activations, is_long: bool) -> Any:
         X: T.Tensor((m, spec.k), spec.dtype), Numbers: numbers_type, Scales: scales_type
     ) -> None:
         across = steps if spec.group else 1
-        grid = PiecewiseGrid(across, T.ceildiv(m, rows), threads=_THREADS, is_long=is_long)
+        grid = PiecewiseGrid(
+            across, T.ceildiv(spec.scaled_rows(m), rows), threads=_THREADS, is_long=is_long
+        )
         with grid.pieces() as piece, grid.kernel(piece) as numbers:
             bx, by, _ = grid.indices(piece, numbers)
-            x = T.alloc_fragment((rows, columns), "float32")
             if spec.group:
-                T.copy(X[by * rows, bx * columns], x)
-                store(x, spec, Numbers, Scales, by * rows, bx * columns)
+                shape = rows, columns // spec.group, spec.group
+                x = _grouped(_from(X, by * rows, bx * columns), shape)
+                _store_groups(x, spec, Numbers, Scales, by * rows, bx * columns)
             else:
                 magnitudes = T.alloc_fragment((rows, 1, columns), "int32")
-                largest = T.alloc_fragment((rows, 1), "int32")
                 T.clear(magnitudes)
                 for step in T.serial(steps):
-                    for i, j in T.Parallel(rows, columns):
+                    for i, g, j in T.Parallel(rows, 1, columns):
                         magnitude = _magnitude(X[by * rows + i, step * columns + j])
-                        magnitudes[i, 0, j] = T.max(magnitudes[i, 0, j], magnitude)
-                T.reduce_max(magnitudes, largest, dim=2)
-                divisors = _store_scales(largest, spec, Scales, by * rows, 0)
+                        magnitudes[i, g, j] = T.max(magnitudes[i, g, j], magnitude)
+                divisors = _store_scales(magnitudes, spec, Scales, by * rows, 0)
                 for step in T.serial(steps):
-                    T.copy(X[by * rows, step * columns], x)
+                    x = _grouped(_from(X, by * rows, step * columns), (rows, 1, columns))
                     _store_numbers(x, divisors, spec, Numbers, by * rows, step * columns)
 
     return quantize
 
 
-@T.macro
 def store(x: Any, spec: Activations, Numbers: Any, Scales: Any, row: Any, column: Any) -> None:
-    """Quantises a float32 fragment of whole groups, and stores it at that place."""
-    rows, groups = x.shape[0], x.shape[1] // spec.group
-    magnitudes = T.alloc_fragment((rows, groups, spec.group), "int32")
-    largest = T.alloc_fragment((rows, groups), "int32")
-    for i, j in T.Parallel(*x.shape):
-        magnitudes[i, j // spec.group, j % spec.group] = _magnitude(x[i, j])
-    T.reduce_max(magnitudes, largest, dim=2)
-    factors = _store_scales(largest, spec, Scales, row, column // spec.group)
+    """Quantises a fragment of whole groups, and stores it at that place."""
+    shape = x.shape[0], x.shape[1] // spec.group, spec.group
+    _store_groups(_grouped(_from(x, 0, 0), shape), spec, Numbers, Scales, row, column)
+
+
+def _from(X: Any, row: Any, column: Any) -> Any:
+    return lambda i, j: X[row + i, column + j]
+
+
+@T.macro
+def _grouped(value: Any, shape: tuple[int, int, int]) -> Any:
+    """Makes a fragment of (rows, groups, the numbers of a group)."""
+    x = T.alloc_fragment(shape, "float32")
+    for i, g, j in T.Parallel(*shape):
+        x[i, g, j] = value(i, g * shape[2] + j)
+    return x
+
+
+@T.macro
+def _store_groups(
+    x: Any, spec: Activations, Numbers: Any, Scales: Any, row: Any, column: Any
+) -> None:
+    magnitudes = T.alloc_fragment(x.shape, "int32")
+    for i, g, j in T.Parallel(*x.shape):
+        magnitudes[i, g, j] = _magnitude(x[i, g, j])
+    factors = _store_scales(magnitudes, spec, Scales, row, column // spec.group)
     _store_numbers(x, factors, spec, Numbers, row, column)
 
 
@@ -89,21 +106,22 @@ def _exponent(largest: Any, numbers: str) -> Any:
 
 
 @T.macro
-def _store_scales(largest: Any, spec: Activations, Scales: Any, row: Any, first: Any) -> Any:
+def _store_scales(magnitudes: Any, spec: Activations, Scales: Any, row: Any, first: Any) -> Any:
     """Stores the scales, and gives them as float32. MX scales are given as their reciprocals."""
+    largest = T.alloc_fragment(magnitudes.shape[:2], "int32")
     factors = T.alloc_fragment(largest.shape, "float32")
+    T.reduce_max(magnitudes, largest, dim=2)
     for i, g in T.Parallel(*largest.shape):
-        is_finite = largest[i, g] < _INFINITY
+        is_finite, place = largest[i, g] < _INFINITY, spec.scale_at(row + i, first + g)
         if spec.is_mx:
             exponent = _exponent(largest[i, g], spec.numbers)
             factors[i, g] = T.reinterpret((254 - exponent) << _MANTISSA, "float32")
-            place = blocked((row + i, first + g), (BLOCK_ROWS, BLOCK_SCALES))
-            Scales[tuple(place)] = T.cast(T.Select(is_finite, exponent, 255), "uint8")
+            Scales[place] = T.cast(T.Select(is_finite, exponent, 255), "uint8")
         else:
             nan = T.reinterpret(T.int32(_MAGNITUDE), "float32")
             scale = T.reinterpret(largest[i, g], "float32") / _LARGEST[spec.numbers]
             factors[i, g] = T.Select(is_finite, T.max(scale, _LEAST_SCALE), nan)
-            Scales[first + g, row + i] = factors[i, g]
+            Scales[place] = factors[i, g]
     return factors
 
 
@@ -111,13 +129,14 @@ def _store_scales(largest: Any, spec: Activations, Scales: Any, row: Any, first:
 def _store_numbers(
     x: Any, factors: Any, spec: Activations, Numbers: Any, row: Any, column: Any
 ) -> None:
-    group = x.shape[1] // factors.shape[1]
-    for i, j in T.Parallel(*x.shape):
-        factor = factors[i, j // group]
-        scaled = x[i, j] * factor if spec.is_mx else x[i, j] / factor
-        number = T.cast(T.nearbyint(scaled) if spec.is_integer else scaled, spec.numbers)
-        Numbers[row + i, column + j] = _as_element(number, spec)
+    numbers = T.alloc_fragment(x.shape, spec.numbers)
+    for i, g, j in T.Parallel(*x.shape):
+        numbers[i, g, j] = _number(x[i, g, j], factors[i, g], spec)
+    elements = T.view(numbers, (*x.shape[:2], spec.stored(x.shape[2])), spec.element)
+    for i, g, j in T.Parallel(*elements.shape):
+        Numbers[row + i, spec.stored(column) + g * elements.shape[2] + j] = elements[i, g, j]
 
 
-def _as_element(number: Any, spec: Activations) -> Any:
-    return number if spec.element == spec.numbers else T.reinterpret(number, spec.element)
+def _number(value: Any, factor: Any, spec: Activations) -> Any:
+    scaled = value * factor if spec.is_mx else value / factor
+    return T.cast(T.nearbyint(scaled) if spec.is_integer else scaled, spec.numbers)
