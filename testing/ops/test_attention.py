@@ -4,84 +4,113 @@ import math
 
 import pytest
 import torch
+from attention_reference import check, reference, schedules
 from kernels import CHIPS
-from ops_kit import assert_near, gradients, on
+from ops_kit import assert_near, on
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from tilelang_mfma import ops
 
 F16, BF16 = torch.float16, torch.bfloat16
+ours = functools.partial(ops.attention, return_lse=True, enable_gqa=True)
 
 
-def reference(q, k, v, is_causal=False, scale=None, window=None, align_ends=False, **_):
-    """The result and the log-sum-exp, which is 0 here for a query that sees nothing."""
-    k, v = (x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) for x in (k, v))
-    queries, keys = q.shape[-2], k.shape[-2]
-    ahead = torch.arange(keys) - torch.arange(queries)[:, None] - (keys - queries) * align_ends
-    seen = (ahead.abs() < (window or math.inf)) & ((ahead <= 0) | (not is_causal))
-    scores = q @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
-    some = seen.any(-1, keepdim=True)
-    scores = scores.masked_fill(~seen & some, -math.inf)
-    return (scores.softmax(-1) * some) @ v, scores.logsumexp(-1).masked_fill(~some[:, 0], 0)
+def tensors(queries, keys, batch=1, heads=(2, 1), sizes=(40, 24), dtype=F16):
+    """Each lies token by token, as a model's do."""
+    shapes = (queries, heads[0], sizes[0]), (keys, heads[1], sizes[0]), (keys, heads[1], sizes[1])
+    return [torch.randn(batch, *shape).to(dtype).transpose(1, 2) for shape in shapes]
 
 
-def ours(q, k, v, **options):
-    out, lse = ops.attention(q, k, v, return_lse=True, enable_gqa=True, **options)
-    return out, lse.masked_fill(lse == -math.inf, 0)
-
-
-def check(function, expected, tensors):
-    right = gradients(expected, tensors, torch.float64)
-    for result, wanted in zip(gradients(function, tensors), right, strict=True):
-        assert_near(result, wanted, 4, tensors[0].dtype)
+def compare(given, **options):
+    check(ours(*given, **options), reference(*given, **options))
 
 
 @on(*CHIPS)
-def test_masks_and_gradients(chip):
-    for queries, keys, options in [
-        (135, 200, {}),
-        (200, 135, {"is_causal": True, "align_ends": True}),
-        (260, 270, {"is_causal": True, "window": 210, "scale": -0.2}),
-        (140, 60, {"window": 3}),
-    ]:
-        shapes = (1, queries, 2, 40), (1, keys, 1, 40), (1, keys, 1, 24)
-        tensors = [torch.randn(shape).half().transpose(1, 2) for shape in shapes]
-        check(functools.partial(ours, **options), functools.partial(reference, **options), tensors)
-
-
-@on(*CHIPS)
-def test_packed_sequences_of_any_lengths(chip):
-    lengths = [(0, 5), (130, 131), (1, 70), (7, 0), (0, 0), (40, 33)]
-    starts = [torch.tensor([0, *itertools.accumulate(side)]) for side in zip(*lengths, strict=True)]
-    options = {"is_causal": True, "align_ends": True}
-
-    def each(q, k, v):
-        splits = (x.split(starts[i > 0].diff().tolist()) for i, x in enumerate((q, k, v)))
-        results = [
-            reference(*(x.transpose(0, 1) for x in one), **options)
-            for one in zip(*splits, strict=True)
-        ]
-        return tuple(torch.cat(side, 1).transpose(0, 1) for side in zip(*results, strict=True))
-
-    tensors = [torch.randn(int(starts[i > 0][-1]), 1, 128).bfloat16() for i in range(3)]
-    packed = functools.partial(ours, cu_seqlens_q=starts[0], cu_seqlens_k=starts[1], **options)
-    check(packed, each, tensors)
-
-
-def test_a_nan_stays_in_its_sequence():
-    tensors = [torch.randn(90, 1, 128).bfloat16() for _ in range(3)]
-    for x in tensors:
-        x[20:50] = math.nan
-    attend = functools.partial(ops.attention, cu_seqlens_q=torch.tensor([0, 20, 50, 85]))
-    for result in gradients(attend, tensors):
-        assert result[:20].isfinite().all() and result[50:].isfinite().all()
-        assert result[20:50].isnan().all() and not result[85:].any()
+def test_causal_masks_and_windows(chip):
+    compare(tensors(135, 200))
+    compare(tensors(200, 135), is_causal=True, align_ends=True)
+    compare(tensors(260, 270), is_causal=True, window=210, scale=-0.2)
+    compare(tensors(140, 60), window=3)
 
 
 @on(*CHIPS[1:])
-def test_the_largest_heads(chip):
-    tensors = [torch.randn(1, 1, length, 256).bfloat16() for length in (70, 100, 100)]
-    check(ours, reference, tensors)
+def test_an_added_mask_with_a_softcap_and_sinks(chip):
+    given = tensors(70, 137, batch=2, heads=(3, 1))
+    hooks = {"softcap": 1.5, "sinks": torch.tensor([2.0, -math.inf, -1.0])}
+    whole = torch.randn(2, 3, 70, 138)[..., 1:]
+    whole[0, :, 3], whole[0, :, 4] = -math.inf, torch.finfo(whole.dtype).min
+    whole[1, :, :, :100] = torch.finfo(whole.dtype).min
+    compare(given, attn_mask=whole, **hooks)
+    compare(given, attn_mask=torch.randn(3, 1, 137), is_causal=True, align_ends=True, **hooks)
+    compare(given, attn_mask=torch.randn(70, 137), window=20, **hooks)
+
+
+@on(*CHIPS[1:])
+def test_few_queries_are_split_along_the_keys(chip):
+    """The boolean masks are not contiguous along the keys, and one broadcasts along them."""
+    sinks = torch.randn(14).half()
+    for queries, keys, shape in (1, 1100, (2, 1, 1, 1100)), (2, 700, (14, 2, 1)):
+        given = tensors(queries, keys, batch=2, heads=(14, 2))
+        mask = (torch.rand(*shape, 2) < 0.6)[..., 0]
+        options = {"attn_mask": mask, "sinks": sinks, "is_causal": True, "align_ends": True}
+        assert schedules(ours, *given, **options) == ["SPLIT"]
+        compare(given, **options)
+
+
+@on(*CHIPS[1:])
+def test_packed_sequences_of_any_lengths(chip):
+    """The mask is narrower than some sequences, and so covers their last keys."""
+    lengths = [(0, 5), (130, 131), (1, 105), (70, 0), (0, 0), (80, 33)]
+    starts = [torch.tensor([0, *itertools.accumulate(side)]) for side in zip(*lengths, strict=True)]
+    q, k, v = (x[0] for x in tensors(*(int(side[-1]) for side in starts), dtype=BF16))
+    mask = torch.rand(q.shape[1], 100) < 0.7
+    options = {"is_causal": True, "align_ends": True, "softcap": 3.0, "sinks": torch.randn(2)}
+    packing = {"cu_seqlens_q": starts[0], "cu_seqlens_k": starts[1], "attn_mask": mask}
+    out, lse = ours(*(x.transpose(0, 1) for x in (q, k, v)), **packing, **options)
+    for own, keys in zip(*(map(slice, side, side[1:]) for side in starts), strict=True):
+        expected = reference(q[:, own], k[:, keys], v[:, keys], attn_mask=mask[own], **options)
+        check((out[own].transpose(0, 1), lse[own].T), expected)
+
+
+def test_packed_sequences_with_few_queries():
+    """Those that only decode get a short tile, and none sees its neighbour's NaN."""
+    starts = torch.tensor([0, 1, 3, 4]), torch.tensor([0, 70, 100, 230])
+    q, k, v = (x[0] for x in tensors(4, 230, dtype=BF16))
+    v[:, 70:100] = math.nan
+    packing = {"cu_seqlens_q": starts[0], "cu_seqlens_k": starts[1]}
+    out, lse = ours(*(x.transpose(0, 1) for x in (q, k, v)), **packing)
+    for own, keys in (slice(0, 1), slice(0, 70)), (slice(3, 4), slice(100, 230)):
+        check((out[own].transpose(0, 1), lse[own].T), reference(q[:, own], k[:, keys], v[:, keys]))
+
+
+def test_a_nan_stays_in_its_sequence():
+    x = torch.randn(90, 1, 16).bfloat16()
+    x[20:50] = math.nan
+    out = ops.attention(x, x, x, cu_seqlens_q=torch.tensor([0, 20, 50, 85]))
+    assert out[:20].isfinite().all() and out[50:].isfinite().all()
+    assert out[20:50].isnan().all() and not out[85:].any()
+
+
+def test_int64_starts_never_wrap():
+    x = torch.randn(90, 1, 16).bfloat16()
+    attend = functools.partial(ops.attention, x, x, x)
+    expected = attend(cu_seqlens_q=torch.tensor([0, 20, 90, 90]))
+    assert torch.equal(attend(cu_seqlens_q=torch.tensor([0, 20, 2**32 + 30, 2**33])), expected)
+
+
+def test_the_largest_heads():
+    compare(tensors(70, 100, heads=(1, 1), sizes=(256, 256), dtype=BF16))
+
+
+def test_autocast():
+    given = tensors(135, 20, dtype=torch.float32)
+    with torch.autocast(given[0].device.type, F16):
+        out = ours(*given)
+    check(out, reference(*(x.half() for x in given)))
+
+
+def test_sinks_with_no_keys():
+    compare(tensors(3, 0), sinks=torch.randn(2))
 
 
 @pytest.mark.parametrize(
@@ -108,6 +137,10 @@ def test_shapes_as_torch_takes_them(shapes, options):
         (((2, 1, 8, 16), (3, 1, 8, 16), (3, 1, 8, 16)), {}, "leading axes"),
         (((8, 264),) * 3, {}, "the most is 256"),
         (((8, 16),) * 3, {"window": 0}, "window is 0"),
+        (((8, 16),) * 3, {"softcap": 0.0}, "softcap is 0.0"),
+        (((2, 8, 16),) * 3, {"sinks": torch.ones(3)}, r"sinks has shape \(3,\): pass \(2\)"),
+        (((8, 16),) * 3, {"attn_mask": torch.ones(8, 7)}, r"broadcasts to \(8, 8\)"),
+        (((8, 16),) * 3, {"attn_mask": torch.ones(8, 8).long()}, "attn_mask has dtype"),
         (
             ((8, 1, 16),) * 3,
             {"is_causal": True} | dict.fromkeys(["cu_seqlens_q", "cu_seqlens_k"], torch.arange(2)),
@@ -126,26 +159,13 @@ def test_refusals(shapes, options, message):
 )
 def test_huge_scores(dtype, size, scale):
     """Some queries have only scores far below zero."""
-    q, k, v = ((torch.randn(1, 1, 200, 64) * factor).to(dtype) for factor in (size, size, 1))
-    options = {"is_causal": True, "scale": scale}
-    out, lse, *found = gradients(functools.partial(ours, **options), (q, k, v))
-    expected = reference(q.double(), k.double(), v.double(), **options)
-    assert_near(out, expected[0], 2)
-    assert_near(lse, expected[1], 20)
-    assert all(x.isfinite().all() for x in found[-1 if scale == 1e9 else 0 :])  # Or dQ is huge.
+    q, k, v = tensors(200, 200, dtype=dtype)
+    compare((q * size, k * size, v), is_causal=True, scale=scale)
 
 
 @pytest.mark.parametrize("score", [3e38, -3e38])
 def test_the_largest_scores(score):
-    q, v = torch.ones(1, 1, 200, 64, dtype=BF16), torch.randn(1, 1, 200, 64).bfloat16()
-    out, lse, *found = gradients(functools.partial(ours, scale=1.0), (q * (score / 64), q, v))
-    assert_near(out, v.double().mean(2, keepdim=True).expand_as(v), 2)
+    q, k, v = tensors(200, 200, dtype=BF16)
+    out, lse = ours(q.fill_(score / 40), k.fill_(1), v, scale=1.0)
+    assert_near(out, v.double().mean(2, keepdim=True).expand_as(out), 2)
     assert_near(lse, torch.full(lse.shape, score, dtype=torch.float64), dtype=BF16)
-    assert found[0].isfinite().all() and found[2].isfinite().all()  # dK is past bfloat16.
-
-
-def test_int64_starts_never_wrap():
-    x = torch.randn(90, 1, 128).bfloat16()
-    attend = functools.partial(ops.attention, x, x, x)
-    expected = attend(cu_seqlens_q=torch.tensor([0, 20, 90, 90]))
-    assert torch.equal(attend(cu_seqlens_q=torch.tensor([0, 20, 2**32 + 30, 2**33])), expected)

@@ -128,7 +128,7 @@ def test_an_operator_that_is_held_back_does_not_clear_its_result(huge, monkeypat
     q = torch.ones(4, 1, 16).half()
     outputs = huge.tensor.view(torch.float16), huge.tensor
     monkeypatch.setattr("tilelang_mfma.ops.prefill._results", lambda *_: outputs)
-    monkeypatch.setattr("tilelang_mfma.ops.prefill.launch", None)
+    monkeypatch.setattr("tilelang_mfma.ops.attention_forward.launch", None)
     with pytest.raises(TypeError, match="not callable"):
         call_of(functools.partial(ops.attention, cu_seqlens_q=torch.tensor([0, 3])), [q] * 3)
     assert huge.touched_bytes() == 0

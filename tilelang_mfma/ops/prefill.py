@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from tilelang_mfma.ops import attention_inputs, variants
+from tilelang_mfma.ops.attention_forward import KeysAndValues, Logits, attend
 from tilelang_mfma.ops.attention_gradients import attention_gradients
 from tilelang_mfma.ops.checks import (
     HALVES,
@@ -20,13 +21,10 @@ from tilelang_mfma.ops.checks import (
     expect_together,
     int32,
 )
-from tilelang_mfma.ops.kernels import attention as kernels
-from tilelang_mfma.ops.kernels.blocks import ALIGNMENT, Blocks
-from tilelang_mfma.ops.launching import launch, preset
+from tilelang_mfma.ops.kernels.blocks import ALIGNMENT
+from tilelang_mfma.ops.kernels.key_sources import Dense, Packed
 from tilelang_mfma.ops.registration import operator
 
-_LEAST_SCALE = 2.0**-149
-"""The least positive float32."""
 _SETTINGS = "scale", "head_dim", "behind", "ahead", "aligns_ends", "softcap", "deterministic"
 
 
@@ -102,8 +100,10 @@ def attention(
             f"q's heads have {head_dim} numbers and v's {value_size}, but the most is "
             f"{attention_inputs.LARGEST_HEAD}: use torch's attention, or mla_decode"
         )
-    if scale is not None and scale < _LEAST_SCALE:  # The kernel finds the maximum before it scales.
-        q, scale = (-q, -scale) if -scale >= _LEAST_SCALE else (q * 0, 1.0)
+    if (
+        scale is not None and scale < variants.LEAST_SCALE
+    ):  # The kernel finds the maximum before it scales.
+        q, scale = (-q, -scale) if -scale >= variants.LEAST_SCALE else (q * 0, 1.0)
     reach = behind, 0 if is_causal else behind, bool(align_ends)
     out, lse = _attention(
         *map(_padded, (q, k, v)),
@@ -116,10 +116,10 @@ def attention(
         softcap,
         deterministic,
     )
-    out = out[..., :value_size]
+    out = out[..., :value_size] if value_size < out.shape[3] else out
     if is_packed:
         out, lse = out[0].transpose(0, 1), lse[0].transpose(0, 1)
-    else:
+    elif len(outer) != 2:
         out, lse = out.reshape(*outer, *out.shape[2:]), lse.reshape(*outer, lse.shape[2])
     return (out, lse) if return_lse else out
 
@@ -137,6 +137,10 @@ def _batched(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> tuple[list[Te
     expect_axes("q", q, HALVES, "length", "head_dim")
     expect_axes("k", k, [q.dtype], "length", q.shape[-1])
     expect_axes("v", v, [q.dtype], k.shape[-2], "head_dim")
+    is_batched = q.ndim == k.ndim == 4 and k.shape[:2] == v.shape[:-2] and q.shape[0] == k.shape[0]
+    if is_batched and q.shape[1] != 1:  # Each view would be one more node for autograd.
+        _check_heads(q.shape[1], k.shape[1], enable_gqa)
+        return [q, k, v], list(q.shape[:2])
     rank = max(q.ndim, k.ndim, v.ndim)
     q, k, v = (x[(None,) * (max(rank, 4) - x.ndim)] for x in (q, k, v))
     try:
@@ -204,23 +208,12 @@ def _attention(
     softcap: float | None,
     deterministic: bool,
 ) -> tuple[Tensor, Tensor]:
-    (out, lse), is_empty = _results(q, k, v), attention_inputs.is_empty(q, k, q_starts)
-    if q_starts is not None or is_empty:  # Some rows may be in no sequence.
-        preset(out, 0)
-        preset(lse, -math.inf)
-    if sinks is not None and not k.numel():
-        lse.copy_(sinks[:, None])
-    if not is_empty:
-        spec, given = attention_inputs.prepared(q, k, v, q_starts)
-        blocks = (
-            Blocks(128, 64, 256) if attention_inputs.has_small_heads(spec) else Blocks(64, 32, 256)
-        )
-        if q.shape[2] <= attention_inputs.FEW_QUERIES:
-            blocks = Blocks(attention_inputs.FEW_QUERIES, 32, 128)
-        scalars = attention_inputs.scale_of(scale, head_dim), behind, ahead, int(aligns_ends)
-        mask = variants.expanded_mask(mask, q, k.shape[2])
-        variant = variants.variant_of(mask, softcap, sinks)
-        hooks = mask, None if sinks is None else sinks.contiguous(), softcap or 0.0
-        arguments = *given, q_starts, k_starts, *hooks, *scalars, out, lse
-        launch(kernels.forward, (spec, blocks, variant), *arguments)
+    out, lse = _results(q, k, v)
+    if q.numel() and k.numel():
+        _, (q, k, v) = attention_inputs.prepared(q, k, v, q_starts)
+    keys = KeysAndValues(Dense if k_starts is None else Packed, k, v, k_starts)
+    scale = attention_inputs.scale_of(scale, head_dim)
+    attend(
+        q, q_starts, keys, Logits(scale, behind, ahead, aligns_ends, mask, softcap, sinks), out, lse
+    )
     return out, lse

@@ -13,15 +13,17 @@ from tilelang_mfma.ops.launching import dtype_of
 
 FAR = 1 << 29
 """A side of the sliding window that sets no limit."""
+LEAST_SCALE = 2.0**-149
+"""The least positive float32."""
 _SOFTCAPS = 1e-30, 1e30
 """Within these, the cap and its inverse are both normal in float32."""
 
 
-def keys_behind(window: int | None) -> int:
+def keys_behind(window: int | None, most: int = FAR) -> int:
     """Counts the keys before its own that a query may see."""
     if window is not None and window < 1:
         raise ValueError(f"window is {window}: give 1 or more, or None for no window")
-    return FAR if window is None else min(window - 1, FAR)
+    return most if window is None else min(window - 1, most)
 
 
 def check_logits(softcap: float | None, sinks: Tensor | None, heads: int) -> None:

@@ -9,7 +9,7 @@ sees. Only those at the edges of what it sees are masked.
 
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any, NamedTuple
+from typing import Any
 
 import tilelang.language as T
 
@@ -20,14 +20,6 @@ from tilelang_mfma.ops.kernels.strides import strided
 ALIGNMENT = 8
 """Every stride but the last is a multiple of this."""
 BY_ROWS = T.GemmWarpPolicy.FullRow
-
-
-class Blocks(NamedTuple):
-    """The rows that a workgroup owns, those of the other side in an iteration, and its threads."""
-
-    own: int
-    other: int
-    threads: int
 
 
 @dataclass(frozen=True)
@@ -112,23 +104,6 @@ def find_visible(
     shift = (other_length - length) * aligns_ends
     low, high = shift - (ahead if by_keys else behind), shift + (behind if by_keys else ahead)
     return Visible(row, start, length, other_start, other_length, low, high, sequence)
-
-
-@T.macro
-def walk(visit: Any, visible: Visible, blocks: Blocks) -> None:
-    """Calls `visit(first row, masked)` for each of the other side's blocks that it sees."""
-    size, length = blocks.other, visible.other_length
-    nearest = unsimplified(visible.row + visible.low)
-    farthest = unsimplified(visible.row + visible.high)
-    first = unsimplified(T.max(nearest, 0) // size)
-    last = unsimplified(T.ceildiv(T.min(farthest + blocks.own, length), size))
-    inner = unsimplified(T.ceildiv(nearest + blocks.own - 1, size))
-    whole = unsimplified(T.max(T.min(farthest + 1, length) // size - T.max(inner, 0), 0))
-    for step in T.Pipelined(whole, num_stages=2):
-        visit((T.max(inner, 0) + step) * size, False)
-    for step in T.serial(last - first - whole):
-        number = unsimplified(first + step + T.if_then_else(first + step < inner, 0, whole))
-        visit(T.max(number, 0) * size, True)
 
 
 @T.macro

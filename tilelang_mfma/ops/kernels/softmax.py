@@ -9,7 +9,7 @@ from typing import Any
 import tilelang.language as T
 
 LOG2_E = math.log2(math.e)
-_LARGEST = (2 - 2.0**-23) * 2.0**127
+LARGEST = (2 - 2.0**-23) * 2.0**127
 _EXPONENT = 0x7F800000
 _HUGE = 2.0**27
 """Below this, a float32 product is rounded by at most 4."""
@@ -25,7 +25,7 @@ def initialize(out: Any, row_max: Any, row_sum: Any, scale: Any = None) -> None:
     """Starts the maximum at the lowest score, as minus infinity would give NaN under a mask."""
     T.clear(out)
     T.clear(row_sum)
-    T.fill(row_max, -_LARGEST if scale is None else -_LARGEST / T.max(_rounded_down(scale), 1))
+    T.fill(row_max, -LARGEST if scale is None else -LARGEST / T.max(_rounded_down(scale), 1))
 
 
 @T.macro
@@ -61,30 +61,18 @@ def update(s: Any, out: Any, row_max: Any, row_sum: Any, scale: Any = None) -> N
         out[i, d] *= decay[i]
 
 
-@T.macro
-def add_sinks(out: Any, row_max: Any, row_sum: Any, sink_of: Any) -> None:
-    """Gives row i one more logit, `sink_of(i)`, which has no value. `row_max` is of logits."""
-    decay = T.alloc_fragment(row_sum.shape, "float32")
-    for i in T.Parallel(row_sum.shape[0]):
-        sink = T.cast(sink_of(i), "float32")
-        top = T.max(T.max(row_max[i], sink), -_LARGEST)
-        decay[i] = T.exp2((row_max[i] - top) * LOG2_E)
-        row_sum[i] = row_sum[i] * decay[i] + T.exp2((sink - top) * LOG2_E)
-        row_max[i] = top
-    for i, d in T.Parallel(*out.shape):
-        out[i, d] *= decay[i]
+def weight(logit: Any, top: Any) -> Any:
+    return T.exp2((logit - top) * LOG2_E)
 
 
-@T.macro
-def normalize(out: Any, row_sum: Any) -> None:
-    """Divides by the row sum. A row that saw nothing has zeros."""
-    inverse = T.alloc_fragment(row_sum.shape, "float32")
-    for i in T.Parallel(row_sum.shape[0]):
-        inverse[i] = T.if_then_else(row_sum[i] == 0, 1, 1 / row_sum[i])
-    for i, d in T.Parallel(*out.shape):
-        out[i, d] *= inverse[i]
+def finish(top: Any, total: Any, sink: Any = None) -> tuple[Any, Any]:
+    """Gives the factor that normalises a row, and its log-sum-exp. `top` is its largest logit.
 
-
-def log_sum_exp(row_max: Any, row_sum: Any) -> Any:
-    """Gives one row's log-sum-exp, which is minus infinity if the row saw nothing."""
-    return row_max + T.log2(row_sum) * math.log(2)
+    A sink is one more logit, which has no value. A row that saw nothing gets minus infinity.
+    """
+    decay = 1
+    if sink is not None:
+        higher = T.max(T.max(top, sink), -LARGEST)
+        decay = weight(top, higher)
+        top, total = higher, total * decay + weight(sink, higher)
+    return decay / T.Select(total == 0, T.float32(1), total), top + T.log2(total) * math.log(2)

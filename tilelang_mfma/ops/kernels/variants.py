@@ -4,7 +4,7 @@
     logit = variant.masked(variant.capped(score * scale, softcap), Mask[b, h, query, column])
 
 A hook that a variant lacks returns its argument, so it costs nothing. A sink is one more logit in
-each row, with no value: see `softmax.add_sinks`.
+each row, with no value: see `softmax.finish`.
 """
 
 from typing import Any, NamedTuple
