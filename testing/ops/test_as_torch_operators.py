@@ -61,8 +61,8 @@ CASES = {
         lambda rows: [numbers(2, rows, 2, 16).transpose(1, 2).requires_grad_() for _ in range(3)],
     ),
     "paged_attention": (
-        ops.paged_attention,
-        lambda rows: (numbers(rows, 4, 16), *numbers(2, 12, 8, 2, 16), *pages(rows)),
+        functools.partial(ops.paged_attention, window=7, softcap=2.0, sinks=steps(2).float()),
+        lambda rows: (numbers(rows, 3, 2, 16), *numbers(2, 12, 8, 2, 16), *pages(rows)),
     ),
     "mla_decode": (
         functools.partial(ops.mla_decode, scale=0.1, value_size=32),

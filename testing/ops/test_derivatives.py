@@ -89,8 +89,10 @@ def test_attention_has_no_second_derivative():
 @pytest.mark.parametrize("name", ["linear", "attention"])
 def test_vmap_gives_each_samples_result_and_gradient(name):
     function, x = of_each_input(name)[0]
+    both = x.new_empty_strided((2, *x.shape), (x.numel(), *x.stride()))  # For the same kernels.
+    both.copy_(torch.stack([x, -x]))
     for each in (function, torch.func.grad(lambda y: function(y).sum())):
-        found = torch.vmap(each, in_dims=1)(torch.stack([x, -x], 1))
+        found = torch.vmap(each, in_dims=1)(both.movedim(0, 1))
         assert torch.equal(found, torch.stack([each(x), each(-x)]))
 
 
