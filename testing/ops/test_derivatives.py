@@ -100,7 +100,7 @@ def test_vmap_gives_each_samples_result_and_gradient(name):
 def test_warm_calls_have_the_torch_operators_gradients(name):
     function, x = of_each_input(name)[0]
     for _ in range(3):
-        found = gradients(function, [x := x.roll(1, -1)])
+        found = gradients(function, [x := x * 0.75])
     with Calls():
         assert all(map(torch.equal, found, gradients(function, [x])))
 
