@@ -117,28 +117,32 @@ def use(monkeypatch):
     return force
 
 
-@pytest.mark.parametrize(("chip", "atomics"), [("gfx942", True), ("gfx950", False)])
-def test_large_tiles(chip, atomics, as_chip, use):
-    use(max, atomics=atomics)
+@on("gfx950")
+@pytest.mark.parametrize(("sizes", "extreme"), [((128, 128), max), ((40, 64), min)])
+def test_two_passes(chip, sizes, extreme, use):
+    use(extreme, atomics=False)
     draw = random.Random(chip)
     for reach in REACHES:
         lengths = draw.sample([draw.randint(1, 150), draw.randint(257, 330)], 2)
-        check(inputs(1, *lengths, (2, 1), (128, 128), BF16), reach=reach)
+        check(inputs(1, *lengths, (2, 1), sizes, BF16), reach=reach)
 
 
-@pytest.mark.parametrize(("chip", "atomics"), [("gfx942", False), ("gfx950", True)])
-def test_packed_sequences_in_parts(chip, atomics, as_chip, use):
-    use(max, atomics=atomics, parts=2)
-    starts = starts_of([(0, 5), (270, 263), (1, 70), (7, 0), (0, 0), (40, 33)])
-    tensors = inputs(1, *(int(side[-1]) for side in starts), (2, 1), (72, 40), BF16)
-    check(tensors, starts=starts, reach=REACHES[1])
-
-    starts = starts_of([(20, 20), (30, 30), (35, 35)])
-    tensors = inputs(1, 85, 85, (2, 1), (72, 40), BF16)
+def check_that_a_nan_stays_in_its_sequence(heads, sizes, mask=None):
+    tensors = inputs(1, 85, 85, heads, sizes, BF16)
     for x in tensors:
         x[:, :, 20:50] = math.nan
-    for result, wanted in zip(*both(tensors, starts=starts), strict=True):
-        assert torch.equal(result.isnan(), wanted.isnan())
+    found, right = both(tensors, mask, starts=starts_of([(20, 20), (30, 30), (35, 35)]))
+    assert all(torch.equal(x.isnan(), y.isnan()) for x, y in zip(found[:3], right, strict=False))
+
+
+@on("gfx942")
+@pytest.mark.parametrize(("sizes", "atomics"), [((72, 40), False), ((32, 32), True)])
+def test_packed_sequences_in_parts(chip, sizes, atomics, use):
+    use(max, atomics=atomics, parts=2)
+    starts = starts_of([(0, 5), (270, 163), (1, 70), (7, 0), (0, 0), (40, 33)])
+    for reach in REACHES[1::2]:
+        check(inputs(1, 318, 271, (4, 1), sizes, BF16), starts=starts, reach=reach)
+    check_that_a_nan_stays_in_its_sequence((4, 1), sizes)
 
 
 @on("gfx950")
@@ -154,15 +158,21 @@ def test_a_boolean_mask_with_softcap_and_sinks(chip, use):
 
 
 @on("gfx950")
-def test_a_narrow_added_mask_over_packed_sequences_with_the_largest_heads(chip):
+def test_a_narrow_added_mask_over_packed_sequences(chip):
     starts = starts_of([(70, 90), (3, 0), (20, 37)])
-    tensors, mask = inputs(1, 93, 127, (1, 1), (256, 256), BF16), torch.randn(1, 1, 93, 50)
+    tensors, mask = inputs(1, 93, 127, (1, 1), (32, 32), BF16), torch.randn(1, 1, 93, 50)
     check(tensors, mask, starts=starts, reach=REACHES[1])
+    check_that_a_nan_stays_in_its_sequence((1, 1), (32, 32), mask[:, :, :85])
 
 
 def with_everything(q, k, v, mask, sinks):
     options = {"is_causal": True, "enable_gqa": True, "softcap": 5.0, "return_lse": True}
     return ops.attention(q, k, v, attn_mask=mask, sinks=sinks, deterministic=False, **options)
+
+
+def padded(x):
+    """As `attention` pads a head, so that one kernel serves."""
+    return torch.nn.functional.pad(x, (0, -x.shape[3] % 8)) if x.shape[3] % 8 else x
 
 
 def everything(mask_shape, queries=70, keys=100):
@@ -183,8 +193,7 @@ def test_rows_that_an_added_mask_hides_whole(hidden):
     """With the least finite number their weights are uniform, which their lse cannot tell."""
     *tensors, mask, sinks = everything((2, 1, 70, 100))
     mask[0, :, :40], sinks[0] = hidden, -math.inf
-    tensors = [torch.nn.functional.pad(x, (0, -x.shape[3] % 8)) for x in tensors]
-    check(tensors, mask, sinks, softcap=5.0)
+    check([*map(padded, tensors)], mask, sinks, softcap=5.0)
 
 
 def test_sinks_with_no_keys():
@@ -198,7 +207,7 @@ def test_opcheck_and_compile():
     compiled = torch.compile(with_everything, fullgraph=True, dynamic=True, backend="aot_eager")
     assert all(map(torch.equal, gradients(compiled, tensors), gradients(with_everything, tensors)))
 
-    q, k, v = inputs(2, 40, 9, (2, 1), (24, 16), BF16)
+    q, k, v = map(padded, tensors[:3])
     out, lse = with_everything(q, k, v, *tensors[3:])
     arguments = q, k, v, None, None, *tensors[3:], out, lse, out, lse, None, 24, FAR, 0, False, 5.0
     found = torch.library.opcheck(
@@ -208,10 +217,10 @@ def test_opcheck_and_compile():
 
 
 @on("gfx90a")
-@pytest.mark.parametrize(("size", "scale"), [(1, None), (1e5, None), (1e18, 3.0), (1e18, 1e-3)])
+@pytest.mark.parametrize(("size", "scale"), [(1, None), (1e5, None), (5e17, 3.0), (5e17, 1e-3)])
 def test_huge_scores_leave_gradients_finite(chip, size, scale, use):
     use(min, atomics=False)
-    q, k, v = inputs(1, 100, 100, (1, 1), (64, 64), BF16)
+    q, k, v = inputs(1, 100, 100, (1, 1), (256, 16), BF16)
     found, right = both([q * size, k * size, v], reach=REACHES[1], scale=scale)
     assert all(x.isfinite().all() for x in found)
     for result, wanted in zip(found, right if size == 1 else (), strict=False):
@@ -221,10 +230,10 @@ def test_huge_scores_leave_gradients_finite(chip, size, scale, use):
 @on("gfx90a")
 def test_rounding_keeps_any_nan(chip, use):
     use(min, atomics=False)
-    q, k, v = inputs(1, 9, 9, (1, 1), (64, 64), BF16)
+    q, k, v = inputs(1, 9, 9, (1, 1), (256, 16), BF16)
     out, lse = reference(q, k, v)
     dlse = torch.full(lse.shape, 0x7FFFFFFF, dtype=torch.int32).view(torch.float32)
-    arguments = None, None, None, None, out, lse.float(), out, dlse, None, 64, FAR, FAR, False
+    arguments = None, None, None, None, out, lse.float(), out, dlse, None, 256, FAR, FAR, False
     dq, dk, *_ = torch.ops.tilelang_mfma.attention_backward(q, k, v, *arguments, None, True, False)
     assert dq.isnan().all() and dk.isnan().all()
 
@@ -249,14 +258,14 @@ def test_either_way_of_asking_for_determinism_rules_out_atomics(asked, by_torch,
 
 @pytest.mark.parametrize("chip", ["gfx942", "gfx950"])
 def test_the_choice_fills_the_chip(chip):
-    def chosen(sequences, length, may_use_atomics=False, variant=None):
+    def chosen(sequences, queries, keys, may_use_atomics=False, mask=None):
         spec = AttentionSpec("bfloat16", 48, 2, 128, 128, False, (0, 0, 0), False)
-        sizes = sequences, length, length, FAR, 0
-        problem = backward_tiles.Problem(ARCHS[chip], spec, variant or Variant(), *sizes)
+        sizes = sequences, queries, keys, FAR, FAR
+        problem = backward_tiles.Problem(ARCHS[chip], spec, Variant(mask), *sizes)
         return backward_tiles.choose(problem, may_use_atomics)
 
-    short, few, many = chosen(1, 128), chosen(1, 4096), chosen(64, 4096)
+    short, few, many = chosen(1, 128, 128), chosen(1, 4096, 4096), chosen(256, 4096, 4096)
     assert short.by_keys.own < few.by_keys.own == many.by_keys.own
     assert few.parts > many.parts == 1
-    assert all(passes.by_queries for passes in (short, few, many))
-    assert chosen(1, 128, True, Variant("float32")).by_queries
+    assert chosen(1, 16, 16384, True).by_queries is None
+    assert chosen(1, 16, 16384).by_queries and chosen(1, 16, 16384, True, "float32").by_queries

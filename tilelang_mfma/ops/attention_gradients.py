@@ -7,10 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilelang_mfma.layout.distribution import ceil_div
 from tilelang_mfma.ops import attention_inputs, backward_tiles, variants
 from tilelang_mfma.ops.kernels import attention_backward as kernels
 from tilelang_mfma.ops.launching import arch_for, launch, preset
 from tilelang_mfma.ops.registration import operator
+
+_BY_ADDING = 1.5
+"""Instructions to round a number to bfloat16 by an addition: that, and half of one to pack two."""
 
 
 def attention_gradients(
@@ -101,10 +105,10 @@ def _backward(
     arch, mask = arch_for(q), variants.expanded_mask(mask, q, k.shape[2])
     variant = variants.variant_of(mask, softcap, sinks)
     sequences = len(q) if q_starts is None else len(q_starts) - 1
-    lengths = (-(-len(q) * x.shape[2] // sequences) for x in (q, k))
+    lengths = (ceil_div(len(q) * x.shape[2], sequences) for x in (q, k))
     problem = backward_tiles.Problem(arch, spec, variant, sequences, *lengths, behind, ahead)
-    may_race = not (deterministic or torch.are_deterministic_algorithms_enabled())
-    passes = backward_tiles.choose(problem, may_race)
+    may_use_atomics = not (deterministic or torch.are_deterministic_algorithms_enabled())
+    passes = backward_tiles.choose(problem, may_use_atomics)
 
     block = passes.by_keys.other
     padded = *q.shape[:2], q.shape[2] // block + (1 if q_starts is None else sequences)
@@ -115,7 +119,7 @@ def _backward(
         for x in (k, v)
     ]
     out, dout = (x.transpose(1, 2).contiguous().transpose(1, 2) for x in (out, dout))
-    rounds_by_adding = spec.dtype == "bfloat16" and arch.pace.narrowing[spec.dtype] > 1.5
+    rounds_by_adding = spec.dtype == "bfloat16" and arch.pace.narrowing[spec.dtype] > _BY_ADDING
     launch(
         kernels.backward,
         (spec, variant, passes, mask_needs_grad, rounds_by_adding),

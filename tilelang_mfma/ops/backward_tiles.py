@@ -1,7 +1,9 @@
 """Picks the passes of attention's gradients, by formula: nothing is compiled or timed.
 
 Large tiles keep the matrix cores busier, and small ones fill the chip sooner. Atomics save two
-GEMMs in seven, but send each query's dQ to memory once for every block of keys.
+GEMMs in seven, but send each query's dQ to memory once for every block of keys. So they win
+only where there are too few queries for a pass of their own to fill the chip. Elsewhere even 192
+keys with atomics, the most that the registers hold, are estimated slower than two passes.
 """
 
 from __future__ import annotations
@@ -21,40 +23,67 @@ from tilelang_mfma.ops.kernels.variants import Variant
 from tilelang_mfma.runtime.tuning.sketch import peak_rate
 from tilelang_mfma.sim import timing
 
-_LARGE_HEAD = 128
-"""Beyond this, only the small tile's accumulators fit the registers."""
-_CYCLES_FOR_EACH_ROW = 70
-"""Of a workgroup, outside its loop. The cycle model gives 60 to 130 at head_dim 128."""
+_OUTSIDE, _OUTSIDE_FOR_EACH_ROW = 4000, 35
+"""A workgroup's cycles outside its loop, which atomics double. Fitted to the cycle model's for 64
+to 256 rows, at head_dim 128."""
 _INSTRUCTIONS = 1500
 """A round figure for a pass's code."""
+_COPY_CYCLES = 4000
+"""The least for a launch with no GEMM. The time model gives one 3 to 4 µs in all."""
 
 
 class _Pass(NamedTuple):
+    """A tile, and what the cycle model says of it in bfloat16, with no variant."""
+
     tile: Tile
     busy: float
-    """The share of its loop in which the matrix cores work, by the cycle model: in bfloat16, at
-    head_dim 128, with no variant, on gfx950 if the chip has transposing reads and else gfx942."""
+    """The share of its loop in which the matrix cores work."""
+    sharing: float = 1
+    """The workgroups that must share a compute unit for that. One alone runs no faster."""
 
 
-def _options(problem: Problem) -> Iterator[tuple[_Pass, _Pass | None]]:
-    """Lists pairs of a pass by keys and one by queries, which is None for atomics."""
-    arch, variant = problem.arch, problem.variant
+_Option = tuple[_Pass, _Pass | None]
+"""A pass by keys, and one by queries or else None for atomics."""
+
+_SMALL, _WIDE, _MEDIUM = Tile(64, 32, 256), Tile(64, 64, 256), Tile(128, 32, 256)
+_LARGE, _NARROW = Tile(256, 32, 512), Tile(64, 16, 256)
+
+# By the head_dim that they were estimated at, and serve up to. These are gfx942's.
+_WITHOUT_TRANSPOSED_READS: dict[int, list[_Option]] = {
+    64: [
+        (_Pass(_SMALL, 0.62, 2), _Pass(_SMALL, 0.82, 2)),
+        (_Pass(_MEDIUM, 0.74, 2), _Pass(_MEDIUM, 0.79, 2)),
+    ],
+    128: [
+        (_Pass(_SMALL, 0.44), _Pass(_SMALL, 0.52)),
+        (_Pass(Tile(128, 32, 512, fetches_twice=True), 0.55), _Pass(_LARGE, 0.77)),
+    ],
+}
+# And these gfx950's.
+_WITH_TRANSPOSED_READS: dict[int, list[_Option]] = {
+    64: [
+        (_Pass(_WIDE, 0.41, 2), _Pass(_WIDE, 0.58, 2)),
+        (_Pass(_MEDIUM, 0.55, 2), _Pass(_MEDIUM, 0.62, 2)),
+    ],
+    128: [
+        (_Pass(_SMALL, 0.38), _Pass(_SMALL, 0.38)),
+        (_Pass(Tile(192, 32, 256, is_alone=True), 0.56), _Pass(_LARGE, 0.65)),
+    ],
+}
+
+
+def _options(problem: Problem) -> Iterator[_Option]:
+    """Lists what fits the registers. Masks, softcaps and larger heads leave room for one tile."""
     size = max(problem.spec.head_dim, problem.spec.value_size)
-    small = Tile(64, 32 if size <= _LARGE_HEAD else 16, 256)
-    yield _Pass(small, 0.4), _Pass(small, 0.45)
-    if not adds_mask(variant):
-        yield _Pass(small, 0.35), None
-    if size > _LARGE_HEAD or variant.changes_logits:
-        return
-    by_queries = Tile(256, 32, 512)
-    if arch.transposed_reads:
-        by_keys = Tile(192, 32, 256, is_alone=True)
-        yield _Pass(by_keys, 0.54), _Pass(by_queries, 0.65)
-        yield _Pass(by_keys._replace(keys_in_lds=True), 0.45), None
+    table = _WITH_TRANSPOSED_READS if problem.arch.transposed_reads else _WITHOUT_TRANSPOSED_READS
+    fitting = [options for most, options in table.items() if size <= most]
+    smallest = _Pass(_SMALL if fitting else _NARROW, 0.4)
+    if fitting and not problem.variant.changes_logits:
+        yield from fitting[0]
     else:
-        by_keys = Tile(192, 16, 256, is_alone=True, fetches_twice=True)
-        yield _Pass(by_keys, 0.54), _Pass(by_queries, 0.77)
-        yield _Pass(by_keys, 0.53), None
+        yield smallest, smallest
+    if not adds_mask(problem.variant):
+        yield smallest, None
 
 
 @dataclass(frozen=True)
@@ -81,7 +110,11 @@ class Problem:
             total += self._copy(stored, dk_dv * BF16.size)
         if by_queries is not None:
             return total + self._walk(by_queries, None, False, dq * BF16.size)
-        return total + self._copy(dq * F32.size, dq * F32.size) + self._copy(dq * F32.size, dq * 2)
+        return (
+            total
+            + self._copy(2 * dq * BF16.size, dq * F32.size)
+            + self._copy(dq * F32.size, dq * BF16.size)
+        )
 
     def _walk(self, way: _Pass, parts: int | None, has_atomics: bool, stored: int) -> float:
         """Prices a pass by keys in so many `parts`, or for None one by queries."""
@@ -97,7 +130,8 @@ class Problem:
 
         workgroups = self.sequences * width * ceil_div(own, rows)
         share, each = workgroups / arch.compute_units, rows * depth / peak_rate(arch, BF16, BF16)
-        typical, longest = (n * each / way.busy + rows * _CYCLES_FOR_EACH_ROW for n in (mean, most))
+        outside = (_OUTSIDE + rows * _OUTSIDE_FOR_EACH_ROW) * (1 + has_atomics) / way.sharing
+        typical, longest = (n * each / way.busy + outside for n in (mean, most))
         # The longest start first, so the last round holds the shortest.
         last = (math.ceil(share) - share) * max(2 * typical - longest, 0)
         walked = workgroups * mean
@@ -107,8 +141,8 @@ class Problem:
             flops=2 * walked * rows * depth,
             matrix_cycles=share * mean * each,
             mean_cycles=share * typical,
-            cycles=max(longest, share * typical + last),
-            requested_bytes=walked * both * BF16.size,
+            cycles=max(longest * way.sharing, share * typical + last),
+            requested_bytes=walked * both * BF16.size * (1 + way.tile.fetches_twice),
             stored_bytes=stored,
             atomic_bytes=walked * spec.head_dim * F32.size * has_atomics,
             instructions=_INSTRUCTIONS,
@@ -116,10 +150,9 @@ class Problem:
         return timing.price(work)
 
     def _copy(self, loaded: int, stored: int) -> float:
-        units = self.arch.compute_units
-        return timing.price(
-            timing.Work(self.arch.name, units, loaded_bytes=loaded, stored_bytes=stored)
-        )
+        chip = self.arch.name, self.arch.compute_units
+        work = timing.Work(*chip, cycles=_COPY_CYCLES, loaded_bytes=loaded, stored_bytes=stored)
+        return timing.price(work)
 
 
 @lru_cache(maxsize=1 << 12)

@@ -48,17 +48,18 @@ class Tile(NamedTuple):
     threads: int
     is_alone: bool = False
     """It takes all of a compute unit's registers, so the planner is not to add threads."""
-    keys_in_lds: bool = False
-    """A workgroup's own keys are read from LDS, which frees their registers."""
     fetches_twice: bool = False
     """A block that GEMMs read along both axes has a copy in LDS for each."""
 
 
 class Passes(NamedTuple):
+    """`by_keys.other` must divide the rows of whichever workgroups store the queries' lines."""
+
     by_keys: Tile
     by_queries: Tile | None
     """None if dQ is summed by atomics."""
     parts: int = 1
+    """The workgroups among which a block of keys deals out its query heads."""
 
 
 _OFFSET, _MINUS_DELTA, _LSE = range(3)
@@ -84,6 +85,7 @@ class _Call:
     dOut: Any
     dLse: Any
     Lines: Any
+    """(batch, heads, block, line, query). No load of a block's lines straddles a row's end."""
     dQ: Any
     dK: Any
     dV: Any
@@ -91,9 +93,9 @@ class _Call:
     """None if it is not wanted."""
     dSinks: Any
     QSums: Any
+    """dQ in float32, in whole blocks like `Lines`, so that no atomic needs a guard."""
     KSums: Any
     VSums: Any
-    parts: Any
     scale: Any
     softcap: Any
     sides: Any
@@ -104,11 +106,15 @@ class _Call:
         return self.spec.heads // self.spec.kv_heads
 
     @property
+    def parts(self) -> int:
+        return self.passes.parts
+
+    @property
     def renormalizes(self) -> bool:
         return adds_mask(self.variant)
 
     def padded_block(self, start: Any, visible: Visible, number: Any) -> Any:
-        """Numbers a query's block in `Lines` and `QSums`, where each sequence has whole ones."""
+        """Numbers a sequence's block of queries in `Lines` and `QSums`."""
         block = self.passes.by_keys.other
         return T.min(start // block + visible.sequence + number, self.Lines.shape[2] - 1)
 
@@ -174,7 +180,7 @@ def backward(
             *(spec, variant, passes, rounds_by_adding),
             *(Q, K, V, Mask, Sinks, Out, Lse, dOut, dLse, Lines),
             *(dQ, dK, dV, dMask if mask_needs_grad else None, dSinks, QSums, KSums, VSums),
-            *(passes.parts, scale, softcap),
+            *(scale, softcap),
             sides=((QStarts, queries), (KStarts, keys)),
             reach=(behind, ahead, aligns_ends),
         )
@@ -182,10 +188,10 @@ def backward(
             _launch(_start_dq, call, _WITHOUT_GEMMS, heads, by_keys=False)
         else:
             _launch(_by_queries, call, passes.by_queries, heads, by_keys=False)
-        _launch(_by_keys, call, passes.by_keys, kv_heads * call.parts, by_keys=True)
+        _launch(_by_keys, call, passes.by_keys, kv_heads * passes.parts, by_keys=True)
         if passes.by_queries is None:
             _launch(_finish_dq, call, _WITHOUT_GEMMS, heads, by_keys=False)
-        if call.parts > 1:
+        if passes.parts > 1:
             _launch(_add_up_parts, call, _WITHOUT_GEMMS, kv_heads, by_keys=True)
 
     return attention_backward
@@ -211,7 +217,7 @@ def _launch(body: Callable[..., None], call: _Call, tile: Tile, width: Any, by_k
 
 @T.macro
 def _by_queries(call: _Call, b: Any, x: Any, visible: Visible) -> None:
-    """Finds dQ and dMask, and leaves each query's offset and delta for the pass by keys."""
+    """Finds dQ, and leaves each query's lines for the pass by keys."""
     tile, kv_heads = call.passes.by_queries, call.spec.kv_heads
     h = x % kv_heads * call.group + x // kv_heads  # A group then tends to share an XCD's cache.
     dq = T.alloc_fragment((tile.own, call.spec.head_dim), "float32")
@@ -241,35 +247,36 @@ def _by_keys(call: _Call, b: Any, x: Any, visible: Visible) -> None:
     load = partial(load_own, b=b, head=kv_head, visible=visible, rows=tile.own, masked=has_atomics)
     dk = T.alloc_fragment((tile.own, call.spec.head_dim), "float32")
     dv = T.alloc_fragment((tile.own, call.spec.value_size), "float32")
-    own = load(call.K, in_lds=tile.keys_in_lds), load(call.V)
-    keys = (own[0] if tile.keys_in_lds else load(call.K)) if has_atomics else None
+    own = load(call.K), load(call.V)
+    sums = _Sums(dk, dv, keys=load(call.K) if has_atomics else None)
     T.clear(dk)
     T.clear(dv)
     start, count = seen_blocks(visible, tile.own, tile.other)
     for step in T.Pipelined(count * members, num_stages=2):
         h = kv_head * call.group + part * members + step % members
-        _visit(
-            call, tile, b, h, visible, own, _Sums(dk, dv, keys=keys), None, start + step // members
-        )
-    first = T.alloc_fragment((tile.own,), "float32")
+        _visit(call, tile, b, h, visible, own, sums, None, start + step // members)
+    sample = T.alloc_fragment((tile.own,), "float32")
     for i in T.Parallel(tile.own):
-        first[i] = dk[i, 0]
+        sample[i] = dk[i, 0]
     dK, dV = (call.KSums, call.VSums) if call.parts > 1 else (call.dK, call.dV)
     _scale(dk, call.scale)
     store(dk, dK, b * call.parts + part, kv_head, visible)
     for i, d in T.Parallel(*dv.shape):  # The clamp hid a NaN from dV, but not from dK.
-        dv[i, d] = T.if_then_else(T.isnan(first[i]), first[i], dv[i, d])
+        dv[i, d] = T.if_then_else(T.isnan(sample[i]), sample[i], dv[i, d])
     store(dv, dV, b * call.parts + part, kv_head, visible)
 
 
-class _Sums(NamedTuple):
+@dataclass(frozen=True)
+class _Sums:
     """What a walk adds to."""
 
-    scored: Any
+    own: Any
     """dQ or dK."""
     dv: Any = None
     total: Any = None
+    """Each query's sum of weights."""
     keys: Any = None
+    """If it adds to `QSums`: K, in a fragment of its own for that GEMM's layout."""
 
 
 @T.macro
@@ -285,77 +292,53 @@ def _visit(
     number: Any,
 ) -> None:
     """Accumulates one block of query head `h`. `own` has Q and dOut, or K and V."""
-    by_keys, shape, variant = own_lines is None, (tile.own, tile.other), call.variant
-    first = number * tile.other
+    by_keys, shape, first = own_lines is None, (tile.own, tile.other), number * tile.other
     at = (b, h if by_keys else h // call.group, visible, first, tile.other, call.spec.is_packed)
     Scored, Valued = (call.Q, call.dOut) if by_keys else (call.K, call.V)
     s, dp = T.alloc_fragment(shape, "float32"), T.alloc_fragment(shape, "float32")
+    slope = T.alloc_fragment(shape, "float32") if call.variant.is_capped else None
     scored, valued = fetch(Scored, *at), fetch(Valued, *at)
     scored_again = fetch(Scored, *at) if tile.fetches_twice else scored
     valued_again = fetch(Valued, *at) if tile.fetches_twice and by_keys else valued
-    if by_keys:
-        lines = T.alloc_shared(call.Lines.shape[3:], "float32")
-        T.copy(
-            call.Lines[b, h, call.padded_block(visible.other_start, visible, number), 0, 0], lines
-        )
-    line = (
-        (lambda kind, i, j: lines[kind, j]) if by_keys else (lambda kind, i, j: own_lines[kind][i])
-    )
-    place = _Place(call, b, h, visible, first, by_keys)
+    lines = _fetch_lines(call, b, h, visible, number) if by_keys else own_lines
+    block = _Block(call, b, h, visible, first, by_keys, lines)
 
     T.gemm(own[0], scored, s, transpose_B=True, clear_accum=True, policy=BY_ROWS)
-    slope = T.alloc_fragment(shape, "float32") if variant.is_capped else None
-    if variant.changes_logits:
-        for i, j in T.Parallel(*shape):
-            capped = variant.capped(s[i, j] * call.scale, call.softcap)
-            if variant.is_capped:
-                slope[i, j] = 1 - (capped * (1 / call.softcap)) * (capped * (1 / call.softcap))
-            s[i, j] = place.masked(capped, i, j) - (line(_LSE, i, j) if call.renormalizes else 0)
     for i, j in T.Parallel(*shape):
-        dp[i, j] = line(_MINUS_DELTA, i, j)
+        dp[i, j] = block.line(_MINUS_DELTA, i, j)
     T.gemm(own[1], valued, dp, transpose_B=True, policy=BY_ROWS)
-    for i, j in T.Parallel(*shape):
-        s[i, j] = s[i, j] * (LOG2_E if variant.changes_logits else call.scale * LOG2_E) + line(
-            _OFFSET, i, j
-        )
-    for i, j in T.Parallel(*shape):
-        s[i, j] = T.if_then_else(visible.sees(i, first + j), s[i, j], -T.infinity("float32"))
-    # With huge scores, rounding alone could overflow a weight. A clamp to [0, 1] costs no
-    # instruction, and in a loop of its own it leaves the others their packed arithmetic.
-    for i, j in T.Parallel(*shape):
-        s[i, j] = T.min(T.max(T.exp2(s[i, j]), 0), 1)
+    _weigh(block, s, slope)
     for i, j in T.Parallel(*shape):
         dp[i, j] *= s[i, j]
     if sums.total is not None:
         T.reduce_sum(s, sums.total, dim=1, clear=False)
     if call.dMask is not None and by_keys:
         for i, j in T.Parallel(*shape):
-            row, column = place.in_mask(i, j)
+            row, column = block.in_mask(i, j)
             if visible.sees(i, first + j) and column >= 0:
                 call.dMask[b, h, row, column] = dp[i, j]
-    if variant.is_capped:
+    if slope is not None:
         for i, j in T.Parallel(*shape):
             dp[i, j] *= slope[i, j]
+
     ds = _narrowed(call, dp)
     if sums.keys is not None:  # dQ sums over the keys, which are split among the waves.
         ds_in_lds = T.alloc_shared(shape, ds.dtype)
         T.copy(ds, ds_in_lds)
     if by_keys:
         T.gemm(_narrowed(call, s), valued_again, sums.dv, policy=BY_ROWS)
-    T.gemm(ds, scored_again, sums.scored, policy=BY_ROWS)
+    T.gemm(ds, scored_again, sums.own, policy=BY_ROWS)
     if sums.keys is not None:  # Transposed, so that a wave's lanes add to neighbouring numbers.
         dq = T.alloc_fragment((call.spec.head_dim, tile.other), "float32")
         T.gemm(sums.keys, ds_in_lds, dq, transpose_A=True, clear_accum=True, policy=BY_ROWS)
         for d, j in T.Parallel(*dq.shape):
-            T.atomic_add(
-                call.QSums[b, h, call.padded_block(visible.other_start, visible, number), j, d],
-                dq[d, j],
-            )
+            padded = call.padded_block(visible.other_start, visible, number)
+            T.atomic_add(call.QSums[b, h, padded, j, d], dq[d, j])
 
 
 @dataclass(frozen=True)
-class _Place:
-    """Where a block of scores lies in the mask."""
+class _Block:
+    """Finds what belongs to the score of own row `i` and other row `j`, whichever is the query."""
 
     call: _Call
     b: Any
@@ -363,6 +346,10 @@ class _Place:
     visible: Visible
     first: Any
     by_keys: bool
+    lines: Any
+
+    def line(self, kind: int, i: Any, j: Any) -> Any:
+        return self.lines[kind, j] if self.by_keys else self.lines[kind][i]
 
     def in_mask(self, i: Any, j: Any) -> tuple[Any, Any]:
         """Gives a score's row and column. A key that the mask does not cover is below 0."""
@@ -382,11 +369,34 @@ class _Place:
 
 
 @T.macro
+def _weigh(block: _Block, s: Any, slope: Any) -> None:
+    """Makes weights of the scores. Under a softcap it also gives that function's `slope`."""
+    call, visible = block.call, block.visible
+    for i, j in T.Parallel(*s.shape):
+        if call.variant.changes_logits:
+            capped = call.variant.capped(s[i, j] * call.scale, call.softcap)
+            if slope is not None:
+                tanh = capped * (1 / call.softcap)
+                slope[i, j] = 1 - tanh * tanh
+            lse = block.line(_LSE, i, j) if call.renormalizes else 0
+            s[i, j] = (block.masked(capped, i, j) - lse) * LOG2_E + block.line(_OFFSET, i, j)
+        else:
+            s[i, j] = s[i, j] * (call.scale * LOG2_E) + block.line(_OFFSET, i, j)
+    for i, j in T.Parallel(*s.shape):  # The compiler skips this where it hides nothing.
+        s[i, j] = T.if_then_else(visible.sees(i, block.first + j), s[i, j], -T.infinity("float32"))
+    # With huge scores, rounding alone could overflow a weight. A clamp to [0, 1] costs no
+    # instruction, and in a loop of its own it leaves the others their packed arithmetic. It also
+    # makes 0 of the NaN that a query gets if a mask hides all of its keys.
+    for i, j in T.Parallel(*s.shape):
+        s[i, j] = T.min(T.max(T.exp2(s[i, j]), 0), 1)
+
+
+@T.macro
 def _narrowed(call: _Call, x: Any) -> Any:
     """Rounds to the operands' type.
 
-    Adding half of the last place rounds ties away from zero. A NaN stays one, unless all of its top
-    eight bits of fraction are set: see `_find_lines`.
+    Adding half of the last place rounds ties away from zero. A NaN stays one if its low half is
+    clear, as in those that the chip makes or that come from bfloat16.
     """
     narrow = T.alloc_fragment(x.shape, call.spec.dtype)
     if call.rounds_by_adding:
@@ -400,7 +410,7 @@ def _narrowed(call: _Call, x: Any) -> Any:
 
 @T.macro
 def _find_lines(call: _Call, b: Any, h: Any, visible: Visible, dout: Any) -> Any:
-    """Works out and stores the offset and delta of a workgroup's own queries."""
+    """Works out and stores the lines of a workgroup's own queries, and their part of dSinks."""
     rows, first = dout.shape[0], visible.start + visible.row
     terms = T.alloc_fragment(dout.shape, "float32")
     lse = T.alloc_fragment((rows,), "float32")
@@ -434,9 +444,15 @@ def _store_line(call: _Call, b: Any, h: Any, visible: Visible, lines: Any, kind:
         query = visible.row + i
         if query // block * block < visible.length:
             number = call.padded_block(visible.start, visible, query // block)
-            call.Lines[b, h, number, kind, i % block] = T.if_then_else(
-                query < visible.length, lines[kind][i], 0
-            )
+            value = T.if_then_else(query < visible.length, lines[kind][i], 0)
+            call.Lines[b, h, number, kind, i % block] = value
+
+
+@T.macro
+def _fetch_lines(call: _Call, b: Any, h: Any, visible: Visible, number: Any) -> Any:
+    lines = T.alloc_shared(call.Lines.shape[3:], "float32")
+    T.copy(call.Lines[b, h, call.padded_block(visible.other_start, visible, number), 0, 0], lines)
+    return lines
 
 
 @T.macro
@@ -446,10 +462,8 @@ def _sinks_weight(call: _Call, h: Any, lse: Any) -> Any:
         T.clear(weight)
     else:
         for i in T.Parallel(lse.shape[0]):
-            sink = T.cast(call.Sinks[h], "float32")
-            weight[i] = T.if_then_else(
-                lse[i] == -T.infinity("float32"), 0, T.exp2((sink - lse[i]) * LOG2_E)
-            )
+            share = T.exp2((T.cast(call.Sinks[h], "float32") - lse[i]) * LOG2_E)
+            weight[i] = T.if_then_else(lse[i] == -T.infinity("float32"), 0, share)
     return weight
 
 
@@ -459,13 +473,8 @@ def _start_dq(call: _Call, b: Any, h: Any, visible: Visible) -> None:
     _ = _find_lines(call, b, h, visible, load_own(call.dOut, b, h, visible, rows))
     for i, d in T.Parallel(rows, call.spec.head_dim):
         if visible.row + i < visible.length:
-            call.QSums[
-                b,
-                h,
-                call.padded_block(visible.start, visible, (visible.row + i) // block),
-                i % block,
-                d,
-            ] = 0
+            number = call.padded_block(visible.start, visible, (visible.row + i) // block)
+            call.QSums[b, h, number, i % block, d] = 0
 
 
 @T.macro

@@ -127,16 +127,8 @@ def seen_blocks(visible: Visible, rows: int, size: int) -> Any:
 
 
 @T.macro
-def load_own(
-    X: Any,
-    b: Any,
-    head: Any,
-    visible: Visible,
-    rows: int,
-    masked: bool = False,
-    in_lds: bool = False,
-) -> Any:
-    x = (T.alloc_shared if in_lds else T.alloc_fragment)((rows, X.shape[3]), X.dtype)
+def load_own(X: Any, b: Any, head: Any, visible: Visible, rows: int, masked: bool = False) -> Any:
+    x = T.alloc_fragment((rows, X.shape[3]), X.dtype)
     if masked:
         for i, d in T.Parallel(*x.shape):
             inside = visible.row + i < visible.length
