@@ -10,8 +10,8 @@ from tilelang_mfma.ops.kernels.blocks import ALIGNMENT, AttentionSpec
 from tilelang_mfma.ops.launching import dtype_of
 
 LARGEST_HEAD = 256
-FEW_QUERIES = 32
-"""Also the fewest rows that a workgroup owns."""
+_FEWEST_ROWS = 32
+"""That a workgroup of the backward pass owns."""
 
 
 def by_tokens(like: Tensor, size: int) -> Tensor:
@@ -39,12 +39,8 @@ def prepared(
     sizes = q.shape[1], k.shape[1], q.shape[3], v.shape[3]
     pitches = q.stride(2), k.stride(2), v.stride(2)
     sequences = 1 if starts is None else len(starts)
-    is_long = grids.is_long(len(q), max(q.shape[2], k.shape[2]) // FEW_QUERIES + sequences)
+    is_long = grids.is_long(len(q), max(q.shape[2], k.shape[2]) // _FEWEST_ROWS + sequences)
     return AttentionSpec(dtype_of(q), *sizes, starts is not None, pitches, is_long), tensors
-
-
-def has_small_heads(spec: AttentionSpec) -> bool:
-    return max(spec.head_dim, spec.value_size) <= LARGEST_HEAD // 2
 
 
 def is_empty(q: Tensor, k: Tensor, starts: Tensor | None) -> bool:

@@ -1,10 +1,10 @@
-"""Cuts attention into blocks, for tensors of (batch, heads, length, head_dim).
+"""Cuts attention's backward pass into blocks, for tensors of (batch, heads, length, head_dim).
 
 Packed sequences are a batch of one, with `Starts`. The causal mask and the sliding window are one
 rule: query i sees key j if j - i, less the shift that aligns their ends, is `-behind` to `ahead`.
 
 A workgroup owns a block of queries, or of keys, and walks over the other side's blocks that it
-sees. Only those at the edges of what it sees are masked.
+sees.
 """
 
 from dataclasses import dataclass
