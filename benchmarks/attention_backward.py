@@ -23,13 +23,14 @@ from benchmarks.call_times import call_time, operators_for
 from tilelang_mfma.arch import ARCHS
 from tilelang_mfma.ops.launching import call_of
 from tilelang_mfma.ops.variants import FAR
+from tilelang_mfma.sim.timing import price
 
 _SHAPE = ("batch", "heads", "kv_heads", "queries", "keys", "head_size", "causal")
 
 
 class Row(NamedTuple):
     arch: str
-    problem: tuple[int, ...]
+    problem: tuple[int, int, int, int, int, int, int]
     measured_us: float
 
 
@@ -55,8 +56,8 @@ def backward_inputs(
 def _rows(table: Path) -> Iterator[Row]:
     with table.open(encoding="utf-8-sig", newline="") as file:
         for cells in csv.DictReader(file):
-            problem = tuple(int(cells[column]) for column in _SHAPE)
-            batch, heads, _, queries, keys, size, causal = problem
+            batch, heads, kv_heads, queries, keys, size, causal = (int(cells[c]) for c in _SHAPE)
+            problem = batch, heads, kv_heads, queries, keys, size, causal
             flops = 10 * batch * heads * queries * keys * size / (1 + causal)
             for name, arch in ARCHS.items():
                 if tflops := cells.get(f"backward_a32_{arch.product.lower()}"):
@@ -70,7 +71,7 @@ def _estimate(row: Row, deterministic: bool) -> dict[str, Any]:
     return {
         **row._asdict(),
         "estimated_us": estimate.microseconds,
-        "launches_us": [round(each.time.microseconds) for each in estimate.timed],
+        "launches_us": [round(price(work)) for work in estimate.work],
         "has_atomics": any(work.atomic_bytes for work in estimate.work),
     }
 

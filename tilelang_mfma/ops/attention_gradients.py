@@ -105,8 +105,8 @@ def _backward(
     arch, mask = arch_for(q), variants.expanded_mask(mask, q, k.shape[2])
     variant = variants.variant_of(mask, softcap, sinks)
     sequences = len(q) if q_starts is None else len(q_starts) - 1
-    lengths = (ceil_div(len(q) * x.shape[2], sequences) for x in (q, k))
-    problem = backward_tiles.Problem(arch, spec, variant, sequences, *lengths, behind, ahead)
+    queries, keys = (ceil_div(len(q) * x.shape[2], sequences) for x in (q, k))
+    problem = backward_tiles.Problem(arch, spec, variant, sequences, queries, keys, behind, ahead)
     may_use_atomics = not (deterministic or torch.are_deterministic_algorithms_enabled())
     passes = backward_tiles.choose(problem, may_use_atomics)
 
