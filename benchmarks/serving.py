@@ -89,7 +89,8 @@ def ragged() -> Iterator[Comparison]:
 
 
 def drafts() -> Iterator[Comparison]:
-    yield "Four queries over one, for 64 of 2,048 tokens", *(_paged([2048] * 64, n) for n in (4, 1))
+    lengths = [2048] * 64
+    yield "Four queries over one, for 64 of 2,048 tokens", _paged(lengths, 4), _paged(lengths)
 
 
 def fp8() -> Iterator[Comparison]:

@@ -4,6 +4,7 @@ import logging
 import random
 
 import pytest
+import test_as_torch_operators as as_operators
 import torch
 from attention_reference import check, reference, schedules
 from kernels import CHIPS
@@ -208,3 +209,20 @@ def test_tracing_logs_no_warning(caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("tilelang"), "handlers", [caplog.handler])
     ops.paged_attention(inputs[0].flatten(0, 1), *inputs[1:], cu_seqlens_q=torch.tensor([0, 1, 40]))
     assert traced and not caplog.records
+
+
+def packed_call(rows):
+    q, cache = torch.randn(rows, 4, 16).to(BF16), torch.randn(4, 8, 16).to(BF16)
+    pages = torch.tensor([[1, 0], [2, 3]]), torch.tensor([11, 9])
+    return q, cache, *pages, torch.tensor([0, 1, rows]), torch.rand(rows, 3) < 0.7, torch.randn(4)
+
+
+def with_every_keyword(q, cache, table, lengths, starts, mask, sinks):
+    options = {"attn_mask": mask, "sinks": sinks, "softcap": 2.0, "window": 6, "return_lse": True}
+    out, lse = small_mla(q, cache, table, lengths, cu_seqlens_q=starts, **options)
+    return out + lse[..., None]
+
+
+def test_every_keyword_under_opcheck_and_compile():
+    as_operators.test_opcheck(with_every_keyword, packed_call)
+    as_operators.test_one_compiled_graph_serves_any_rows(with_every_keyword, packed_call)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -92,15 +92,16 @@ def attend(
     parts = (
         q.new_empty(rows, merging.row_size(out.shape[-1]), dtype=torch.float32) if rows else None
     )
-    counts = [x.count for x in launches if x.each.schedule is Schedule.SHARED]
+    counts = [x.ways for x in launches if x.each.schedule is Schedule.SHARED]
     cuts = q.new_empty(max(counts) + 1, shares.FIELDS, dtype=torch.int32) if counts else None
+    parameters: tuple[Any, ...] = problem, tuple(x.each for x in launches)
     launch(
         forward,
-        (problem, tuple(x.each for x in launches)),
+        parameters,
         *(q, keys.k, keys.v, q_starts, keys.extents, keys.table, mask, sinks),
         *(keys.k_scale, keys.v_scale, logits.scale, logits.softcap or 0.0),
         *(logits.behind, logits.ahead, int(logits.aligns_ends)),
-        *(launches[0].count, launches[-1].count, cuts, parts, lse, out),
+        *(launches[0].ways, launches[-1].ways, cuts, parts, lse, out),
     )
 
 

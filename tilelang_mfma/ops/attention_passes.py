@@ -36,8 +36,8 @@ class Sizes(NamedTuple):
 
 class Launch(NamedTuple):
     each: Pass
-    count: int = 1
-    """Of a tile's parts, or of the shares."""
+    ways: int = 1
+    """The parts of a tile, or the shares."""
     slots: int = 0
     """For partial results, of each tile across the heads."""
 

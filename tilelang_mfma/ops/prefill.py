@@ -185,8 +185,9 @@ def _keep(ctx: Any, inputs: Any, output: Any) -> Any:
 
 
 def _backward(ctx: Any, dout: Tensor, dlse: Tensor) -> tuple[Tensor | None, ...]:
+    tensors: tuple[Any, ...] = *ctx.saved_tensors, dout, dlse
     dq, dk, dv, dmask, dsinks = attention_gradients(
-        *ctx.saved_tensors, dout, dlse, mask_needs_grad=ctx.needs_input_grad[5], **ctx.settings
+        *tensors, mask_needs_grad=ctx.needs_input_grad[5], **ctx.settings
     )
     return dq, dk, dv, None, None, dmask, dsinks, *[None] * len(_SETTINGS)
 
