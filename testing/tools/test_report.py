@@ -356,6 +356,28 @@ def test_work_that_an_earlier_launch_decides_is_counted():
     assert facts["kernels"][1]["sample"]["counted"]["kernel_macs"] > 0
 
 
+def test_a_plan_that_one_workgroup_of_many_writes_is_found():
+    @T.prim_func
+    def main(
+        Count: T.Tensor((1,), "int32"),
+        A: T.Tensor((32, 32), "float16"),
+        C: T.Tensor((32, 32), "float32"),
+    ):
+        with T.Kernel(4096, threads=64) as block:
+            if block == 1234 and T.get_thread_binding() == 0:
+                Count[0] = 5
+        with T.Kernel(1, threads=64):
+            a, c = T.alloc_shared((32, 32), "float16"), T.alloc_fragment((32, 32), "float32")
+            T.copy(A, a)
+            T.clear(c)
+            for _ in T.serial(Count[0]):
+                T.gemm(a, a, c)
+            T.copy(c, C)
+
+    facts = facts_of(compiled(main), inputs=[torch.zeros(1).int(), torch.zeros(32, 32).half()])
+    assert facts["time"]["flops"] == 5 * 2 * 32**3
+
+
 def test_work_that_cannot_be_counted_gets_no_time(monkeypatch):
     kernel, inputs = planned_then_run(40)
     on_zeros = report(kernel)

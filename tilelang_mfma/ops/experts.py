@@ -23,6 +23,8 @@ from tilelang_mfma.ops.registration import operator
 
 _MOST_EXPERTS = 4096
 """Three counts of each then fit in LDS."""
+_IDS, _SHARES, _BIASES, _SETTINGS = 12, 13, slice(14, 17), slice(17, None)
+"""Where `_moe` has its arguments, after the three fields of each of four operands."""
 
 
 def moe(
@@ -96,10 +98,6 @@ def _check_gating(activation: str, limit: float | None, alpha: float) -> None:
 def _operands(inputs: Sequence[Any]) -> list[Operand]:
     """Gives x and the three weights, from the operator's first arguments."""
     return [Operand(*inputs[first : first + 3]) for first in range(0, _IDS, 3)]
-
-
-_IDS, _SHARES, _BIASES, _SETTINGS = 12, 13, slice(14, 17), slice(17, None)
-"""Where the operator's other arguments are."""
 
 
 def _result(*inputs: Any) -> Tensor:
@@ -176,12 +174,12 @@ def _moe(
     if not (k and inner):
         return _of_biases_alone(y, biases, len(gate))
     rows, inputs = operands.activations_for(Operand(x, x_extras, x_coding), k)
-    specs, parts = zip(
+    described = [
         operands.weights_for(Operand(gate, gate_extras, gate_coding), inner, k),
         operands.weights_for(Operand(up, up_extras, up_coding), inner, k),
         operands.weights_for(Operand(down, down_extras, down_coding), outer, inner),
-        strict=True,
-    )
+    ]
+    specs, parts = zip(*described, strict=True)
     sorts = expert_tiles.needs_sorting(arch_for(y), specs, len(y), ids.numel())
     spec = _spec(rows, specs, biases, Gating(activation, limit, alpha), ids, shares, sorts)
     routes, places = _routes(spec, ids, shares)

@@ -33,7 +33,7 @@ class Operand(NamedTuple):
     """An x's dtype or a weight's format, then the type of the numbers, and their group."""
 
     @property
-    def anchor(self) -> Tensor:
+    def anchor(self) -> Any:
         """Gives one of its tensors, to tell the device by."""
         return self.extras[0] if self.tensor is None else self.tensor
 

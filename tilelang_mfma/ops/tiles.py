@@ -24,7 +24,7 @@ By the formula, that loses 1.7% to the best tile for each number of rows, and fo
 the mean over the chips, on weights of 4096×4096, 7168×2048, 2112×7168 and 28672×8192.
 """
 
-_SIDES = (4, 8, 12, 16, 24, 32, 48, 64, 80, 96, 128, 160, 192, 256)
+_SIDES: Sequence[int] = (4, 8, 12, 16, 24, 32, 48, 64, 80, 96, 128, 160, 192, 256)
 _USUAL_ROWS = sorted({*(1 << i for i in range(13)), *(3 << i for i in range(3, 11))})
 _MANY_ROWS = 4 * _USUAL_ROWS[-1]
 """Stands for any number of rows beyond the usual ones."""

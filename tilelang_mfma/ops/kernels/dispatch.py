@@ -40,8 +40,7 @@ class Tile(NamedTuple):
         return Rows(spec, tensors[0], tensors[1], self.first, self.count)
 
     def columns(self, spec: Weights, tensors: Any) -> Columns:
-        numbers, scales, zeros, order, *_ = *tensors, None, None, None
-        return Columns(spec, numbers, scales, zeros, order, self.expert, self.column)
+        return Columns(spec, self.expert, self.column, *tensors)
 
     def biased(self, y: Any, Bias: Any, i: Any, j: Any) -> Any:
         if Bias is None:

@@ -81,6 +81,20 @@ def _add_up(Results: Any, Choices: Any, Shares: Any, Y: Any, spec: ExpertsSpec) 
         T.copy(total, Y[token, by * _SUMMED])
 
 
+def _dispatched(
+    spec: ExpertsSpec, Choices: Any, Counts: Any, routes: Routes, inputs: Any, room: Any
+) -> tuple[BySlot | ByExpert, Any]:
+    """Does any sorting. Gives how the slots are dealt out, and the activations to multiply."""
+    if not spec.chunks:
+        return BySlot(Choices, spec.top_k, spec.gate.experts), inputs
+    dispatch, rows = ByExpert(routes, spec.top_k, spec.xcds, spec.is_long), spec.tiles[0].m
+    route(Choices, Counts, routes, rows)
+    if not spec.x.is_quantized:
+        return dispatch, inputs
+    dispatch.sort_rows(spec.x, inputs, room, rows)
+    return dispatch, room
+
+
 def moe(spec: ExpertsSpec) -> Any:
     tokens, slots, tiles = map(T.dynamic, ("tokens", "slots", "tiles"))
     first, second = spec.tiles
@@ -96,7 +110,7 @@ def moe(spec: ExpertsSpec) -> Any:
             projections = at.biased(gated, biases[0], i, j), at.biased(raised, biases[1], i, j)
             raised[i, j] = spec.gating.hidden(*projections)
         if spec.hidden.is_quantized:
-            quantize.store(raised, spec.hidden, *Hidden, at.first, at.column)
+            quantize.store(raised, spec.hidden, Hidden[0], Hidden[1], at.first, at.column)
         else:
             T.copy(raised, Hidden[0][at.first, at.column])
 
@@ -142,13 +156,9 @@ def moe(spec: ExpertsSpec) -> Any:
             (Down, DownScales, DownZeros, DownOrder),
             spec.biases(GateBias, UpBias, DownBias),
         )
-        inputs, dispatch = (X, XScales), BySlot(Choices, spec.top_k, spec.gate.experts)
-        if spec.chunks:
-            route(Choices, Counts, routes, first.m)
-            dispatch = ByExpert(routes, spec.top_k, spec.xcds, spec.is_long)
-            if spec.x.is_quantized:
-                inputs = Sorted, SortedScales
-                dispatch.sort_rows(spec.x, (X, XScales), inputs, first.m)
+        dispatch, inputs = _dispatched(
+            spec, Choices, Counts, routes, (X, XScales), (Sorted, SortedScales)
+        )
         body = partial(project, inputs, gate, up, biases, hidden)
         dispatch.each_tile(body, spec.hidden.scaled_k, first)
         dispatch.each_tile(
@@ -221,8 +231,7 @@ def moe_backward(spec: ExpertsSpec) -> Any:
         dShares: T.Tensor((slots, T.ceildiv(inner, first.n)), "float32"),
     ) -> None:
         routes, biases = Routes(Slots, Tiles, Used), spec.biases(GateBias, UpBias, None)
-        route(Choices, Counts, routes, first.m)
-        dispatch = ByExpert(routes, spec.top_k, spec.xcds, spec.is_long)
+        dispatch = _dispatched(spec, Choices, Counts, routes, None, None)[0]
         body = partial(differentiate, (X, dY), (Gate, Up, Down), biases, (dGate, dUp, dShares))
         dispatch.each_tile(body, inner, first)
         body = partial(project_back, (dGate, dUp), (Gate, Up), Results)

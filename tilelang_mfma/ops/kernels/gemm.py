@@ -45,13 +45,13 @@ class Columns(NamedTuple):
     """The weights of one workgroup."""
 
     spec: Weights
-    Numbers: Any
-    Scales: Any
-    Zeros: Any
-    Order: Any
     expert: Any
     first: Any
     """A multiple of the tile's columns."""
+    Numbers: Any
+    Scales: Any = None
+    Zeros: Any = None
+    Order: Any = None
 
 
 def multiplies_integers(x: Activations, w: Weights) -> bool:

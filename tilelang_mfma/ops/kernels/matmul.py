@@ -67,8 +67,8 @@ def linear(x: Activations, weight: Weights, has_bias: bool, tile: GemmTile, is_l
     x_types, w_types = x.tensors(m), weight.tensors()
 
     def product(inputs: Any, weights: Any, row: Any, column: Any, part: Any) -> Any:
-        columns = Columns(weight, *weights, None, 0, column)
-        return multiply(Rows(x, *inputs, row), [columns], tile, part)[0]
+        columns = Columns(weight, 0, column, *weights)
+        return multiply(Rows(x, inputs[0], inputs[1], row), [columns], tile, part)[0]
 
     @T.prim_func
     def linear(

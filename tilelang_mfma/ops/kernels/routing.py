@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import tilelang.language as T
 
 _THREADS = 1024
-_FEW_SLOTS = 8 * _THREADS
-"""Up to so many, one workgroup sorts them all, in one launch."""
+_FEW_SLOTS = 2 * _THREADS
+"""Up to so many, one workgroup sorts them all, in one launch. On gfx950 that is estimated at 8 µs
+for twice as many, and two launches at 7 µs."""
 _CHUNKS = 32
 """The workgroups that share any more."""
 
