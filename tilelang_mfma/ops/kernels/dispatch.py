@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import tilelang.language as T
 
 from tilelang_mfma.layout.distribution import ceil_div
-from tilelang_mfma.ops.kernels.gemm import Columns, Rows
+from tilelang_mfma.ops.kernels.gemm import ActivationTile, WeightTile
 from tilelang_mfma.ops.kernels.grids import PiecewiseGrid
 from tilelang_mfma.ops.kernels.operands import Activations, Weights
 from tilelang_mfma.ops.kernels.routing import Routes
@@ -21,7 +21,7 @@ _TALL = 64
 """Rows from which a tile's activations are worth keeping in one XCD's cache too."""
 
 
-class Tile(NamedTuple):
+class ExpertTile(NamedTuple):
     """One workgroup's share of a grouped GEMM."""
 
     expert: Any
@@ -32,15 +32,15 @@ class Tile(NamedTuple):
     """Its later rows have no slot."""
     has_slot: Callable[[Any], Any]
     slot: Callable[[Any], Any]
-    tokens: Callable[[Activations, Any], Rows]
+    tokens: Callable[[Activations, Any], ActivationTile]
     """Gives its rows of the first GEMM's activations."""
 
-    def rows(self, spec: Activations, tensors: Any) -> Rows:
+    def rows(self, spec: Activations, tensors: Any) -> ActivationTile:
         """Gives its rows of the hidden values."""
-        return Rows(spec, tensors[0], tensors[1], self.first, self.count)
+        return ActivationTile(spec, tensors[0], tensors[1], self.first, self.count)
 
-    def columns(self, spec: Weights, tensors: Any) -> Columns:
-        return Columns(spec, self.expert, self.column, *tensors)
+    def columns(self, spec: Weights, tensors: Any) -> WeightTile:
+        return WeightTile(spec, self.expert, self.column, *tensors)
 
     def biased(self, y: Any, Bias: Any, i: Any, j: Any) -> Any:
         if Bias is None:
@@ -59,16 +59,16 @@ class BySlot:
     top_k: int
     experts: int
 
-    def each_tile(self, body: Callable[[Tile], None], n: int, tile: GemmTile) -> None:
+    def each_tile(self, body: Callable[[ExpertTile], None], n: int, tile: GemmTile) -> None:
         _each_slot(self, body, n, tile)
 
-    def tile(self, slot: Any, column: Any, rows: int) -> Tile:
+    def tile(self, slot: Any, column: Any, rows: int) -> ExpertTile:
         expert, token = T.max(T.cast(self.Choices[slot], "int32"), 0), slot // self.top_k
 
-        def tokens(spec: Activations, tensors: Any) -> Rows:
-            return Rows(spec, tensors[0], tensors[1], 0)
+        def tokens(spec: Activations, tensors: Any) -> ActivationTile:
+            return ActivationTile(spec, tensors[0], tensors[1], 0)
 
-        return Tile(
+        return ExpertTile(
             expert, column, slot * rows, token + 1, lambda i: i == token, lambda _: slot, tokens
         )
 
@@ -93,13 +93,13 @@ class ByExpert:
     xcds: int
     is_long: bool
 
-    def each_tile(self, body: Callable[[Tile], None], n: int, tile: GemmTile) -> None:
+    def each_tile(self, body: Callable[[ExpertTile], None], n: int, tile: GemmTile) -> None:
         _each_sorted_tile(self, body, n, tile)
 
     def sort_rows(self, x: Activations, inputs: Any, outputs: Any, rows: int) -> None:
         _sort_rows(self, x, inputs, outputs, rows)
 
-    def tile(self, expert: Any, column: Any, first: Any, count: Any) -> Tile:
+    def tile(self, expert: Any, column: Any, first: Any, count: Any) -> ExpertTile:
         def slot(i: Any) -> Any:
             return self.routes.Slots[first + i]
 
@@ -107,12 +107,12 @@ class ByExpert:
             """Spare rows repeat the last, which costs no further cache line."""
             return slot(T.min(i, count - 1)) // self.top_k
 
-        def tokens(spec: Activations, tensors: Any) -> Rows:
+        def tokens(spec: Activations, tensors: Any) -> ActivationTile:
             if spec.is_quantized:
-                return Rows(spec, tensors[0], tensors[1], first, count)
-            return Rows(spec, tensors[0], None, 0, gather=token)
+                return ActivationTile(spec, tensors[0], tensors[1], first, count)
+            return ActivationTile(spec, tensors[0], None, 0, gather=token)
 
-        return Tile(expert, column, first, count, lambda i: i < count, slot, tokens)
+        return ExpertTile(expert, column, first, count, lambda i: i < count, slot, tokens)
 
 
 @T.macro

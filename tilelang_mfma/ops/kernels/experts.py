@@ -11,7 +11,7 @@ from typing import Any
 import tilelang.language as T
 
 from tilelang_mfma.ops.kernels import quantize
-from tilelang_mfma.ops.kernels.dispatch import ByExpert, BySlot, Tile
+from tilelang_mfma.ops.kernels.dispatch import ByExpert, BySlot, ExpertTile
 from tilelang_mfma.ops.kernels.gating import Gating
 from tilelang_mfma.ops.kernels.gemm import multiply
 from tilelang_mfma.ops.kernels.grids import PiecewiseGrid
@@ -55,7 +55,7 @@ class ExpertsSpec:
 
 
 @T.macro
-def _scatter(value: Any, Results: Any, at: Tile, tile: GemmTile) -> None:
+def _scatter(value: Any, Results: Any, at: ExpertTile, tile: GemmTile) -> None:
     for i, j in T.Parallel(tile.m, tile.n):
         if at.has_slot(i):
             Results[at.slot(i), at.column + j] = value(i, j)
@@ -103,7 +103,7 @@ def moe(spec: ExpertsSpec) -> Any:
     g, u, d = spec.gate.tensors(), spec.up.tensors(), spec.down.tensors()
 
     @T.macro
-    def project(inputs: Any, gate: Any, up: Any, biases: Any, Hidden: Any, at: Tile) -> None:
+    def project(inputs: Any, gate: Any, up: Any, biases: Any, Hidden: Any, at: ExpertTile) -> None:
         weights = at.columns(spec.gate, gate), at.columns(spec.up, up)
         gated, raised = multiply(at.tokens(spec.x, inputs), weights, first)
         for i, j in T.Parallel(first.m, first.n):
@@ -114,7 +114,7 @@ def moe(spec: ExpertsSpec) -> Any:
         else:
             T.copy(raised, Hidden[0][at.first, at.column])
 
-    def project_down(Hidden: Any, down: Any, Bias: Any, Results: Any, at: Tile) -> None:
+    def project_down(Hidden: Any, down: Any, Bias: Any, Results: Any, at: ExpertTile) -> None:
         (y,) = multiply(at.rows(spec.hidden, Hidden), [at.columns(spec.down, down)], second)
         _scatter(partial(at.biased, y, Bias), Results, at, second)
 
@@ -180,7 +180,7 @@ def moe_backward(spec: ExpertsSpec) -> Any:
     dy, dtype, inner = replace(spec.x, k=spec.down.n), spec.x.dtype, spec.gate.n
 
     @T.macro
-    def differentiate(inputs: Any, weights: Any, biases: Any, outputs: Any, at: Tile) -> None:
+    def differentiate(inputs: Any, weights: Any, biases: Any, outputs: Any, at: ExpertTile) -> None:
         (X, dY), (dGate, dUp, dShares) = inputs, outputs
         gate, up = at.columns(spec.gate, weights[:1]), at.columns(spec.up, weights[1:2])
         down = at.columns(spec.down.transposed(), weights[2:])
@@ -198,7 +198,7 @@ def moe_backward(spec: ExpertsSpec) -> Any:
             if at.has_slot(i):
                 dShares[at.slot(i), at.column // first.n] = sums[i]
 
-    def project_back(gradients: Any, weights: Any, Results: Any, at: Tile) -> None:
+    def project_back(gradients: Any, weights: Any, Results: Any, at: ExpertTile) -> None:
         by_gate, by_up = (
             multiply(
                 at.rows(spec.hidden, (Gradient, None)),

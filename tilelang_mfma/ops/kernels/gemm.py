@@ -24,7 +24,7 @@ _MOST_INT8_TERMS = 2**17 - 1
 """Their products sum within int32."""
 
 
-class Rows(NamedTuple):
+class ActivationTile(NamedTuple):
     """The activations of one workgroup."""
 
     spec: Activations
@@ -41,7 +41,7 @@ class Rows(NamedTuple):
         return self.gather(i) if self.gather else self.first + i
 
 
-class Columns(NamedTuple):
+class WeightTile(NamedTuple):
     """The weights of one workgroup."""
 
     spec: Weights
@@ -66,7 +66,9 @@ def stages_weights(x: Activations, rows: int) -> bool:
 
 
 @T.macro
-def multiply(x: Rows, weights: Sequence[Columns], tile: GemmTile, part: Any = 0) -> list[Any]:
+def multiply(
+    x: ActivationTile, weights: Sequence[WeightTile], tile: GemmTile, part: Any = 0
+) -> list[Any]:
     """Gives `x @ w.T` for each weight as a float32 fragment, over that part of a split K."""
     steps = T.ceildiv(x.spec.k, tile.k * tile.split_k)
     sums = [_accumulator(x.spec, w.spec, tile) for w in weights]
@@ -91,7 +93,7 @@ def _accumulator(x: Activations, w: Weights, tile: GemmTile) -> Any:
 
 
 def _iteration(
-    x: Rows, weights: Sequence[Columns], sums: Sequence[Any], step: Any, tile: GemmTile
+    x: ActivationTile, weights: Sequence[WeightTile], sums: Sequence[Any], step: Any, tile: GemmTile
 ) -> None:
     """Multiplies one tile along K. Weights that want the same activations share them."""
     tiles: dict[Any, Any] = {}
@@ -107,7 +109,7 @@ def _iteration(
 
 
 @T.macro
-def _load(x: Rows, w: Columns, dtype: str, step: Any, tile: GemmTile) -> Any:
+def _load(x: ActivationTile, w: WeightTile, dtype: str, step: Any, tile: GemmTile) -> Any:
     shared = T.alloc_shared((tile.m, x.spec.stored(tile.k)), dtype)
     for i, j in T.Parallel(*shared.shape):
         at = step * shared.shape[1] + j
@@ -122,7 +124,7 @@ def _load(x: Rows, w: Columns, dtype: str, step: Any, tile: GemmTile) -> Any:
 
 
 @T.macro
-def _add_group(x: Rows, numbers: Any, w: Columns, y: Any, at: Any, depth: int) -> None:
+def _add_group(x: ActivationTile, numbers: Any, w: WeightTile, y: Any, at: Any, depth: int) -> None:
     """Accumulates stretch number `at` of K, within which no scale changes."""
     rows, columns = y.shape
     product = T.alloc_fragment((rows, columns), _product_type(x.spec, w.spec))
@@ -140,7 +142,7 @@ def _add_group(x: Rows, numbers: Any, w: Columns, y: Any, at: Any, depth: int) -
 
 
 @T.macro
-def _finished(x: Rows, w: Columns, y: Any) -> Any:
+def _finished(x: ActivationTile, w: WeightTile, y: Any) -> Any:
     rows, columns = y.shape
     by_row = _row_scales(x, 0, rows) if x.spec.has_row_scales else None
     by_column = _column_scales(w, 0, columns) if w.spec.has_row_scales else None
@@ -157,7 +159,7 @@ def _scale(by_row: Any, by_column: Any, i: Any, n: Any) -> Any:
 
 
 @T.macro
-def _row_scales(x: Rows, group: Any, rows: int) -> Any:
+def _row_scales(x: ActivationTile, group: Any, rows: int) -> Any:
     scales = T.alloc_fragment((rows,), "float32")
     for i in T.Parallel(rows):
         scales[i] = x.Scales[group, x.first + i]
@@ -165,7 +167,7 @@ def _row_scales(x: Rows, group: Any, rows: int) -> Any:
 
 
 @T.macro
-def _column_scales(w: Columns, group: Any, columns: int) -> Any:
+def _column_scales(w: WeightTile, group: Any, columns: int) -> Any:
     sharing = math.gcd(int(columns), w.spec.columns_per_scale)
     scales = T.alloc_fragment((columns // sharing,), w.Scales.dtype)
     for n in T.Parallel(columns // sharing):
@@ -173,7 +175,9 @@ def _column_scales(w: Columns, group: Any, columns: int) -> Any:
     return lambda n: scales[n // sharing]
 
 
-def _gemm(x: Rows, numbers: Any, w: Columns, y: Any, at: Any, depth: int, **options: Any) -> None:
+def _gemm(
+    x: ActivationTile, numbers: Any, w: WeightTile, y: Any, at: Any, depth: int, **options: Any
+) -> None:
     """Multiplies stretch number `at` of K, with any MX scales and zero points."""
     rows, columns = map(int, y.shape)
     if x.spec.element == "uint8":
@@ -224,7 +228,7 @@ def _exponent_blocks(first: Any, rows: int, at: Any, depth: int) -> tuple[slice,
 
 
 @T.macro
-def _plain(w: Columns, columns: int, at: Any, depth: int) -> Any:
+def _plain(w: WeightTile, columns: int, at: Any, depth: int) -> Any:
     if w.spec.is_transposed:
         shared = T.alloc_shared((depth, columns), w.spec.numbers)
         T.copy(w.Numbers[w.expert, at * depth, w.first], shared)
@@ -235,7 +239,7 @@ def _plain(w: Columns, columns: int, at: Any, depth: int) -> Any:
 
 
 @T.macro
-def _unshuffled(w: Columns, columns: int, at: Any, depth: int) -> Any:
+def _unshuffled(w: WeightTile, columns: int, at: Any, depth: int) -> Any:
     across, width = depth // w.spec.per_vector, int(w.Numbers.shape[-1])
     shared = T.alloc_shared((columns, across * width), w.Numbers.dtype)
     for n, j in T.Parallel(columns, across * width):
@@ -245,7 +249,7 @@ def _unshuffled(w: Columns, columns: int, at: Any, depth: int) -> Any:
 
 
 @T.macro
-def _decoded(w: Columns, columns: int, at: Any, depth: int, dtype: str) -> Any:
+def _decoded(w: WeightTile, columns: int, at: Any, depth: int, dtype: str) -> Any:
     """Converts integers, less their zero points. Either 16-bit type holds those exactly."""
     width = int(w.Numbers.shape[-1])
     per_element = w.spec.per_vector // width

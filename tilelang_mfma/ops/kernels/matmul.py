@@ -5,7 +5,7 @@ from typing import Any
 
 import tilelang.language as T
 
-from tilelang_mfma.ops.kernels.gemm import Columns, Rows, multiply
+from tilelang_mfma.ops.kernels.gemm import ActivationTile, WeightTile, multiply
 from tilelang_mfma.ops.kernels.grids import PiecewiseGrid
 from tilelang_mfma.ops.kernels.operands import Activations, Weights
 from tilelang_mfma.ops.kernels.strides import contiguous
@@ -67,8 +67,8 @@ def linear(x: Activations, weight: Weights, has_bias: bool, tile: GemmTile, is_l
     x_types, w_types = x.tensors(m), weight.tensors()
 
     def product(inputs: Any, weights: Any, row: Any, column: Any, part: Any) -> Any:
-        columns = Columns(weight, 0, column, *weights)
-        return multiply(Rows(x, inputs[0], inputs[1], row), [columns], tile, part)[0]
+        columns = WeightTile(weight, 0, column, *weights)
+        return multiply(ActivationTile(x, inputs[0], inputs[1], row), [columns], tile, part)[0]
 
     @T.prim_func
     def linear(
