@@ -14,7 +14,7 @@ from tilelang_mfma.arch import ARCHS
 from tilelang_mfma.ops import backward_tiles
 from tilelang_mfma.ops.attention_gradients import attention_gradients
 from tilelang_mfma.ops.kernels.attention_backward import Passes
-from tilelang_mfma.ops.kernels.blocks import AttentionSpec
+from tilelang_mfma.ops.kernels.blocks import BackwardSpec
 from tilelang_mfma.ops.kernels.variants import Variant
 
 F16, BF16 = torch.float16, torch.bfloat16
@@ -259,9 +259,9 @@ def test_either_way_of_asking_for_determinism_rules_out_atomics(asked, by_torch,
 @pytest.mark.parametrize("chip", ["gfx942", "gfx950"])
 def test_the_choice_fills_the_chip(chip):
     def chosen(sequences, queries, keys, may_use_atomics=False, mask=None):
-        spec = AttentionSpec("bfloat16", 48, 2, 128, 128, False, (0, 0, 0), False)
+        spec = BackwardSpec("bfloat16", 48, 2, 128, 128, False, (0, 0, 0), False)
         sizes = sequences, queries, keys, FAR, FAR
-        problem = backward_tiles.Problem(ARCHS[chip], spec, Variant(mask), *sizes)
+        problem = backward_tiles.BackwardCall(ARCHS[chip], spec, Variant(mask), *sizes)
         return backward_tiles.choose(problem, may_use_atomics)
 
     short, few, many = chosen(1, 128, 128), chosen(1, 4096, 4096), chosen(256, 4096, 4096)

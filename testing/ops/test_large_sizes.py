@@ -53,7 +53,7 @@ def test_no_launch_is_too_long_for_hip(chip, operator, inputs):
 @pytest.mark.parametrize("name", ["linear", "attention", "paged_attention", "moe", "chunk_kkt"])
 def test_pieces_give_the_whole_grids_result(name, monkeypatch):
     operator, inputs = CASES[name]
-    given = inputs(70 if name in ("attention", "chunk_kkt") else 5)
+    given = inputs({"attention": 70, "chunk_kkt": 70, "moe": 17}.get(name, 5))
     if name == "linear":  # Several tiles of rows, and a split K.
         given = dense((40, 4096))[0], dense((8, 4096))[0]
 

@@ -12,7 +12,7 @@ from tilelang_mfma.ops import variants
 from tilelang_mfma.ops.attention_passes import Sizes, launches_for
 from tilelang_mfma.ops.kernels import merging, shares
 from tilelang_mfma.ops.kernels.attention_launches import forward
-from tilelang_mfma.ops.kernels.attention_spec import Operand, Problem, Schedule
+from tilelang_mfma.ops.kernels.attention_spec import ForwardSpec, Schedule, TensorForm
 from tilelang_mfma.ops.kernels.key_sources import Dense, Sparse
 from tilelang_mfma.ops.launching import arch_for, dtype_of, launch, preset
 
@@ -75,7 +75,7 @@ def attend(
 
     mask = variants.expanded_mask(logits.mask, q, keys.most)
     sinks = None if logits.sinks is None else logits.sinks.contiguous()
-    problem = Problem(
+    problem = ForwardSpec(
         *_operands(q, keys),
         out.shape[-1],
         q_starts is not None,
@@ -105,7 +105,7 @@ def attend(
     )
 
 
-def _operands(q: Tensor, keys: KeysAndValues) -> tuple[Operand, Operand, Operand | None]:
+def _operands(q: Tensor, keys: KeysAndValues) -> tuple[TensorForm, TensorForm, TensorForm | None]:
     """Leaves to the call each size and stride that changes with a length."""
     k, v = keys.k, keys.v
     if not keys.source.has_table:
@@ -118,12 +118,14 @@ def _operands(q: Tensor, keys: KeysAndValues) -> tuple[Operand, Operand, Operand
     )
 
 
-def _dense(x: Tensor) -> Operand:
+def _dense(x: Tensor) -> TensorForm:
     alignment = math.gcd(_VECTOR, *x.stride()[:2])
-    return Operand(dtype_of(x), x.shape[1], None, x.shape[3], (None, None, x.stride(2)), alignment)
+    return TensorForm(
+        dtype_of(x), x.shape[1], None, x.shape[3], (None, None, x.stride(2)), alignment
+    )
 
 
-def _cache(x: Tensor, scale: Tensor | None) -> Operand:
+def _cache(x: Tensor, scale: Tensor | None) -> TensorForm:
     strides = x.stride(0), x.stride(1), x.stride(2)
     sizes = x.shape[1], x.shape[2], x.shape[3]
-    return Operand(dtype_of(x), *sizes, strides, is_scaled=scale is not None)
+    return TensorForm(dtype_of(x), *sizes, strides, is_scaled=scale is not None)

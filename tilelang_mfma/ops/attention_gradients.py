@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,9 +11,13 @@ from torch import Tensor
 from tilelang_mfma.layout.distribution import ceil_div
 from tilelang_mfma.ops import attention_inputs, backward_tiles, variants
 from tilelang_mfma.ops.kernels import attention_backward as kernels
-from tilelang_mfma.ops.launching import arch_for, launch, preset
+from tilelang_mfma.ops.kernels import grids
+from tilelang_mfma.ops.kernels.blocks import BackwardSpec
+from tilelang_mfma.ops.launching import arch_for, dtype_of, launch, preset
 from tilelang_mfma.ops.registration import operator
 
+_FEWEST_ROWS = 32
+"""That a workgroup owns."""
 _BY_ADDING = 1.5
 """Instructions to round a number to bfloat16 by an addition: that, and half of one to pack two."""
 
@@ -65,6 +70,15 @@ def _floats(like: Tensor, *shape: int) -> Tensor:
     return like.new_empty(shape, dtype=torch.float32)
 
 
+def _spec(tensors: Sequence[Tensor], starts: Tensor | None) -> BackwardSpec:
+    q, k, v = tensors
+    sizes = q.shape[1], k.shape[1], q.shape[3], v.shape[3]
+    pitches = q.stride(2), k.stride(2), v.stride(2)
+    sequences = 1 if starts is None else len(starts)
+    is_long = grids.is_long(len(q), max(q.shape[2], k.shape[2]) // _FEWEST_ROWS + sequences)
+    return BackwardSpec(dtype_of(q), *sizes, starts is not None, pitches, is_long)
+
+
 @operator("attention_backward", "the backward pass of ops.attention", _results)
 def _backward(
     q: Tensor,
@@ -101,12 +115,15 @@ def _backward(
     if is_empty:
         return results
 
-    spec, given = attention_inputs.prepared(q, k, v, q_starts)
+    given = [attention_inputs.aligned(x) for x in (q, k, v)]
+    spec = _spec(given, q_starts)
     arch, mask = arch_for(q), variants.expanded_mask(mask, q, k.shape[2])
     variant = variants.variant_of(mask, softcap, sinks)
     sequences = len(q) if q_starts is None else len(q_starts) - 1
     queries, keys = (ceil_div(len(q) * x.shape[2], sequences) for x in (q, k))
-    problem = backward_tiles.Problem(arch, spec, variant, sequences, queries, keys, behind, ahead)
+    problem = backward_tiles.BackwardCall(
+        arch, spec, variant, sequences, queries, keys, behind, ahead
+    )
     may_use_atomics = not (deterministic or torch.are_deterministic_algorithms_enabled())
     passes = backward_tiles.choose(problem, may_use_atomics)
 
@@ -120,27 +137,11 @@ def _backward(
     ]
     out, dout = (x.transpose(1, 2).contiguous().transpose(1, 2) for x in (out, dout))
     rounds_by_adding = spec.dtype == "bfloat16" and arch.pace.narrowing[spec.dtype] > _BY_ADDING
-    launch(
-        kernels.backward,
-        (spec, variant, passes, mask_needs_grad, rounds_by_adding),
-        *(
-            *given,
-            q_starts,
-            k_starts,
-            mask,
-            None if sinks is None else sinks.contiguous(),
-            softcap or 0.0,
-        ),
-        *(attention_inputs.scale_of(scale, head_dim), behind, ahead, int(aligns_ends)),
-        *(out, lse.contiguous(), dout, dlse.contiguous(), lines),
-        *(
-            q_sums,
-            *kv_sums,
-            dq,
-            dk,
-            dv,
-            dmask if mask_needs_grad else None,
-            None if sinks is None else dsinks,
-        ),
-    )
+    sinks = None if sinks is None else sinks.contiguous()
+    inputs = *given, q_starts, k_starts, mask, sinks
+    scalars = softcap or 0.0, attention_inputs.scale_of(scale, head_dim), behind, ahead
+    saved = out, lse.contiguous(), dout, dlse.contiguous()
+    wanted = dq, dk, dv, dmask if mask_needs_grad else None, None if sinks is None else dsinks
+    arguments = *inputs, *scalars, int(aligns_ends), *saved, lines, q_sums, *kv_sums, *wanted
+    launch(kernels.backward, (spec, variant, passes, mask_needs_grad, rounds_by_adding), *arguments)
     return results

@@ -9,7 +9,14 @@ from tilelang_mfma.arch import Arch
 from tilelang_mfma.layout.distribution import ceil_div
 from tilelang_mfma.ops.checks import MOST_INT32
 from tilelang_mfma.ops.kernels import grids, shares
-from tilelang_mfma.ops.kernels.attention_spec import TALL, THREADS, Pass, Problem, Schedule, Tile
+from tilelang_mfma.ops.kernels.attention_spec import (
+    TALL,
+    THREADS,
+    ForwardSpec,
+    Pass,
+    QueryTile,
+    Schedule,
+)
 from tilelang_mfma.ops.kernels.key_sources import Packed, Paged
 from tilelang_mfma.plan.budget import Budget
 from tilelang_mfma.runtime.tuning.tiles import BLOCK
@@ -42,7 +49,7 @@ class Launch(NamedTuple):
     """For partial results, of each tile across the heads."""
 
 
-def launches_for(arch: Arch, problem: Problem, sizes: Sizes) -> list[Launch]:
+def launches_for(arch: Arch, problem: ForwardSpec, sizes: Sizes) -> list[Launch]:
     """Lists the passes. A packed batch may mix prefill and decoding, which each get their tile."""
     sequences, tokens = sizes.sequences, sizes.queries
     if not problem.is_packed:
@@ -65,11 +72,11 @@ def launches_for(arch: Arch, problem: Problem, sizes: Sizes) -> list[Launch]:
     ]
 
 
-def _widest(problem: Problem) -> int:
+def _widest(problem: ForwardSpec) -> int:
     return max(problem.q.size, problem.value_size)
 
 
-def _tile(arch: Arch, problem: Problem, queries: int) -> Tile:
+def _tile(arch: Arch, problem: ForwardSpec, queries: int) -> QueryTile:
     """Picks the fewest rows that hold these queries, as far as the registers allow."""
     size = _widest(problem)
     tallest, keys = (128, 64) if size <= 128 else (64, 32) if size <= 256 else (32, 32)
@@ -78,10 +85,12 @@ def _tile(arch: Arch, problem: Problem, queries: int) -> Tile:
     # Each wave of a short tile has keys of its own. They skip LDS if two workgroups need its room.
     tile_bytes = 2 * keys * (problem.k.size + problem.value_size + rows)
     is_tight = tile_bytes > Budget(arch, THREADS, occupancy=2).lds_bytes
-    return Tile(rows, heads, keys, rows < TALL and size <= 128 and is_tight and bool(problem.v))
+    return QueryTile(
+        rows, heads, keys, rows < TALL and size <= 128 and is_tight and bool(problem.v)
+    )
 
 
-def _occupancy(problem: Problem, tile: Tile) -> int:
+def _occupancy(problem: ForwardSpec, tile: QueryTile) -> int:
     """Counts the workgroups that should share a compute unit, and whose registers fit it.
 
     An fp8 block has half of the bytes to keep in flight, so its loop needs more company.
@@ -93,7 +102,7 @@ def _occupancy(problem: Problem, tile: Tile) -> int:
 
 
 def _launch(
-    arch: Arch, problem: Problem, sizes: Sizes, tile: Tile, tiles: int, queries: int
+    arch: Arch, problem: ForwardSpec, sizes: Sizes, tile: QueryTile, tiles: int, queries: int
 ) -> Launch:
     """Picks the schedule for about so many tiles, of sequences with up to so many queries."""
     slots = max(arch.compute_units * _occupancy(problem, tile) // problem.tiles_across(tile), 1)
@@ -117,7 +126,7 @@ def _launch(
     return _whole(problem, sizes, tile)
 
 
-def _whole(problem: Problem, sizes: Sizes, tile: Tile) -> Launch:
+def _whole(problem: ForwardSpec, sizes: Sizes, tile: QueryTile) -> Launch:
     spare = sizes.sequences if problem.is_packed else 1
     is_long = grids.is_long(sizes.sequences, sizes.queries // tile.queries + spare)
     return Launch(Pass(tile, Schedule.WHOLE, is_long))

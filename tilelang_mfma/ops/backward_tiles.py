@@ -17,8 +17,8 @@ from typing import NamedTuple
 from tilelang_mfma.arch import Arch
 from tilelang_mfma.device.formats import BF16, F32
 from tilelang_mfma.layout.distribution import ceil_div
-from tilelang_mfma.ops.kernels.attention_backward import Passes, Tile, adds_mask
-from tilelang_mfma.ops.kernels.blocks import AttentionSpec
+from tilelang_mfma.ops.kernels.attention_backward import BackwardTile, Passes, adds_mask
+from tilelang_mfma.ops.kernels.blocks import BackwardSpec
 from tilelang_mfma.ops.kernels.variants import Variant
 from tilelang_mfma.runtime.tuning.sketch import peak_rate
 from tilelang_mfma.sim import timing
@@ -32,52 +32,59 @@ _COPY_CYCLES = 4000
 """The least for a launch with no GEMM. The time model gives one 3 to 4 µs in all."""
 
 
-class _Pass(NamedTuple):
+class _PricedTile(NamedTuple):
     """A tile, and what the cycle model says of it in bfloat16, with no variant."""
 
-    tile: Tile
+    tile: BackwardTile
     busy: float
     """The share of its loop in which the matrix cores work."""
     sharing: float = 1
     """The workgroups that must share a compute unit for that. One alone runs no faster."""
 
 
-_Option = tuple[_Pass, _Pass | None]
+_Option = tuple[_PricedTile, _PricedTile | None]
 """A pass by keys, and one by queries or else None for atomics."""
 
-_SMALL, _WIDE, _MEDIUM = Tile(64, 32, 256), Tile(64, 64, 256), Tile(128, 32, 256)
-_LARGE, _NARROW = Tile(256, 32, 512), Tile(64, 16, 256)
+_SMALL, _WIDE, _MEDIUM = (
+    BackwardTile(64, 32, 256),
+    BackwardTile(64, 64, 256),
+    BackwardTile(128, 32, 256),
+)
+_LARGE, _NARROW = BackwardTile(256, 32, 512), BackwardTile(64, 16, 256)
 
 # By the head_dim that they were estimated at, and serve up to. These are gfx942's.
 _WITHOUT_TRANSPOSED_READS: dict[int, list[_Option]] = {
     64: [
-        (_Pass(_SMALL, 0.62, 2), _Pass(_SMALL, 0.82, 2)),
-        (_Pass(_MEDIUM, 0.74, 2), _Pass(_MEDIUM, 0.79, 2)),
+        (_PricedTile(_SMALL, 0.62, 2), _PricedTile(_SMALL, 0.82, 2)),
+        (_PricedTile(_MEDIUM, 0.74, 2), _PricedTile(_MEDIUM, 0.79, 2)),
     ],
     128: [
-        (_Pass(_SMALL, 0.44), _Pass(_SMALL, 0.52)),
-        (_Pass(Tile(128, 32, 512, fetches_twice=True), 0.55), _Pass(_LARGE, 0.77)),
+        (_PricedTile(_SMALL, 0.44), _PricedTile(_SMALL, 0.52)),
+        (
+            _PricedTile(BackwardTile(128, 32, 512, fetches_twice=True), 0.55),
+            _PricedTile(_LARGE, 0.77),
+        ),
     ],
 }
 # And these gfx950's.
 _WITH_TRANSPOSED_READS: dict[int, list[_Option]] = {
     64: [
-        (_Pass(_WIDE, 0.41, 2), _Pass(_WIDE, 0.58, 2)),
-        (_Pass(_MEDIUM, 0.55, 2), _Pass(_MEDIUM, 0.62, 2)),
+        (_PricedTile(_WIDE, 0.41, 2), _PricedTile(_WIDE, 0.58, 2)),
+        (_PricedTile(_MEDIUM, 0.55, 2), _PricedTile(_MEDIUM, 0.62, 2)),
     ],
     128: [
-        (_Pass(_SMALL, 0.38), _Pass(_SMALL, 0.38)),
-        (_Pass(Tile(192, 32, 256, is_alone=True), 0.56), _Pass(_LARGE, 0.65)),
+        (_PricedTile(_SMALL, 0.38), _PricedTile(_SMALL, 0.38)),
+        (_PricedTile(BackwardTile(192, 32, 256, is_alone=True), 0.56), _PricedTile(_LARGE, 0.65)),
     ],
 }
 
 
-def _options(problem: Problem) -> Iterator[_Option]:
+def _options(problem: BackwardCall) -> Iterator[_Option]:
     """Lists what fits the registers. Masks, softcaps and larger heads leave room for one tile."""
     size = max(problem.spec.head_dim, problem.spec.value_size)
     table = _WITH_TRANSPOSED_READS if problem.arch.transposed_reads else _WITHOUT_TRANSPOSED_READS
     fitting = [options for most, options in table.items() if size <= most]
-    smallest = _Pass(_SMALL if fitting else _NARROW, 0.4)
+    smallest = _PricedTile(_SMALL if fitting else _NARROW, 0.4)
     if fitting and not problem.variant.changes_logits:
         yield from fitting[0]
     else:
@@ -87,11 +94,11 @@ def _options(problem: Problem) -> Iterator[_Option]:
 
 
 @dataclass(frozen=True)
-class Problem:
+class BackwardCall:
     """All that the choice knows of a call. Packed sequences are taken to be of one length."""
 
     arch: Arch
-    spec: AttentionSpec
+    spec: BackwardSpec
     variant: Variant
     sequences: int
     queries: int
@@ -99,7 +106,9 @@ class Problem:
     behind: int
     ahead: int
 
-    def microseconds(self, by_keys: _Pass, by_queries: _Pass | None, parts: int) -> float:
+    def microseconds(
+        self, by_keys: _PricedTile, by_queries: _PricedTile | None, parts: int
+    ) -> float:
         spec = self.spec
         size, both = spec.head_dim, spec.head_dim + spec.value_size
         dq = self.sequences * spec.heads * self.queries * size
@@ -116,7 +125,7 @@ class Problem:
             + self._copy(dq * F32.size, dq * BF16.size)
         )
 
-    def _walk(self, way: _Pass, parts: int | None, has_atomics: bool, stored: int) -> float:
+    def _walk(self, way: _PricedTile, parts: int | None, has_atomics: bool, stored: int) -> float:
         """Prices a pass by keys in so many `parts`, or for None one by queries."""
         arch, spec, rows = self.arch, self.spec, way.tile.own
         own, other = (self.keys, self.queries) if parts else (self.queries, self.keys)
@@ -156,7 +165,7 @@ class Problem:
 
 
 @lru_cache(maxsize=1 << 12)
-def choose(problem: Problem, may_use_atomics: bool) -> Passes:
+def choose(problem: BackwardCall, may_use_atomics: bool) -> Passes:
     spec = problem.spec
     group = spec.heads // spec.kv_heads
     ways = [

@@ -68,7 +68,7 @@ def call_on_shards(
     mesh = _common_mesh(name, given)
     keys = [*axes.arguments, *[key for key in given if key not in axes.arguments]]
     operands = [
-        _Operand(key, _distributed(name, key, given[key], mesh), axes, mesh)
+        _Argument(key, _distributed(name, key, given[key], mesh), axes, mesh)
         for key in keys
         if isinstance(given.get(key), _TENSORS)
     ]
@@ -128,7 +128,7 @@ def _named(pattern: str, rank: int) -> dict[str, tuple[int, str]]:
     return found
 
 
-class _Operand:
+class _Argument:
     def __init__(self, name: str, value: Any, axes: Axes, mesh: DeviceMesh) -> None:
         self.name, self.value = name, value
         self.axes = _named(axes.arguments.get(name, ""), len(value.shape))
@@ -151,7 +151,7 @@ class _Operand:
 class _Plan:
     """Chooses how the mesh divides a call, and moves tensors to and from that division."""
 
-    def __init__(self, mesh: DeviceMesh, operands: Sequence[_Operand]) -> None:
+    def __init__(self, mesh: DeviceMesh, operands: Sequence[_Argument]) -> None:
         self._mesh, self._operands = mesh, operands
         self.split: list[str | None] = []
         """For each dimension of the mesh, the axis along which it divides the work."""
@@ -163,13 +163,13 @@ class _Plan:
                     break
                 self.split[mesh_dim] = None
 
-    def placements(self, operand: _Operand) -> tuple[Placement, ...]:
+    def placements(self, operand: _Argument) -> tuple[Placement, ...]:
         return tuple(
             Shard(operand.axes[axis][0]) if axis and self._is_cut(operand, axis) else Replicate()
             for axis in self.split
         )
 
-    def shard(self, operand: _Operand) -> Any:
+    def shard(self, operand: _Argument) -> Any:
         """Returns what this rank needs of an argument."""
         value, placements = operand.value, self.placements(operand)
         if not operand.is_distributed:
@@ -228,16 +228,16 @@ class _Plan:
             for operand in self._operands
         )
 
-    def _moves(self, operand: _Operand) -> bool:
+    def _moves(self, operand: _Argument) -> bool:
         return self.placements(operand) != operand.placements[: len(self.split)]
 
-    def _is_cut(self, operand: _Operand, axis: str) -> bool:
+    def _is_cut(self, operand: _Argument, axis: str) -> bool:
         """Whether it is sharded along this axis. Otherwise a rank views its part of a replica."""
         is_replica = all(operand.placements[dim].is_replicate() for dim in self._mesh_dims(axis))
         is_viewed = is_replica and operand.is_pinned and isinstance(operand.value, DTensor)
         return self._is_aligned(operand, axis) and not is_viewed
 
-    def _is_aligned(self, operand: _Operand, axis: str) -> bool:
+    def _is_aligned(self, operand: _Argument, axis: str) -> bool:
         """Whether the argument's own shards along this axis are just what the ranks need."""
         if axis not in operand.axes:
             return False
@@ -245,7 +245,7 @@ class _Plan:
         is_grouped = operand.axes[axis][1] == "/" and size > 0 and total % size == 0
         return size == total or (is_grouped and size % self._ways(axis) == 0)
 
-    def _is_shared(self, operand: _Operand, axis: str) -> bool:
+    def _is_shared(self, operand: _Argument, axis: str) -> bool:
         """Whether the argument lacks this axis, or each rank needs just one place along it."""
         if axis not in operand.axes:
             return True

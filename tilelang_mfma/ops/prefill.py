@@ -100,9 +100,8 @@ def attention(
             f"q's heads have {head_dim} numbers and v's {value_size}, but the most is "
             f"{attention_inputs.LARGEST_HEAD}: use torch's attention, or mla_decode"
         )
-    if (
-        scale is not None and scale < variants.LEAST_SCALE
-    ):  # The kernel finds the maximum before it scales.
+    # The kernel finds the maximum before it scales.
+    if scale is not None and scale < variants.LEAST_SCALE:
         q, scale = (-q, -scale) if -scale >= variants.LEAST_SCALE else (q * 0, 1.0)
     reach = behind, 0 if is_causal else behind, bool(align_ends)
     out, lse = _attention(
@@ -211,7 +210,7 @@ def _attention(
 ) -> tuple[Tensor, Tensor]:
     out, lse = _results(q, k, v)
     if q.numel() and k.numel():
-        _, (q, k, v) = attention_inputs.prepared(q, k, v, q_starts)
+        q, k, v = map(attention_inputs.aligned, (q, k, v))
     keys = KeysAndValues(Dense if k_starts is None else Packed, k, v, k_starts)
     scale = attention_inputs.scale_of(scale, head_dim)
     attend(

@@ -11,17 +11,17 @@ from typing import Any
 import tilelang.language as T
 
 from tilelang_mfma.ops.kernels import softmax
-from tilelang_mfma.ops.kernels.attention_spec import THREADS, Problem, Tile
+from tilelang_mfma.ops.kernels.attention_spec import THREADS, ForwardSpec, QueryTile
 from tilelang_mfma.ops.kernels.key_sources import Dense, Keys, packed_extent
 from tilelang_mfma.ops.kernels.sequences import unsimplified
 from tilelang_mfma.ops.kernels.variants import first_masked_key
 
 
 @dataclass(frozen=True)
-class Call:
+class Arguments:
     """A kernel's arguments."""
 
-    problem: Problem
+    problem: ForwardSpec
     Q: Any
     K: Any
     V: Any
@@ -53,7 +53,7 @@ class Call:
         begin = T.max(first + shift, self.behind) - self.behind
         return begin, T.min(last + shift + 1, keys - self.ahead) + self.ahead
 
-    def fuses_scale(self, tile: Tile) -> bool:
+    def fuses_scale(self, tile: QueryTile) -> bool:
         """Whether the softmax applies the scale. That costs more by row, and less by score."""
         is_possible = self.problem.has_positive_scale and not self.problem.variant.changes_logits
         return is_possible and tile.is_tall
@@ -63,7 +63,7 @@ class Call:
 class Rows:
     """Where a tile lies among the queries and heads."""
 
-    tile: Tile
+    tile: QueryTile
     sequence: Any
     batch: Any
     start: Any
@@ -104,7 +104,9 @@ class State:
 
 
 @T.macro
-def find_rows(call: Call, tile: Tile, sequence: Any, first_query: Any, across: Any) -> Any:
+def find_rows(
+    call: Arguments, tile: QueryTile, sequence: Any, first_query: Any, across: Any
+) -> Any:
     """Describes the tile that starts at this query, and is number `across` among the heads."""
     problem = call.problem
     per_group = problem.tiles_across(tile) // problem.k.heads
@@ -119,7 +121,7 @@ def find_rows(call: Call, tile: Tile, sequence: Any, first_query: Any, across: A
 
 
 @T.macro
-def attend(call: Call, rows: Rows, select: Any) -> Any:
+def attend(call: Arguments, rows: Rows, select: Any) -> Any:
     """Runs a tile's online softmax, and gives its `State` with `row_max` as a logit.
 
     `select(origin, low, high)` may narrow the range of blocks that the tile sees. `origin` is the
@@ -165,7 +167,7 @@ def attend(call: Call, rows: Rows, select: Any) -> Any:
 
 
 @T.macro
-def _unless_missing(call: Call, keys: Keys, first: Any, blocks: Any, size: int) -> Any:
+def _unless_missing(call: Arguments, keys: Keys, first: Any, blocks: Any, size: int) -> Any:
     """Gives `blocks`, or 0 if the cache lacks a page of any of them."""
     source, step = call.source, call.source.keys_per_entry
     begin = unsimplified(first * size // step)
@@ -185,7 +187,9 @@ def _unless_missing(call: Call, keys: Keys, first: Any, blocks: Any, size: int) 
 
 
 @T.macro
-def _accumulate(call: Call, rows: Rows, keys: Keys, state: State, first: Any, masks: bool) -> None:
+def _accumulate(
+    call: Arguments, rows: Rows, keys: Keys, state: State, first: Any, masks: bool
+) -> None:
     """Takes one block of keys into the softmax. Unless it `masks`, every row sees all of them."""
     problem, source, tile, dtype = call.problem, call.source, rows.tile, call.problem.q.dtype
     allocate_k = T.alloc_fragment if tile.keys_in_registers else T.alloc_shared
@@ -227,7 +231,7 @@ def _accumulate(call: Call, rows: Rows, keys: Keys, state: State, first: Any, ma
     T.gemm(p, v[:, : problem.value_size], state.out, policy=policy)
 
 
-def _logit(call: Call, rows: Rows, keys: Keys, scaled: Any, i: Any, key: Any) -> Any:
+def _logit(call: Arguments, rows: Rows, keys: Keys, scaled: Any, i: Any, key: Any) -> Any:
     """Applies the variant's hooks to a scaled score."""
     variant = call.problem.variant
     capped = variant.capped(scaled, call.softcap)
@@ -237,7 +241,7 @@ def _logit(call: Call, rows: Rows, keys: Keys, scaled: Any, i: Any, key: Any) ->
     return T.Select(column < 0, capped, variant.masked(capped, call.Mask[rows.place(i, column)]))
 
 
-def _finished(call: Call, head: Any, top: Any, total: Any) -> tuple[Any, Any]:
+def _finished(call: Arguments, head: Any, top: Any, total: Any) -> tuple[Any, Any]:
     """Gives what to multiply a row's weighted sum of values by, and its log-sum-exp."""
     problem = call.problem
     sink = None if problem.variant.sinks_dtype is None else T.cast(call.Sinks[head], "float32")
@@ -246,7 +250,7 @@ def _finished(call: Call, head: Any, top: Any, total: Any) -> tuple[Any, Any]:
 
 
 @T.macro
-def write_tile(call: Call, rows: Rows, state: State) -> None:
+def write_tile(call: Arguments, rows: Rows, state: State) -> None:
     Out, Lse, out = call.Out, call.Lse, state.out
     factors = T.alloc_fragment((rows.tile.rows,), "float32")
     for i in T.Parallel(rows.tile.rows):
@@ -263,7 +267,7 @@ def write_tile(call: Call, rows: Rows, state: State) -> None:
 
 @T.macro
 def write_columns(
-    call: Call, rows: Rows, i: Any, column: Any, sums: Any, top: Any, total: Any
+    call: Arguments, rows: Rows, i: Any, column: Any, sums: Any, top: Any, total: Any
 ) -> None:
     """Does for one thread's few columns of a row what `write_tile` does for a tile."""
     Out, Lse = call.Out, call.Lse

@@ -20,7 +20,7 @@ import tilelang.language as T
 
 from tilelang_mfma.ops.kernels.blocks import (
     BY_ROWS,
-    AttentionSpec,
+    BackwardSpec,
     Visible,
     aligned,
     count_blocks,
@@ -38,7 +38,7 @@ from tilelang_mfma.ops.kernels.strides import contiguous
 from tilelang_mfma.ops.kernels.variants import Variant, first_masked_key
 
 
-class Tile(NamedTuple):
+class BackwardTile(NamedTuple):
     """How a pass is cut into workgroups, and where they keep their operands."""
 
     own: int
@@ -55,8 +55,8 @@ class Tile(NamedTuple):
 class Passes(NamedTuple):
     """`by_keys.other` must divide the rows of whichever workgroups store the queries' lines."""
 
-    by_keys: Tile
-    by_queries: Tile | None
+    by_keys: BackwardTile
+    by_queries: BackwardTile | None
     """None if dQ is summed by atomics."""
     parts: int = 1
     """The workgroups among which a block of keys deals out its query heads."""
@@ -64,14 +64,14 @@ class Passes(NamedTuple):
 
 _OFFSET, _MINUS_DELTA, _LSE = range(3)
 """The lines: numbers that each query has. The offset is added to its exponents, in base 2."""
-_WITHOUT_GEMMS = Tile(32, 0, 256)
+_WITHOUT_GEMMS = BackwardTile(32, 0, 256)
 
 
 @dataclass(frozen=True)
-class _Call:
+class _Arguments:
     """What the function is compiled for, and its arguments."""
 
-    spec: AttentionSpec
+    spec: BackwardSpec
     variant: Variant
     passes: Passes
     rounds_by_adding: bool
@@ -133,7 +133,7 @@ def count_lines(variant: Variant) -> int:
 
 
 def backward(
-    spec: AttentionSpec,
+    spec: BackwardSpec,
     variant: Variant,
     passes: Passes,
     mask_needs_grad: bool,
@@ -176,7 +176,7 @@ def backward(
         dMask: contiguous((batch, heads, queries, T.dynamic("columns")), "float32"),
         dSinks: line_type(),
     ) -> None:
-        call = _Call(
+        call = _Arguments(
             *(spec, variant, passes, rounds_by_adding),
             *(Q, K, V, Mask, Sinks, Out, Lse, dOut, dLse, Lines),
             *(dQ, dK, dV, dMask if mask_needs_grad else None, dSinks, QSums, KSums, VSums),
@@ -198,7 +198,9 @@ def backward(
 
 
 @T.macro
-def _launch(body: Callable[..., None], call: _Call, tile: Tile, width: Any, by_keys: bool) -> None:
+def _launch(
+    body: Callable[..., None], call: _Arguments, tile: BackwardTile, width: Any, by_keys: bool
+) -> None:
     """Runs `body(call, b, x, visible)` for each block of one side, and each x below `width`."""
     spec, sides = call.spec, call.sides[::-1] if by_keys else call.sides
     count = count_blocks(*sides[0], tile.own, spec.is_packed)
@@ -216,7 +218,7 @@ def _launch(body: Callable[..., None], call: _Call, tile: Tile, width: Any, by_k
 
 
 @T.macro
-def _by_queries(call: _Call, b: Any, x: Any, visible: Visible) -> None:
+def _by_queries(call: _Arguments, b: Any, x: Any, visible: Visible) -> None:
     """Finds dQ, and leaves each query's lines for the pass by keys."""
     tile, kv_heads = call.passes.by_queries, call.spec.kv_heads
     h = x % kv_heads * call.group + x // kv_heads  # A group then tends to share an XCD's cache.
@@ -240,7 +242,7 @@ def _by_queries(call: _Call, b: Any, x: Any, visible: Visible) -> None:
 
 
 @T.macro
-def _by_keys(call: _Call, b: Any, x: Any, visible: Visible) -> None:
+def _by_keys(call: _Arguments, b: Any, x: Any, visible: Visible) -> None:
     """Finds dK and dV over a part of a group's heads, and adds to dQ if no other pass finds it."""
     tile, kv_head, part = call.passes.by_keys, x % call.spec.kv_heads, x // call.spec.kv_heads
     has_atomics, members = call.passes.by_queries is None, call.group // call.parts
@@ -281,8 +283,8 @@ class _Sums:
 
 @T.macro
 def _visit(
-    call: _Call,
-    tile: Tile,
+    call: _Arguments,
+    tile: BackwardTile,
     b: Any,
     h: Any,
     visible: Visible,
@@ -340,7 +342,7 @@ def _visit(
 class _Block:
     """Finds what belongs to the score of own row `i` and other row `j`, whichever is the query."""
 
-    call: _Call
+    call: _Arguments
     b: Any
     h: Any
     visible: Visible
@@ -392,7 +394,7 @@ def _weigh(block: _Block, s: Any, slope: Any) -> None:
 
 
 @T.macro
-def _narrowed(call: _Call, x: Any) -> Any:
+def _narrowed(call: _Arguments, x: Any) -> Any:
     """Rounds to the operands' type.
 
     Adding half of the last place rounds ties away from zero. A NaN stays one if its low half is
@@ -409,7 +411,7 @@ def _narrowed(call: _Call, x: Any) -> Any:
 
 
 @T.macro
-def _find_lines(call: _Call, b: Any, h: Any, visible: Visible, dout: Any) -> Any:
+def _find_lines(call: _Arguments, b: Any, h: Any, visible: Visible, dout: Any) -> Any:
     """Works out and stores the lines of a workgroup's own queries, and their part of dSinks."""
     rows, first = dout.shape[0], visible.start + visible.row
     terms = T.alloc_fragment(dout.shape, "float32")
@@ -437,7 +439,7 @@ def _find_lines(call: _Call, b: Any, h: Any, visible: Visible, dout: Any) -> Any
 
 
 @T.macro
-def _store_line(call: _Call, b: Any, h: Any, visible: Visible, lines: Any, kind: int) -> None:
+def _store_line(call: _Arguments, b: Any, h: Any, visible: Visible, lines: Any, kind: int) -> None:
     """Stores one of the lines, with zeros to the end of a sequence's last block."""
     block = call.passes.by_keys.other
     for i in T.Parallel(lines[kind].shape[0]):
@@ -449,14 +451,14 @@ def _store_line(call: _Call, b: Any, h: Any, visible: Visible, lines: Any, kind:
 
 
 @T.macro
-def _fetch_lines(call: _Call, b: Any, h: Any, visible: Visible, number: Any) -> Any:
+def _fetch_lines(call: _Arguments, b: Any, h: Any, visible: Visible, number: Any) -> Any:
     lines = T.alloc_shared(call.Lines.shape[3:], "float32")
     T.copy(call.Lines[b, h, call.padded_block(visible.other_start, visible, number), 0, 0], lines)
     return lines
 
 
 @T.macro
-def _sinks_weight(call: _Call, h: Any, lse: Any) -> Any:
+def _sinks_weight(call: _Arguments, h: Any, lse: Any) -> Any:
     weight = T.alloc_fragment(lse.shape, "float32")
     if call.variant.sinks_dtype is None:
         T.clear(weight)
@@ -468,7 +470,7 @@ def _sinks_weight(call: _Call, h: Any, lse: Any) -> Any:
 
 
 @T.macro
-def _start_dq(call: _Call, b: Any, h: Any, visible: Visible) -> None:
+def _start_dq(call: _Arguments, b: Any, h: Any, visible: Visible) -> None:
     rows, block = _WITHOUT_GEMMS.own, call.passes.by_keys.other
     _ = _find_lines(call, b, h, visible, load_own(call.dOut, b, h, visible, rows))
     for i, d in T.Parallel(rows, call.spec.head_dim):
@@ -478,7 +480,7 @@ def _start_dq(call: _Call, b: Any, h: Any, visible: Visible) -> None:
 
 
 @T.macro
-def _finish_dq(call: _Call, b: Any, h: Any, visible: Visible) -> None:
+def _finish_dq(call: _Arguments, b: Any, h: Any, visible: Visible) -> None:
     rows, block = _WITHOUT_GEMMS.own, call.passes.by_keys.other
     dq = T.alloc_fragment((rows, call.spec.head_dim), "float32")
     for i, d in T.Parallel(*dq.shape):
@@ -488,7 +490,7 @@ def _finish_dq(call: _Call, b: Any, h: Any, visible: Visible) -> None:
 
 
 @T.macro
-def _add_up_parts(call: _Call, b: Any, h: Any, visible: Visible) -> None:
+def _add_up_parts(call: _Arguments, b: Any, h: Any, visible: Visible) -> None:
     dk = T.alloc_fragment((_WITHOUT_GEMMS.own, call.spec.head_dim), "float32")
     dv = T.alloc_fragment((_WITHOUT_GEMMS.own, call.spec.value_size), "float32")
     T.clear(dk)

@@ -7,7 +7,7 @@ import tilelang.language as T
 
 from tilelang_mfma.ops.kernels import merging, sequences, shares
 from tilelang_mfma.ops.kernels.attention import (
-    Call,
+    Arguments,
     Rows,
     State,
     attend,
@@ -15,13 +15,13 @@ from tilelang_mfma.ops.kernels.attention import (
     write_columns,
     write_tile,
 )
-from tilelang_mfma.ops.kernels.attention_spec import THREADS, Pass, Problem, Schedule, Tile
+from tilelang_mfma.ops.kernels.attention_spec import THREADS, ForwardSpec, Pass, QueryTile, Schedule
 from tilelang_mfma.ops.kernels.grids import PiecewiseGrid
 from tilelang_mfma.ops.kernels.key_sources import Dense
 from tilelang_mfma.ops.kernels.sequences import unsimplified
 
 
-def forward(problem: Problem, passes: tuple[Pass, ...]) -> Any:
+def forward(problem: ForwardSpec, passes: tuple[Pass, ...]) -> Any:
     """Makes the function of one or two passes. A pass's `count` is its parts, or its shares."""
     batch, queries, keys = map(T.dynamic, ("batch", "queries", "keys"))
     key_batch = batch if problem.source is Dense else T.dynamic("key_batch")
@@ -56,7 +56,7 @@ def forward(problem: Problem, passes: tuple[Pass, ...]) -> Any:
     ) -> None:
         inputs = Q, K, V, QStarts, problem.source(K, Extents, Table), Mask, Sinks, KScale, VScale
         numbers = scale, softcap, behind, ahead, aligns_ends
-        call = Call(problem, *inputs, *numbers, Cuts, Parts, Lse, Out)
+        call = Arguments(problem, *inputs, *numbers, Cuts, Parts, Lse, Out)
         _LAUNCHES[passes[0].schedule](call, passes[0], first_count)
         if len(passes) > 1:
             _LAUNCHES[passes[1].schedule](call, passes[1], last_count)
@@ -64,14 +64,14 @@ def forward(problem: Problem, passes: tuple[Pass, ...]) -> Any:
     return attention
 
 
-def _launch_whole(call: Call, each: Pass, _: Any) -> None:
+def _launch_whole(call: Arguments, each: Pass, _: Any) -> None:
     def visit(rows: Rows, *_: Any) -> None:
         write_tile(call, rows, attend(call, rows, lambda _, low, high: (low, high)))
 
     _for_each_tile(call, each, 1, visit)
 
 
-def _launch_split(call: Call, each: Pass, parts: Any) -> None:
+def _launch_split(call: Arguments, each: Pass, parts: Any) -> None:
     workers = (parts - 1) * merging.helpers(each.tile.rows, call.problem.value_size)
 
     def visit(rows: Rows, across: Any, number: Any, part: Any) -> None:
@@ -89,7 +89,7 @@ def _launch_split(call: Call, each: Pass, parts: Any) -> None:
 
 
 @T.macro
-def _for_each_tile(call: Call, each: Pass, copies: Any, visit: Any) -> None:
+def _for_each_tile(call: Arguments, each: Pass, copies: Any, visit: Any) -> None:
     """Launches so many workgroups for each tile, to call `visit(rows, across, number, copy)`."""
     problem, tile, tokens = call.problem, each.tile, call.Q.shape[2]
     if problem.is_packed:
@@ -113,7 +113,7 @@ def _for_each_tile(call: Call, each: Pass, copies: Any, visit: Any) -> None:
 
 
 @T.macro
-def _launch_shared(call: Call, each: Pass, count: Any) -> None:
+def _launch_shared(call: Arguments, each: Pass, count: Any) -> None:
     problem, tile, Cuts = call.problem, each.tile, call.Cuts
     heads, work_of = problem.tiles_across(tile), partial(_work_of, call, each)
     batch = call.QStarts.shape[0] - 1 if problem.is_packed else call.Q.shape[0]
@@ -133,7 +133,7 @@ _LAUNCHES = {
 }
 
 
-def _work_of(call: Call, each: Pass, sequence: Any) -> tuple[Any, Any]:
+def _work_of(call: Arguments, each: Pass, sequence: Any) -> tuple[Any, Any]:
     """Counts a sequence's tiles in this pass, and the blocks that any of them sees."""
     (_, queries), (_, keys) = call.queries_of(sequence), call.source.extent(sequence)
     begin, end = call.keys_seen(queries, keys, 0, queries - 1)
@@ -142,7 +142,7 @@ def _work_of(call: Call, each: Pass, sequence: Any) -> tuple[Any, Any]:
 
 
 @T.macro
-def _attend_to_part(call: Call, tile: Tile, across: Any, part: shares.Part) -> None:
+def _attend_to_part(call: Arguments, tile: QueryTile, across: Any, part: shares.Part) -> None:
     rows = find_rows(call, tile, part.sequence, part.tile * tile.queries, across)
     state = attend(call, rows, part.select)
     if part.is_whole:
@@ -152,7 +152,7 @@ def _attend_to_part(call: Call, tile: Tile, across: Any, part: shares.Part) -> N
 
 
 def _merge_at_cut(
-    call: Call, tile: Tile, across: Any, share: Any, helper: Any, cut: shares.Cut
+    call: Arguments, tile: QueryTile, across: Any, share: Any, helper: Any, cut: shares.Cut
 ) -> None:
     """Does this cut's part of the merging, which all the cuts in a tile divide."""
     rows = find_rows(call, tile, cut.sequence, cut.tile * tile.queries, across)
@@ -161,23 +161,23 @@ def _merge_at_cut(
     _merge(call, rows, across, cut.slot_of, cut.parts, worker, workers)
 
 
-def _is_aligned(call: Call) -> Any:
+def _is_aligned(call: Arguments) -> Any:
     pairs = (call.problem.q, call.Q), (call.problem.k, call.K), (call.problem.v, call.V)
     return reduce(T.And, (test for x, X in pairs if x for test in x.alignments(X)))
 
 
-def _first_row(call: Call, tile: Tile, across: Any, slot: Any) -> Any:
+def _first_row(call: Arguments, tile: QueryTile, across: Any, slot: Any) -> Any:
     """Finds a partial result in `Parts`."""
     return (slot * call.problem.tiles_across(tile) + across) * tile.rows
 
 
-def _write_part(call: Call, rows: Rows, state: State, across: Any, slot: Any) -> None:
+def _write_part(call: Arguments, rows: Rows, state: State, across: Any, slot: Any) -> None:
     row = T.max(unsimplified(_first_row(call, rows.tile, across, slot)), 0)
     merging.write_part(call.Parts, row, rows.count, state.out, state.row_max, state.row_sum)
 
 
 def _merge(
-    call: Call, rows: Rows, across: Any, slot_of: Any, parts: Any, worker: Any, workers: Any
+    call: Arguments, rows: Rows, across: Any, slot_of: Any, parts: Any, worker: Any, workers: Any
 ) -> None:
     def first_row_of(part: Any) -> Any:
         return _first_row(call, rows.tile, across, slot_of(part))

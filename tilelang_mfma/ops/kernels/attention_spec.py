@@ -17,7 +17,7 @@ _PARTIAL_BYTES_PER_BLOCK = 2.5e6
 """So many bytes of partial results, stored and loaded again, delay a launch by one iteration."""
 
 
-class Operand(NamedTuple):
+class TensorForm(NamedTuple):
     """Q, K or V, as (batch, heads, tokens, size). The call gives whatever is None."""
 
     dtype: str
@@ -42,10 +42,10 @@ class Operand(NamedTuple):
         return [step % self.alignment == 0 for step, known in pairs if known is None]
 
 
-class Problem(NamedTuple):
-    q: Operand
-    k: Operand
-    v: Operand | None
+class ForwardSpec(NamedTuple):
+    q: TensorForm
+    k: TensorForm
+    v: TensorForm | None
     """None where each key starts with its value."""
     value_size: int
     is_packed: bool
@@ -59,17 +59,17 @@ class Problem(NamedTuple):
         """The query heads that share one head of keys."""
         return self.q.heads // self.k.heads
 
-    def tiles_across(self, tile: "Tile") -> int:
+    def tiles_across(self, tile: "QueryTile") -> int:
         """Counts the tiles that it takes to cover the heads."""
         return self.k.heads * ceil_div(self.group, tile.heads)
 
-    def part_cost(self, tile: "Tile") -> float:
+    def part_cost(self, tile: "QueryTile") -> float:
         """Gives the iterations that a partial result of each tile across adds to a launch."""
         size = self.tiles_across(tile) * tile.rows * self.value_size * 4
         return size / _PARTIAL_BYTES_PER_BLOCK
 
 
-class Tile(NamedTuple):
+class QueryTile(NamedTuple):
     """A tile's rows are some queries of `heads` heads of one group, head by head in each query."""
 
     rows: int
@@ -99,7 +99,7 @@ class Schedule(Enum):
 class Pass(NamedTuple):
     """One run of the loop, over the sequences with `fewest` to `most` queries."""
 
-    tile: Tile
+    tile: QueryTile
     schedule: Schedule
     is_long: bool = False
     """See `grids.py`."""

@@ -23,7 +23,7 @@ BY_ROWS = T.GemmWarpPolicy.FullRow
 
 
 @dataclass(frozen=True)
-class AttentionSpec:
+class BackwardSpec:
     """All that a kernel is compiled for."""
 
     dtype: str
@@ -90,7 +90,7 @@ def count_blocks(Starts: Any, rows: Any, block: int, is_packed: bool) -> Any:
 
 @T.macro
 def find_visible(
-    spec: AttentionSpec, number: Any, block: int, own: Any, other: Any, reach: Any, by_keys: bool
+    spec: BackwardSpec, number: Any, block: int, own: Any, other: Any, reach: Any, by_keys: bool
 ) -> Any:
     """Finds what a block sees. `own` and `other` are each a side's `Starts` and rows."""
     behind, ahead, aligns_ends = reach

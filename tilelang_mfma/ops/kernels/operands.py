@@ -29,7 +29,7 @@ def absent() -> Any:
 
 
 @dataclass(frozen=True)
-class _Operand:
+class _Numbers:
     k: int
     numbers: str
     """Their type. Those of under 16 bits have scales."""
@@ -71,7 +71,7 @@ class _Operand:
 
 
 @dataclass(frozen=True)
-class Activations(_Operand):
+class Activations(_Numbers):
     """Rows of K numbers. Quantised ones are bytes, and padded with zeros to whole vectors."""
 
     dtype: str
@@ -118,7 +118,7 @@ class Activations(_Operand):
 
 
 @dataclass(frozen=True)
-class Weights(_Operand):
+class Weights(_Numbers):
     """A matrix of N by K for each expert. Quantised numbers are preshuffled."""
 
     experts: int

@@ -27,7 +27,7 @@ _ACTIVATIONS = {
 
 
 @dataclass(frozen=True)
-class Gating:
+class ModuleGating:
     """How a module of experts joins its gate and up projections, in the terms of `ops.moe`."""
 
     activation: str
@@ -53,7 +53,7 @@ def is_experts(module: nn.Module) -> bool:
     return hasattr(module, "_apply_gate") and hasattr(module, "has_gate")
 
 
-def gating_of(module: Any) -> Gating | None:
+def gating_of(module: Any) -> ModuleGating | None:
     """Finds the gating that gives what the module's own does, on numbers from 0.01 to 10,000."""
     has_state = any(part.state_dict() for part in module.children() if part is not None)
     if has_state or not module.has_gate or getattr(module, "has_post_expert_norm", False):
@@ -70,7 +70,7 @@ def gating_of(module: Any) -> Gating | None:
         return [float(value) for value in numbers if isinstance(value, int | float)]
 
     choices = _ACTIVATIONS, [None, *settings("limit")], [*settings("alpha"), _OAI_ALPHA]
-    for gating in itertools.starmap(Gating, itertools.product(*choices, (False, True))):
+    for gating in itertools.starmap(ModuleGating, itertools.product(*choices, (False, True))):
         slack = 1e-5 * gating.split(gate_up, 1)[1].abs().clamp(min=1)  # GELU's tail cancels.
         if ((gating(gate_up) - expected).abs() <= 3e-5 * expected.abs() + slack).all():
             return gating
