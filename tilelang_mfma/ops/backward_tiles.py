@@ -134,8 +134,8 @@ class BackwardCall:
         depth = both + (both if parts else spec.head_dim) + spec.head_dim * has_atomics
         reaches = min(self.behind, other), min(self.ahead, other)
         mean = min(rows + sum(reach * (1 - reach / other / 2) for reach in reaches), other)
-        most = min(rows + sum(reaches), other)
-        mean, most = (seen * spec.heads / width for seen in (mean, most))
+        mean *= spec.heads / width
+        most = min(rows + sum(reaches), other) * spec.heads / width
 
         workgroups = self.sequences * width * ceil_div(own, rows)
         share, each = workgroups / arch.compute_units, rows * depth / peak_rate(arch, BF16, BF16)

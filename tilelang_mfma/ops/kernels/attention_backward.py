@@ -187,7 +187,13 @@ def backward(
         if passes.by_queries is None:
             _launch(_start_dq, call, _WITHOUT_GEMMS, heads, by_keys=False)
         else:
-            _launch(_by_queries, call, passes.by_queries, heads, by_keys=False)
+            _launch(
+                partial(_by_queries, passes.by_queries),
+                call,
+                passes.by_queries,
+                heads,
+                by_keys=False,
+            )
         _launch(_by_keys, call, passes.by_keys, kv_heads * passes.parts, by_keys=True)
         if passes.by_queries is None:
             _launch(_finish_dq, call, _WITHOUT_GEMMS, heads, by_keys=False)
@@ -203,7 +209,7 @@ def _launch(
 ) -> None:
     """Runs `body(call, b, x, visible)` for each block of one side, and each x below `width`."""
     spec, sides = call.spec, call.sides[::-1] if by_keys else call.sides
-    count = count_blocks(*sides[0], tile.own, spec.is_packed)
+    count = count_blocks(sides[0][0], sides[0][1], tile.own, spec.is_packed)
     grid = PiecewiseGrid(width, call.Q.shape[0], count, threads=tile.threads, is_long=spec.is_long)
     with grid.pieces() as piece, grid.kernel(piece) as numbers:
         x, b, turn = grid.indices(piece, numbers)
@@ -218,9 +224,9 @@ def _launch(
 
 
 @T.macro
-def _by_queries(call: _Arguments, b: Any, x: Any, visible: Visible) -> None:
+def _by_queries(tile: BackwardTile, call: _Arguments, b: Any, x: Any, visible: Visible) -> None:
     """Finds dQ, and leaves each query's lines for the pass by keys."""
-    tile, kv_heads = call.passes.by_queries, call.spec.kv_heads
+    kv_heads = call.spec.kv_heads
     h = x % kv_heads * call.group + x // kv_heads  # A group then tends to share an XCD's cache.
     dq = T.alloc_fragment((tile.own, call.spec.head_dim), "float32")
     own = load_own(call.Q, b, h, visible, tile.own), load_own(call.dOut, b, h, visible, tile.own)
