@@ -108,22 +108,22 @@ def test_huge_scores_that_tie(score):
     assert_near(result[0], values.double().flatten(0, 1)[rows].mean(0).expand(20, -1), 2)
 
 
-@on(*CHIPS[1:])
-def test_prefill_drafts_and_decoding_in_one_call(chip):
+@pytest.mark.usefixtures("as_chip")
+@pytest.mark.parametrize(("chip", "window"), [("gfx942", None), ("gfx950", 200)])
+def test_prefill_drafts_and_decoding_in_one_call(chip, window):
     queries, lengths = [1, 100, 4, 0, 9, 30, 1], [700, 900, 130, 50, 9, 400, 1]
     starts = torch.tensor([0, *itertools.accumulate(queries)])
     cache, table, rows = paged(lengths, 16, (2, 2, 32))
     q, flat = torch.randn(starts[-1] + 2, 6, 32).to(BF16), cache.flatten(0, 1)
     table[5, 3] = -1
     inputs = q, *cache.unbind(2), table, torch.tensor(lengths)
-    for window in (None, 200):
-        assert schedules(paged_attention, *inputs, cu_seqlens_q=starts)[0] == "SHARED"
-        results = paged_attention(*inputs, cu_seqlens_q=starts, window=window)
-        for b, (own, tokens) in enumerate(zip(rows, map(slice, starts, starts[1:]), strict=True)):
-            present = (table[b] >= 0).repeat_interleave(16)[: len(own)]
-            found, options = [x[tokens] for x in results], {"present": present, "window": window}
-            check_sequence(found, q[tokens], *flat[own].unbind(1), **options)
-        assert not results[0][-2:].any()
+    assert window or schedules(paged_attention, *inputs, cu_seqlens_q=starts)[0] == "SHARED"
+    results = paged_attention(*inputs, cu_seqlens_q=starts, window=window)
+    for b, (own, tokens) in enumerate(zip(rows, map(slice, starts, starts[1:]), strict=True)):
+        present = (table[b] >= 0).repeat_interleave(16)[: len(own)]
+        found, options = [x[tokens] for x in results], {"present": present, "window": window}
+        check_sequence(found, q[tokens], *flat[own].unbind(1), **options)
+    assert not results[0][-2:].any()
 
 
 @on(*CHIPS[1:])

@@ -218,6 +218,9 @@ def test_a_table_of_pointers_is_followed():
     alone, shared = torch.ones(64), torch.ones(2, 64)
     rows = [shared[1], alone, shared[0]]
     table = torch.tensor([row.data_ptr() for row in rows])
+    wrappers = []  # These outlive their transforms, and have no memory of their own.
+    for transform in (torch.func.grad, torch.func.vmap, torch.func.functionalize):
+        transform(lambda x: wrappers.append(x) or x.sum())(torch.ones(2))
     kernel(a, table)
     assert torch.equal(torch.stack(rows), a + 1)
     assert table[1] == alone.data_ptr()

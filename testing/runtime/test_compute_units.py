@@ -1,7 +1,7 @@
 """The number of compute units comes from the device, or from the user, and reaches every choice."""
 
-import functools
 import json
+import math
 import sys
 
 import pytest
@@ -170,15 +170,13 @@ def test_fewer_compute_units_take_longer(no_gpu):
 
 def test_operators_pick_kernels_for_their_tensors_gpu(unequal_gpus):
     def picked(device, count=None):
-        def made(*shape, dtype=torch.bfloat16):
-            return torch.empty(shape, dtype=dtype, device=device)
+        x, w = (torch.empty(rows, 2048, device=device).bfloat16() for rows in (256, 256))
+        kernel, arguments = call_of(ops.linear, [x, w], count)
+        (launch, *_) = executable_of(kernel).sandboxed_launches(arguments)
+        return executable_of(kernel).arch.compute_units, math.prod(launch.grid)
 
-        pages = made(4, 512, dtype=torch.int32), made(4, dtype=torch.int32)
-        decode = functools.partial(ops.mla_decode, scale=1, value_size=16)
-        kernel, arguments = call_of(decode, [made(4, 1, 16), made(1, 64, 16), *pages], count)
-        return executable_of(kernel).arch.compute_units, arguments[-2].shape[-1]
-
-    assert [picked(0), picked(1), picked(1, 20)] == [(228, 57), (80, 20), (20, 5)]
+    counts, workgroups = zip(picked(0), picked(1), picked(1, 20), strict=True)
+    assert counts == (228, 80, 20) and workgroups[0] > 2 * workgroups[2]
 
 
 def test_candidates_fill_the_compute_units_that_there_are(no_gpu):

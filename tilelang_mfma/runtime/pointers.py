@@ -59,4 +59,5 @@ def with_pointees(table: sim.Tensor, memory: Memory) -> sim.Tensor:
 
 def _owns_memory(tensor: torch.Tensor) -> bool:
     is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
-    return is_plain and tensor.is_cpu and tensor.layout == torch.strided
+    has_storage = is_plain and torch._C._has_storage(tensor)  # Not so under `torch.func`.
+    return has_storage and tensor.is_cpu and not torch._is_functional_tensor(tensor)

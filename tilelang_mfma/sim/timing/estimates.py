@@ -27,6 +27,9 @@ _KEPT_ITERATIONS = 6
 Doubling any of the three changes the estimate of the 1024³ GEMM of `examples/gemm.py` by under
 0.1%, on each chip.
 """
+_LONG_ITERATION = 4096
+"""Instructions of a wave. Such an iteration, as of a loop around other loops, settles within
+itself, and to repeat it as often as a short one would take minutes."""
 
 
 @dataclass(frozen=True)
@@ -149,10 +152,12 @@ class Replay:
     def _steady_state(self, resident: int, latencies: Latencies) -> tuple[float, Counter[Cause]]:
         """Repeats the sampled iterations after the prologue, and times them once they settle."""
         streams, opens, closes = [], [], []
+        _, mfma_cycles, instructions = _iteration(self.group)
+        is_long = instructions > _LONG_ITERATION * len(self.group.waves)
         for wave in self.group.waves:
             lead_in, sample = wave.entries[: wave.starts[1]], list(wave.sample)
-            warmup = sample * (_WARMUP_ITERATIONS // wave.sampled_iterations)
-            timed = sample * (_TIMED_ITERATIONS // wave.sampled_iterations)
+            warmup = sample * (1 if is_long else _WARMUP_ITERATIONS // wave.sampled_iterations)
+            timed = sample * (1 if is_long else _TIMED_ITERATIONS // wave.sampled_iterations)
             streams.append([*lead_in, *warmup, *timed])
             opens.append(len(lead_in) + len(warmup))
             closes.append(len(streams[-1]))
@@ -162,7 +167,6 @@ class Replay:
         unit.run(until=closes)
 
         # Workgroups advance unevenly, so the iterations done are found from the work done.
-        _, mfma_cycles, instructions = _iteration(self.group)
         iterations = unit.mfma_cycles / mfma_cycles if mfma_cycles else unit.issued / instructions
         return max((unit.now - start) / iterations, mfma_cycles / SIMDS_PER_CU), unit.idle
 
