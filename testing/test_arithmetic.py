@@ -7,7 +7,7 @@ import pytest
 import tilelang
 import tilelang.language as T
 import torch
-from kernels import assembly_of, compiled
+from gemm_kit import assembly_of, compiled
 from tvm import tirx
 
 from tilelang_mfma import toolchain

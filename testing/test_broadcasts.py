@@ -2,7 +2,7 @@
 
 import tilelang.language as T
 import torch
-from kernels import assembly_of, assert_exact, compiled, integers
+from gemm_kit import assembly_of, assert_exact, compiled, integers
 
 SIZE = 64
 

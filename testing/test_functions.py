@@ -7,7 +7,7 @@ import pytest
 import tilelang
 import tilelang.language as T
 import torch
-from kernels import CHIPS, assembly_of, target
+from gemm_kit import CHIPS, assembly_of, target
 
 from tilelang_mfma import toolchain
 

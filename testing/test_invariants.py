@@ -3,7 +3,7 @@
 import pytest
 import tilelang.language as T
 import torch
-from kernels import assembly_of, assert_exact, compiled
+from gemm_kit import assembly_of, assert_exact, compiled
 
 THREADS, EACH = 64, 16
 

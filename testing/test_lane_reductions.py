@@ -3,7 +3,7 @@
 import pytest
 import tilelang.language as T
 import torch
-from kernels import assembly_of, assert_exact, compiled, integers
+from gemm_kit import assembly_of, assert_exact, compiled, integers
 
 
 @pytest.mark.parametrize(("chip", "instruction"), [("gfx90a", "32x32x8"), ("gfx950", "16x16x32")])

@@ -4,7 +4,7 @@ import pytest
 import tilelang
 import tilelang.language as T
 import torch
-from kernels import assembly_of, compiled, integers, target
+from gemm_kit import assembly_of, compiled, integers, target
 
 from tilelang_mfma import sim
 

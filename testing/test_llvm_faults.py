@@ -3,7 +3,7 @@
 import pytest
 import tilelang.language as T
 import torch
-from kernels import assert_exact, compiled
+from gemm_kit import assert_exact, compiled
 
 CASES = {
     "24 bits": ("int32", lambda a, b: (a & 0xFFFFFF) // (b & 0xFFFF | 1), 0xDFFFBB, 3),

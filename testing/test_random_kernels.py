@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import pytest
 import tilelang.language as T
 import torch
-from kernels import CHIPS, accumulator_of, assert_exact, compiled, integers
+from gemm_kit import CHIPS, accumulator_of, assert_exact, compiled, integers
 
 from tilelang_mfma.arch import get_arch
 

@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import tilelang.language as T
 import torch
-from kernels import compiled, integers
+from gemm_kit import compiled, integers
 
 FORMATS = {
     "e2m1": (4, ml_dtypes.float4_e2m1fn),

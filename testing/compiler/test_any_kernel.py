@@ -9,7 +9,7 @@ import pytest
 import tilelang
 import tilelang.language as T
 import torch
-from kernels import CHIPS, assembly_of, assert_exact, compiled, integers, matmul, target
+from gemm_kit import CHIPS, assembly_of, assert_exact, compiled, integers, matmul, target
 
 from tilelang_mfma.plan import budget
 from tilelang_mfma.seams import passes

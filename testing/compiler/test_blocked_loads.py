@@ -5,7 +5,7 @@ import re
 import pytest
 import tilelang.language as T
 import torch
-from kernels import assert_exact, compiled, integers
+from gemm_kit import assert_exact, compiled, integers
 
 import tilelang_mfma
 from tilelang_mfma.runtime import executable_of

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import tilelang.language as T
 import torch
-from kernels import assembly_of, assert_exact, check_matmul, compiled, integers
+from gemm_kit import assembly_of, assert_exact, check_matmul, compiled, integers
 from mfma_reference import MFMAS
 
 from tilelang_mfma.arch import get_arch

@@ -3,7 +3,7 @@
 import pytest
 import tilelang.language as T
 import torch
-from kernels import CHIPS, accumulator_of, assert_exact, compiled, integers, plan_of
+from gemm_kit import CHIPS, accumulator_of, assert_exact, compiled, integers, plan_of
 
 POLICIES = T.GemmWarpPolicy
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import tilelang.language as T
 import torch
-from kernels import compiled
+from gemm_kit import compiled
 
 BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 

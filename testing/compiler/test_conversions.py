@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import tilelang.language as T
 import torch
+from gemm_kit import assembly_of, assert_exact, compiled, integers, plan_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from kernels import assembly_of, assert_exact, compiled, integers, plan_of
 
 from tilelang_mfma.arch import ARCHS
 from tilelang_mfma.layout.distribution import Axis, Distribution, registers, threads

@@ -3,7 +3,7 @@ from itertools import product
 import pytest
 import tilelang.language as T
 import torch
-from kernels import CHIPS, assembly_of, assert_exact, check_matmul, compiled, integers, plan_of
+from gemm_kit import CHIPS, assembly_of, assert_exact, check_matmul, compiled, integers, plan_of
 
 FLOWS = ("SS", "SR", "RS", "RR")
 POLICIES = T.GemmWarpPolicy
@@ -114,7 +114,7 @@ def test_clearing_can_be_decided_at_run_time(clear):
 
 @pytest.mark.parametrize("accum", ["float16", "bfloat16"])
 def test_a_16_bit_c_is_rounded_once_after_the_loop(accum):
-    from kernels import matmul
+    from gemm_kit import matmul
 
     kernel = compiled(matmul((16, 16, 16), (16, 16, 256), accum=accum, threads=64, stages=2))
     a, b = torch.ones(16, 256).half(), torch.zeros(256, 16).half()

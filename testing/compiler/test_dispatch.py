@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 import tilelang
 import tilelang.language as T
-from kernels import assert_exact, check_matmul, compiled, integers, matmul, plan_of, target
+from gemm_kit import assert_exact, check_matmul, compiled, integers, matmul, plan_of, target
 from tilelang.tileop.gemm import Gemm
 from tvm import tirx
 from tvm.target import Target

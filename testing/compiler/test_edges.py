@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tilelang.language as T
 import torch
-from kernels import CHIPS, assembly_of, assert_exact, compiled, integers, plan_of
+from gemm_kit import CHIPS, assembly_of, assert_exact, compiled, integers, plan_of
 
 from tilelang_mfma.runtime import executable_of
 

@@ -4,7 +4,7 @@ import dataclasses
 
 import pytest
 import tilelang.language as T
-from kernels import accumulator_of, assembly_of, assert_exact, compiled, integers, target
+from gemm_kit import accumulator_of, assembly_of, assert_exact, compiled, integers, target
 
 import tilelang_mfma
 from tilelang_mfma.intrinsics import MatrixCoreIntrinEmitter

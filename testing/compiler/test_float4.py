@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import tilelang.language as T
 import torch
-from kernels import CHIPS, assembly_of, assert_exact, compiled, integers, plan_of
+from gemm_kit import CHIPS, assembly_of, assert_exact, compiled, integers, plan_of
 from minifloats import packed, scaled
 
 pytestmark = pytest.mark.filterwarnings("ignore::tilelang_mfma.tileop.gemm_mfma.WideningWarning")

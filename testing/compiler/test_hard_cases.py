@@ -4,7 +4,7 @@ import pytest
 import tilelang
 import tilelang.language as T
 import torch
-from kernels import assert_exact, check_matmul, compiled, integers, matmul, plan_of, target
+from gemm_kit import assert_exact, check_matmul, compiled, integers, matmul, plan_of, target
 from tilelang.layout import make_swizzled_layout
 
 from tilelang_mfma.tileop.gemm_mfma import WideningWarning

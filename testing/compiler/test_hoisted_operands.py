@@ -2,7 +2,7 @@
 
 import pytest
 import tilelang.language as T
-from kernels import assembly_of, assert_exact, check_matmul, compiled, integers, plan_of
+from gemm_kit import assembly_of, assert_exact, check_matmul, compiled, integers, plan_of
 
 from tilelang_mfma.runtime import executable_of
 from tilelang_mfma.sim.timing import count

@@ -5,7 +5,7 @@ import json
 import pytest
 import tilelang
 import tilelang.language as T
-from kernels import CHIPS, check_matmul, compiled, matmul, plan_of, target
+from gemm_kit import CHIPS, check_matmul, compiled, matmul, plan_of, target
 from programs.check import RIGHT, check
 
 import tilelang_mfma
@@ -73,7 +73,7 @@ def test_each_schedule_gives_code_of_its_own_and_none_gives_ours():
 def test_what_cannot_be_had_is_refused_with_the_reason(options, reason):
     with pytest.raises(ValueError, match=reason) as refusal:
         lowered(matmul((128, 128, 64), (128, 128, 512), **{"stages": 2, **options}))
-    assert "kernels.py:" in str(refusal.value)
+    assert "gemm_kit.py:" in str(refusal.value)
 
 
 @pytest.mark.parametrize("workgroups", [0, -1, 1.5, True, "2"])

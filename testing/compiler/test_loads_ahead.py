@@ -4,7 +4,7 @@ import pytest
 import tilelang
 import tilelang.language as T
 import torch
-from kernels import assembly_of, assert_exact, compiled, integers, plan_of, target
+from gemm_kit import assembly_of, assert_exact, compiled, integers, plan_of, target
 
 from tilelang_mfma.runtime import executable_of
 from tilelang_mfma.sim.timing import count

@@ -3,7 +3,7 @@
 import pytest
 import tilelang.language as T
 import torch
-from kernels import assembly_of, assert_exact, compiled, integers
+from gemm_kit import assembly_of, assert_exact, compiled, integers
 
 F32 = "float32"
 

@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from kernels import CHIPS, assembly_of, assert_exact, integers, plan_of
+from gemm_kit import CHIPS, assembly_of, assert_exact, integers, plan_of
 from minifloats import FORMATS, operand, packed, run_gemm, scaled
 
 pytestmark = pytest.mark.filterwarnings("ignore::tilelang_mfma.tileop.gemm_mfma.WideningWarning")

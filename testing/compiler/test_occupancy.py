@@ -3,7 +3,7 @@
 import tilelang
 import tilelang.language as T
 import torch
-from kernels import assert_exact, integers, plan_of
+from gemm_kit import assert_exact, integers, plan_of
 
 from tilelang_mfma.arch import GFX942, target_model
 from tilelang_mfma.plan.budget import Concession

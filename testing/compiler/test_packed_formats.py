@@ -3,7 +3,7 @@
 import pytest
 import tilelang.language as T
 import torch
-from kernels import CHIPS, assembly_of, assert_exact, compiled, integers
+from gemm_kit import CHIPS, assembly_of, assert_exact, compiled, integers
 from minifloats import packed, run_gemm, scaled
 
 import tilelang_mfma

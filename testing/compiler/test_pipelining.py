@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import tilelang.language as T
 import torch
-from kernels import (
+from gemm_kit import (
     CHIPS,
     assembly_of,
     assert_exact,

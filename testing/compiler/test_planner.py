@@ -6,7 +6,7 @@ import json
 import numpy as np
 import pytest
 import tilelang.language as T
-from kernels import matmul, target
+from gemm_kit import matmul, target
 from tvm.target import Target
 
 from benchmarks.workloads.mla_decode import mla_decode

@@ -4,7 +4,7 @@ import pytest
 import tilelang
 import tilelang.language as T
 import torch
-from kernels import CHIPS, assert_exact, compiled, integers, plan_of
+from gemm_kit import CHIPS, assert_exact, compiled, integers, plan_of
 
 import tilelang_mfma
 from tilelang_mfma.emit.barriers import Placer

@@ -3,7 +3,7 @@
 import pytest
 import tilelang.language as T
 import torch
-from kernels import assert_exact, compiled, integers, matmul, plan_of, run_matmul
+from gemm_kit import assert_exact, compiled, integers, matmul, plan_of, run_matmul
 
 from tilelang_mfma.runtime import executable_of
 from tilelang_mfma.sim.timing import count

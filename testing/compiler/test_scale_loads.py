@@ -6,7 +6,7 @@ import pytest
 import tilelang
 import tilelang.language as T
 import torch
-from kernels import assert_exact, compiled, integers, plan_of, target
+from gemm_kit import assert_exact, compiled, integers, plan_of, target
 
 import tilelang_mfma
 from examples.mxfp4 import dequantize, mxfp4

@@ -2,7 +2,7 @@
 
 import pytest
 import tilelang.language as T
-from kernels import assert_exact, compiled, integers, plan_of
+from gemm_kit import assert_exact, compiled, integers, plan_of
 
 
 def expected(x, kind, dim, reverse):

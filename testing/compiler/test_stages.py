@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import tilelang
 import tilelang.language as T
-from kernels import matmul, target
+from gemm_kit import matmul, target
 from tvm import tirx
 from tvm.ir import structural_equal
 from tvm.target import Target

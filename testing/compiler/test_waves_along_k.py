@@ -4,7 +4,7 @@ import json
 
 import pytest
 import tilelang.language as T
-from kernels import assert_exact, check_matmul, compiled, integers, matmul, plan_of, target
+from gemm_kit import assert_exact, check_matmul, compiled, integers, matmul, plan_of, target
 from minifloats import packed, run_gemm, scaled
 from tvm.target import Target
 

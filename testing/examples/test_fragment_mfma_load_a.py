@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from kernels import target
+from gemm_kit import target
 from matplotlib.image import imread
 from tilelang import tvm
 

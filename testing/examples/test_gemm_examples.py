@@ -1,7 +1,7 @@
 """Each example's `main` compares with torch. Sizes here end inside a tile on every axis."""
 
 import pytest
-from kernels import plan_of, target
+from gemm_kit import plan_of, target
 
 from benchmarks.workloads import decode_gemm
 from examples import dataflows, emitter_gemm, gemm, mxfp4, preshuffled_weights, split_k

@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from kernels import compiled, target
+from gemm_kit import compiled, target
 from tilelang.autotuner import set_autotune_inputs
 
 from examples import kkt

@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 import torch
-from kernels import compiled, target
+from gemm_kit import compiled, target
 
 from benchmarks.workloads import decode_gemm, flash_attention_backward, mla_decode, w4a16
 from examples import (

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from kernels import compiled, plan_of, target
+from gemm_kit import compiled, plan_of, target
 
 from benchmarks.workloads import flash_attention_backward, mla_decode, w4a16
 

@@ -4,10 +4,8 @@ All have the same few layer shapes, so that each kernel compiles once.
 """
 
 import copy
-import importlib
 import inspect
 import os
-import sys
 from collections import defaultdict
 
 import pytest
@@ -17,10 +15,7 @@ from torch.nn import functional
 from tilelang_mfma import ops
 
 os.environ["USE_HUB_KERNELS"] = "NO"
-with pytest.MonkeyPatch.context() as patch:
-    patch.setitem(sys.modules, "kernels", None)  # It would take ours for Hugging Face's.
-    transformers = pytest.importorskip("transformers")
-    importlib.import_module("transformers.modeling_utils")
+transformers = pytest.importorskip("transformers")
 
 ENCODER = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1}
 ENCODER |= {"num_attention_heads": 2, "initializer_range": 0.15}

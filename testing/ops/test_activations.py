@@ -4,7 +4,7 @@ import functools
 
 import pytest
 import torch
-from kernels import CHIPS
+from gemm_kit import CHIPS
 from ops_kit import WEIGHTS, assert_near, awq, dense, gptq, gradients, int8, mxfp4, on, quantized
 
 from tilelang_mfma import ops

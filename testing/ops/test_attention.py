@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 from attention_reference import check, reference, schedules
-from kernels import CHIPS
+from gemm_kit import CHIPS
 from ops_kit import assert_near, on
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 

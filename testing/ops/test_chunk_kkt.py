@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 import torch
-from kernels import CHIPS
+from gemm_kit import CHIPS
 from ops_kit import assert_near, on
 
 from tilelang_mfma import ops

@@ -7,7 +7,7 @@ import pytest
 import test_as_torch_operators as as_operators
 import torch
 from attention_reference import check, reference, schedules
-from kernels import CHIPS
+from gemm_kit import CHIPS
 from ops_kit import assert_near, on
 
 from tilelang_mfma import ops

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from kernels import CHIPS
+from gemm_kit import CHIPS
 from ops_kit import (
     WEIGHTS,
     assert_near,

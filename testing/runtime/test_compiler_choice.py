@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import tilelang
 import tilelang.language as T
-from kernels import matmul
+from gemm_kit import matmul
 from runtime_kernels import add_constant, hip, scaled_on_one_side
 from tilelang.contrib import rocm as tilelangs
 

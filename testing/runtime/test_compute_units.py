@@ -8,7 +8,7 @@ import pytest
 import tilelang
 import tilelang.language as T
 import torch
-from kernels import matmul, run_matmul
+from gemm_kit import matmul, run_matmul
 from tilelang.backend.target import determine_target
 
 import tilelang_mfma
@@ -206,7 +206,7 @@ def test_each_count_is_tuned_anew(no_gpu, monkeypatch, tmp_path):
 def test_the_command_compiles_and_estimates_for_the_count(no_gpu, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(sys, "path", list(sys.path))
     (script := tmp_path / "gemm.py").write_text(
-        "import tilelang\nfrom kernels import matmul\n"
+        "import tilelang\nfrom gemm_kit import matmul\n"
         "function = matmul((128, 128, 64), (2048, 2048, 512), tb=True, stages=2)\n"
         "kernel = tilelang.compile(function, target={'kind': 'hip', 'compute_units': 304})\n"
     )

@@ -11,7 +11,7 @@ import pytest
 import tilelang
 import tilelang.language as T
 import torch
-from kernels import compiled, integers, matmul, target
+from gemm_kit import compiled, integers, matmul, target
 
 from tilelang_mfma import ops, report, sim
 from tilelang_mfma.ops.launching import call_of

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
-from kernels import compiled, matmul
+from gemm_kit import compiled, matmul
 from tilelang.env import env
 
 from tilelang_mfma import toolchain

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from kernels import CHIPS, assembly_of, check_matmul
+from gemm_kit import CHIPS, assembly_of, check_matmul
 
 from benchmarks import hazards as command
 from tilelang_mfma import sim, toolchain

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 import tilelang.language as T
 import torch
+from gemm_kit import compiled
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from kernels import compiled
 
 from benchmarks.stand_ins import F16_K16, LDS_DONE, READ, Loop, ping_pong_through_registers
 from benchmarks.workloads.decode_gemm import decode_gemm

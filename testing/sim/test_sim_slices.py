@@ -3,7 +3,7 @@
 import pytest
 import tilelang.language as T
 import torch
-from kernels import compiled, matmul
+from gemm_kit import compiled, matmul
 
 from tilelang_mfma.runtime import executable_of
 from tilelang_mfma.sim import Criterion

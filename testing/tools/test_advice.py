@@ -10,7 +10,7 @@ import re
 import pytest
 import tilelang.language as T
 import torch
-from kernels import assert_exact, compiled, matmul
+from gemm_kit import assert_exact, compiled, matmul
 from tools_kernels import earn, facts_of, line_of
 
 from benchmarks.workloads.decode_gemm import decode_gemm

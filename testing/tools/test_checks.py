@@ -6,7 +6,7 @@ import json
 import pytest
 import tilelang.language as T
 import torch
-from kernels import compiled, matmul
+from gemm_kit import compiled, matmul
 from tools_kernels import line_of, tuned
 
 from tilelang_mfma import report, sim

@@ -19,7 +19,7 @@ SCRIPT = """
 import tilelang
 import tilelang.language as T
 import torch
-from kernels import matmul
+from gemm_kit import matmul
 from tools_kernels import guarded
 
 print("noise")

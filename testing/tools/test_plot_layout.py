@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import tilelang.language as T
 import tools_kernels as made
-from kernels import compiled
+from gemm_kit import compiled
 from matplotlib.colors import to_rgb
 from matplotlib.image import imread
 from mfma_reference import MFMAS, MIXED

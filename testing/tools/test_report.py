@@ -6,7 +6,7 @@ import pytest
 import tilelang.language as T
 import tools_kernels as made
 import torch
-from kernels import compiled, integers, matmul
+from gemm_kit import compiled, integers, matmul
 from pytest import approx
 
 from tilelang_mfma import named_by, report

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import tilelang
 import tilelang.language as T
-from kernels import compiled, matmul, target
+from gemm_kit import compiled, matmul, target
 
 from tilelang_mfma import report
 from tilelang_mfma.intrinsics import MatrixCoreIntrinEmitter
