@@ -185,7 +185,9 @@ def _gemm(
     if x.spec.is_mx:
         blocks = _exponent_blocks(x.first, rows, at, depth)
         options |= {"scale_a": x.Scales[blocks], "scale_a_preshuffled": True}
-    if w.spec.is_mx:
+    if w.spec.is_mx and not x.spec.is_quantized and rows <= _FEW_ROWS:
+        options["scale_b"] = _own_exponents(w, columns, at, depth)
+    elif w.spec.is_mx:
         blocks = w.expert, *_exponent_blocks(w.first, columns, at, depth)
         options |= {"scale_b": w.Scales[blocks], "scale_b_preshuffled": True}
 
@@ -225,6 +227,21 @@ def _exponent_blocks(first: Any, rows: int, at: Any, depth: int) -> tuple[slice,
         return down, _span(at, count // BLOCK_SCALES), slice(None), slice(None)
     parts = BLOCK_SCALES // count
     return down, _span(at // parts, 1), slice(None), _span(at % parts, count)
+
+
+@T.macro
+def _own_exponents(w: WeightTile, columns: int, at: Any, depth: int) -> Any:
+    """Loads MX scales into the registers of the wave that widens their weights.
+
+    Through LDS, 16 rows by 4096×4096 are estimated 24% slower on gfx950, and 2,048 rows 6% faster.
+    """
+    count = depth // SCALE_BLOCK
+    exponents = T.alloc_fragment((columns, count), "uint8")
+    for n, j in T.Parallel(columns, count):
+        down, group = w.first // BLOCK_ROWS + n // BLOCK_ROWS, at * count + j
+        along, within = group // BLOCK_SCALES, group % BLOCK_SCALES
+        exponents[n, j] = w.Scales[w.expert, down, along, n % BLOCK_ROWS, within]
+    return exponents
 
 
 @T.macro
