@@ -50,10 +50,21 @@ def int32(tensor: torch.Tensor) -> torch.Tensor:
     return within.int().contiguous()
 
 
+def autocast_dtype(kind: str) -> torch.dtype | None:
+    """Gives the type that autocast casts to on this kind of device, or None if it is off."""
+    is_enabled = kind != "meta" and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if is_enabled else None
+
+
+def compute_dtype(tensor: torch.Tensor) -> torch.dtype:
+    """Gives the type that the tensor has in a GEMM, under any autocast."""
+    cast = autocast_dtype(tensor.device.type) if tensor.dtype in FLOATS else None
+    return cast or tensor.dtype
+
+
 def autocast(value: Any) -> Any:
     """Casts a tensor as autocast would for one of torch's GEMMs. Anything else passes through."""
     if isinstance(value, torch.Tensor) and torch._C._is_any_autocast_enabled():
-        kind = value.device.type
-        if value.dtype in FLOATS and kind != "meta" and torch.is_autocast_enabled(kind):
-            return value.to(torch.get_autocast_dtype(kind))
+        dtype = compute_dtype(value)
+        return value if dtype == value.dtype else value.to(dtype)
     return value

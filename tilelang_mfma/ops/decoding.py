@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilelang_mfma.ops import variants
+from tilelang_mfma.ops import attention_inputs, variants
 from tilelang_mfma.ops.attention_forward import KeysAndValues, Logits, attend
 from tilelang_mfma.ops.checks import (
     FLOATS,
@@ -251,7 +251,7 @@ def _decode(
     keys = KeysAndValues(
         Sparse if lengths is None else Paged, *caches, lengths, table, k_scale, v_scale
     )
-    scale = size**-0.5 if scale is None else scale
+    scale = attention_inputs.scale_of(scale, size)
     logits = Logits(scale, min(behind, keys.most), 0, True, mask, softcap, sinks)
     results = by_heads(out, value_size), by_heads(lse, 1)[..., 0]
     attend(by_heads(q.contiguous(), size), q_starts, keys, logits, *results)

@@ -101,8 +101,7 @@ def _operands(inputs: Sequence[Any]) -> list[Operand]:
 
 
 def _result(*inputs: Any) -> Tensor:
-    x = Operand(*inputs[:3])
-    return x.anchor.new_empty(x.anchor.shape[0], inputs[-1], dtype=getattr(torch, x.fields[0]))
+    return operands.empty_result(Operand(*inputs[:3]), inputs[-1])
 
 
 def _keep(ctx: Any, inputs: Any, output: Tensor) -> Any:
@@ -172,7 +171,8 @@ def _moe(
         return y.zero_()
     biases = [b if b is None else b.contiguous() for b in (gate_bias, up_bias, down_bias)]
     if not (k and inner):
-        return _of_biases_alone(y, biases, len(gate))
+        _expect_no_biases(biases, len(gate))
+        return y.zero_()
     rows, inputs = operands.activations_for(Operand(x, x_extras, x_coding), k)
     described = [
         operands.weights_for(Operand(gate, gate_extras, gate_coding), inner, k),
@@ -190,13 +190,12 @@ def _moe(
     return y
 
 
-def _of_biases_alone(y: Tensor, biases: Sequence[Tensor | None], count: int) -> Tensor:
+def _expect_no_biases(biases: Sequence[Tensor | None], count: int) -> None:
     if any(bias is not None and bias.numel() for bias in biases):
         raise ValueError(
             f"the {count} experts have biases, but no features or no intermediate ones: pass "
             "weights that hold numbers"
         )
-    return y.zero_()
 
 
 def _spec(

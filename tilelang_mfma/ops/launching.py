@@ -12,6 +12,7 @@ import tilelang
 import torch
 
 from tilelang_mfma.arch import Arch
+from tilelang_mfma.ops.checks import autocast_dtype
 from tilelang_mfma.runtime.devices import product_holding
 from tilelang_mfma.seams.backend import automatic_arch, enabled
 
@@ -34,7 +35,7 @@ def circumstances(tensor: torch.Tensor) -> Hashable:
 
     That is the source of its kernels, torch's modes, and the chip if the tensor is not on it.
     """
-    casts = torch._C._is_any_autocast_enabled() and _autocast_dtype(tensor.device.type)
+    casts = torch._C._is_any_autocast_enabled() and autocast_dtype(tensor.device.type)
     modes = casts, torch.are_deterministic_algorithms_enabled()
     if tensor.is_cuda and _is_served(tensor.get_device()):
         return compiled, modes
@@ -45,11 +46,6 @@ def circumstances(tensor: torch.Tensor) -> Hashable:
 @functools.cache
 def _is_served(index: int) -> bool:
     return product_holding(torch.empty(0, device=index)) is not None
-
-
-def _autocast_dtype(kind: str) -> torch.dtype | None:
-    is_enabled = kind != "meta" and torch.is_autocast_enabled(kind)
-    return torch.get_autocast_dtype(kind) if is_enabled else None
 
 
 def dtype_of(tensor: torch.Tensor) -> str:

@@ -41,8 +41,7 @@ def linear(x: Activation, weight: Weight, bias: Tensor | None = None) -> Tensor:
 
 
 def _linear_result(*inputs: Any) -> Tensor:
-    x, n = Operand(*inputs[:3]), inputs[-2]
-    return x.anchor.new_empty(x.anchor.shape[0], n, dtype=getattr(torch, x.fields[0]))
+    return operands.empty_result(Operand(*inputs[:3]), inputs[-2])
 
 
 def _keep_linear(ctx: Any, inputs: Any, output: Tensor) -> Any:

@@ -57,6 +57,11 @@ def as_matrix(x: Tensor) -> Tensor:
     return x if x.ndim == 2 else x[None].flatten(0, -2)
 
 
+def empty_result(x: Operand, columns: int) -> Tensor:
+    """Allocates a matrix with the rows, type and device of these activations."""
+    return x.anchor.new_empty(x.anchor.shape[0], columns, dtype=getattr(torch, x.fields[0]))
+
+
 def as_batch(y: Tensor, batch: Sequence[int]) -> Tensor:
     """Gives a result its leading axes. As after torch's own matmul, autograd sees no view."""
     return torch.ops.aten._unsafe_view(y, (*batch, y.shape[1]))

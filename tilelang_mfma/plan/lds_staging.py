@@ -6,7 +6,7 @@ too, on every iteration.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from math import gcd
 
@@ -25,14 +25,19 @@ _SMALLEST_LOAD = WAVE * BANK_BYTES
 _READ = 1
 
 
+def mostly_skip_lds(copies: Collection[Copy]) -> bool:
+    """Whether at least half of their bytes go into fragments, as preshuffled weights do."""
+    in_fragments = sum(copy.bytes for copy in copies if copy.target.in_registers)
+    return 2 * in_fragments >= sum(copy.bytes for copy in copies)
+
+
 def through_lds(
     program: Program, loop: Loop, copies: Mapping[Node, Copy]
 ) -> tuple[Loop, dict[Node, Copy]] | None:
     """Gives the new loop and its copies, or None unless the fragments are the smaller part."""
     small = {node: copy for node, copy in copies.items() if copy.target.in_registers}
-    size = sum(copy.bytes for copy in small.values())
     # With none staged, `gfx950/w4a16-f16` is estimated 11% slower.
-    if not small or 2 * size >= sum(copy.bytes for copy in copies.values()):
+    if not small or mostly_skip_lds(copies.values()):
         return None
     body: list[Node] = []
     found = {node: copy for node, copy in copies.items() if node not in small}

@@ -20,7 +20,7 @@ from tilelang_mfma.layout.distribution import Index, ceil_div
 from tilelang_mfma.layout.tir import as_expr
 from tilelang_mfma.plan import narrow
 from tilelang_mfma.plan.budget import Budget, Concession, registers
-from tilelang_mfma.plan.lds_staging import through_lds
+from tilelang_mfma.plan.lds_staging import mostly_skip_lds, through_lds
 from tilelang_mfma.plan.pipelines import COMPILER, Pipeline, Remainder, Verdict, why_in_order
 from tilelang_mfma.plan.routes import served, served_directly
 from tilelang_mfma.program.copies import Copy, as_copy
@@ -117,7 +117,7 @@ class Prefetcher:
         }
         direct = {node: way for node, way in ways.items() if way}
         tiles = {node: copy for node, copy in copies.items() if not copy.target.in_registers}
-        if fits and (direct.keys() != tiles.keys() or _mostly_skip_lds(staged)):
+        if fits and (direct.keys() != tiles.keys() or mostly_skip_lds(staged)):
             direct = {}  # LLVM's wait for a load into registers would wait for these too.
         depth = 1 if len(direct) == len(routes) else self._depth(loop, gemms, staged, held)
         buffered = [copy for copy, _ in direct.values() if depth == 1]
@@ -199,7 +199,7 @@ class Prefetcher:
 
     def _depth(self, loop: Loop, gemms: Sequence[Gemm], copies: Collection[Copy], held: int) -> int:
         """Counts the tiles in flight in registers: 1 for a schedule, or for a long iteration."""
-        streams = len(gemms) == 1 or (bool(gemms) and _mostly_skip_lds(copies))
+        streams = len(gemms) == 1 or (bool(gemms) and mostly_skip_lds(copies))
         is_plain = streams and all(copy.reads for copy in copies)
         if loop.asked not in (None, COMPILER) or not is_plain:
             return 1
@@ -256,12 +256,6 @@ class Prefetcher:
             and tile.data not in effects_of(body[:at]).touches | effects_of(body[at + 1 :]).writes
             and _stale_after(self._program.nodes, loop.header.loop_var, tile, False) is not None
         )
-
-
-def _mostly_skip_lds(copies: Collection[Copy]) -> bool:
-    """Whether at least half of their bytes go into fragments, as preshuffled weights do."""
-    in_fragments = sum(copy.bytes for copy in copies if copy.target.in_registers)
-    return 2 * in_fragments >= sum(copy.bytes for copy in copies)
 
 
 def _through_registers(loop: Loop, routes: dict[Node, tuple[Copy, Index]]) -> Pipeline:

@@ -9,7 +9,7 @@ template <class F, int n, class... V> TL_DEVICE Lanes<float, n> each(F f, Lanes<
       [&](int i) { return lanes(f(x[i], more[i]...), f(x[i + 1], more[i + 1]...)); });
 }
 
-#define TL_MFMA_FAST(name, builtin)                                                         \
+#define TL_MFMA_FAST(name, builtin)                                                                \
   template <class V> TL_DEVICE V name(V x) {                                                       \
     return each([](float a) { return __builtin_amdgcn_##builtin(a); }, x);                         \
   }

@@ -12,8 +12,8 @@ import tilelang.language as T
 
 from tilelang_mfma.ops.kernels import softmax
 from tilelang_mfma.ops.kernels.attention_spec import THREADS, ForwardSpec, QueryTile
-from tilelang_mfma.ops.kernels.key_sources import Dense, Keys, packed_extent
-from tilelang_mfma.ops.kernels.sequences import unsimplified
+from tilelang_mfma.ops.kernels.key_sources import Dense, Keys
+from tilelang_mfma.ops.kernels.sequences import packed_extent, unsimplified
 from tilelang_mfma.ops.kernels.variants import first_masked_key
 
 

@@ -229,6 +229,11 @@ def _exponent_blocks(first: Any, rows: int, at: Any, depth: int) -> tuple[slice,
     return down, _span(at // parts, 1), slice(None), _span(at % parts, count)
 
 
+def _in_blocks(w: WeightTile, X: Any, row: Any, along: Any, within: Any) -> Any:
+    """Loads from preshuffled numbers or scales: a row of the tile, in a block along K."""
+    return X[w.expert, w.first // BLOCK_ROWS + row // BLOCK_ROWS, along, row % BLOCK_ROWS, within]
+
+
 @T.macro
 def _own_exponents(w: WeightTile, columns: int, at: Any, depth: int) -> Any:
     """Loads MX scales into the registers of the wave that widens their weights.
@@ -238,9 +243,8 @@ def _own_exponents(w: WeightTile, columns: int, at: Any, depth: int) -> Any:
     count = depth // SCALE_BLOCK
     exponents = T.alloc_fragment((columns, count), "uint8")
     for n, j in T.Parallel(columns, count):
-        down, group = w.first // BLOCK_ROWS + n // BLOCK_ROWS, at * count + j
-        along, within = group // BLOCK_SCALES, group % BLOCK_SCALES
-        exponents[n, j] = w.Scales[w.expert, down, along, n % BLOCK_ROWS, within]
+        group = at * count + j
+        exponents[n, j] = _in_blocks(w, w.Scales, n, group // BLOCK_SCALES, group % BLOCK_SCALES)
     return exponents
 
 
@@ -260,8 +264,7 @@ def _unshuffled(w: WeightTile, columns: int, at: Any, depth: int) -> Any:
     across, width = depth // w.spec.per_vector, int(w.Numbers.shape[-1])
     shared = T.alloc_shared((columns, across * width), w.Numbers.dtype)
     for n, j in T.Parallel(columns, across * width):
-        down, along = w.first // BLOCK_ROWS + n // BLOCK_ROWS, at * across + j // width
-        shared[n, j] = w.Numbers[w.expert, down, along, n % BLOCK_ROWS, j % width]
+        shared[n, j] = _in_blocks(w, w.Numbers, n, at * across + j // width, j % width)
     return shared
 
 
@@ -275,8 +278,7 @@ def _decoded(w: WeightTile, columns: int, at: Any, depth: int, dtype: str) -> An
     zeros = T.alloc_fragment((columns,), w.spec.zeros) if w.spec.zeros is not None else None
     numbers = T.alloc_fragment((columns, depth), dtype)
     for n, j in T.Parallel(columns, across * width):
-        down, along = w.first // BLOCK_ROWS + n // BLOCK_ROWS, at * across + j // width
-        stored[n, j] = w.Numbers[w.expert, down, along, n % BLOCK_ROWS, j % width]
+        stored[n, j] = _in_blocks(w, w.Numbers, n, at * across + j // width, j % width)
     if w.spec.zeros is not None:
         T.copy(w.Zeros[w.expert, at // (w.spec.group // depth), w.first], zeros)
     for n, j in T.Parallel(columns, depth):

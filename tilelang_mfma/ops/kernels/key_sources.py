@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 import tilelang.language as T
 
-from tilelang_mfma.ops.kernels.sequences import unsimplified
+from tilelang_mfma.ops.kernels.sequences import packed_extent, unsimplified
 
 
 @dataclass(frozen=True)
@@ -21,12 +21,6 @@ class Keys:
     length: Any
     last_entry: Any = None
     """In the sequence's row of the table."""
-
-
-def packed_extent(Starts: Any, sequence: Any, tokens: Any) -> tuple[Any, Any]:
-    """Gives a sequence's first token and length, within the tensor whatever `Starts` holds."""
-    start = T.max(Starts[sequence], 0)
-    return start, T.max(T.min(Starts[sequence + 1], tokens) - start, 0)
 
 
 @dataclass(frozen=True)

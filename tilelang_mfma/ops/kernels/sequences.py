@@ -39,8 +39,14 @@ def find_block(Starts: Any, number: Any, block: int) -> Any:
     return sequence, T.max(row, 0)
 
 
-@T.macro
-def extent(Starts: Any, sequence: Any, rows: Any) -> Any:
+def packed_extent(Starts: Any, sequence: Any, rows: Any) -> tuple[Any, Any]:
     """Gives a sequence's first row and length, within the tensor whatever `Starts` holds."""
     start = T.max(Starts[sequence], 0)
-    return start, unsimplified(T.max(T.min(Starts[sequence + 1], rows) - start, 0))
+    return start, T.max(T.min(Starts[sequence + 1], rows) - start, 0)
+
+
+@T.macro
+def extent(Starts: Any, sequence: Any, rows: Any) -> Any:
+    """Gives `packed_extent`, with the length hidden from the simplifier."""
+    start, length = packed_extent(Starts, sequence, rows)
+    return start, unsimplified(length)

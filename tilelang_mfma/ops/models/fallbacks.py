@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from tilelang_mfma.ops.checks import FLOATS, HALVES
+from tilelang_mfma.ops.checks import HALVES, compute_dtype
 
 _PLAIN = (Tensor, torch.nn.Parameter, DTensor)
 
@@ -39,14 +39,6 @@ def warn_of_parts(parts: Iterable[Unserved]) -> None:
 def warn_of_call(reason: str) -> None:
     """Warns from one place, so that Python shows each reason once, however many layers have it."""
     warnings.warn(f"ops.patch_model leaves some calls to torch: {reason}", stacklevel=1)
-
-
-def compute_dtype(tensor: Tensor) -> torch.dtype:
-    """Gives the type that the tensor has in a GEMM, under any autocast."""
-    kind = tensor.device.type
-    if tensor.dtype in FLOATS and kind != "meta" and torch.is_autocast_enabled(kind):
-        return torch.get_autocast_dtype(kind)
-    return tensor.dtype
 
 
 def dtype_obstacle(first: Tensor, *others: Tensor | None) -> str | None:

@@ -11,9 +11,8 @@ from torch import Tensor, nn
 from transformers import pytorch_utils
 
 from tilelang_mfma import ops
-from tilelang_mfma.ops.checks import HALVES, autocast
+from tilelang_mfma.ops.checks import HALVES, autocast, compute_dtype
 from tilelang_mfma.ops.models.fallbacks import (
-    compute_dtype,
     dtype_obstacle,
     warn_of_call,
     weight_obstacle,
