@@ -39,7 +39,7 @@ def lowered_by_us():
 EXAMPLE = """
 import torch
 from absent import reference
-from gemm_kit import adder
+from kernels import adder
 
 N = 1 << 40
 a = torch.randn(N, device="cuda")
