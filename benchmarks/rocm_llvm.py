@@ -28,9 +28,10 @@ _ROWS = (
 
 class RocmLlvm(compilers.Zig):
     def assembly(self, source: str, arch: str, flags: Sequence[str]) -> str:
-        parsing = [*flags, "-emit-llvm", "-Xclang", "-disable-llvm-passes"]
+        parsing = ["--cuda-device-only", "-S", "-emit-llvm", "-Xclang", "-disable-llvm-passes"]
         bounded = toolchain.for_hipcc(source, arch, flags)
-        return rocm_backend.assembly(super().assembly(bounded, arch, parsing), arch)
+        module, _ = self._compile(bounded, arch, [*parsing, *flags])
+        return rocm_backend.assembly(module.decode(), arch)
 
 
 def main() -> None:

@@ -21,7 +21,7 @@ import tilelang_mfma
 from tilelang_mfma import forks, ops
 from tilelang_mfma.runtime import targets
 from tilelang_mfma.seams import backend, passes
-from tilelang_mfma.toolchain import builds, processes
+from tilelang_mfma.toolchain import Listing, processes
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
 
@@ -75,15 +75,15 @@ def test_during_an_operators_first_call_the_child_is_left_disabled_and_can_call(
 
 
 def test_during_a_cached_property(monkeypatch):
-    descriptor = vars(builds.Listing)["resources"]
+    descriptor = vars(Listing)["resources"]
     assert isinstance(descriptor, functools.cached_property)
 
     def read(stop):
         monkeypatch.setattr(descriptor, "func", lambda _: stop() or {})
-        return builds.Listing("gfx942", "").resources
+        return Listing("gfx942", "").resources
 
     with stopped_in(read):
-        assert holds_in_a_child(lambda: builds.Listing("gfx950", "").resources == {})
+        assert holds_in_a_child(lambda: Listing("gfx950", "").resources == {})
 
 
 def test_while_tilelangs_cache_and_a_kernels_own_lock_are_held(monkeypatch):

@@ -2,8 +2,6 @@
 
 from .builds import (
     Build,
-    Listing,
-    Resources,
     SpillWarning,
     build,
     build_for_gpu,
@@ -21,6 +19,7 @@ from .compilers import (
     require_hipcc,
     stamp,
 )
+from .listings import Listing, Resources
 from .processes import CompileTimeoutError
 
 __all__ = [

@@ -1,4 +1,4 @@
-"""A compiled translation unit, its cache, and what its kernels use."""
+"""Builds a source with the first compiler that can, caches the result, and warns of spills."""
 
 from __future__ import annotations
 
@@ -9,86 +9,29 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from tilelang_mfma.arch import REGISTERS_PER_LANE, get_arch
-
 from . import scales
 from .compilers import (
     CompileError,
     Compiler,
     Hipcc,
-    Zig,
     compilers_for,
     find_zig,
     refuse_simulators_print,
     require_hipcc,
 )
+from .listings import FEW_BYTES, Listing, Resources, spills_in_a_loop
 from .store import Store, digest
 from .wait_states import padded
+from .waves import KERNEL, with_launch_bounds
 
 _STORE = Store("builds")
 _GRID_SYNC = "cooperative_groups::this_grid"
 _OWN_HEADERS = re.compile(r'^\s*#\s*include\s*(?:"|</)', re.MULTILINE)
-_KERNEL = re.compile(
-    r"(?P<opening>__global__ void __launch_bounds__\((?P<threads>\d+))\) (?P<name>\w+)\("
-)
-_OCCUPANCY = re.compile(
-    r"(__launch_bounds__\(\d+)(?=\)(?:(?!__global__).)*waves_per_simd<(\d+)>)", re.S
-)
-_PREFERENCE = re.compile(
-    _KERNEL.pattern + r"(?=(?:(?!__global__).)*prefers_waves<(?P<waves>\d+)>)", re.S
-)
-_SCRATCH = re.compile(r"^\s+(?:scratch_|buffer_.*Folded)", re.MULTILINE)
-_FEW_BYTES = 64
-"""Of scratch for each lane. If a third wave could have them too, the corpus's
-`drafts/conv2d-gather` would be estimated 10% slower on gfx950."""
-_NEAR = 64
-"""Bounds compile time: with so many registers too many for a second wave, a kernel would spill. A
-third wave is worth less, and gets a quarter of them."""
 _VGPRS = 256
-_FENCE_FAULT = "illegal VGPR to SGPR copy"
-"""What LLVM says of an arithmetic fence of a value that all lanes share."""
-_AN_AGPR = re.compile(r"^\s+(?:v|ds)_\w+ [^;\n]*\ba(?:\d|\[)", re.MULTILINE)
-_NO_PAIRING = "-Xclang", "-target-feature", "-Xclang", "-load-store-opt"
-"""A failed try at pairing an LDS write of an AGPR leaves its neighbour with a wrong offset."""
 
 
 class SpillWarning(UserWarning):
     """A kernel keeps values in scratch memory: it is right, but slow."""
-
-
-@dataclass(frozen=True)
-class Resources:
-    """What one kernel uses. The fields are named as in the code object's metadata."""
-
-    vgpr_count: int
-    """VGPRs and AGPRs together."""
-    agpr_count: int
-    sgpr_count: int
-    vgpr_spill_count: int
-    sgpr_spill_count: int
-    private_segment_fixed_size: int
-    """Scratch bytes per lane."""
-    group_segment_fixed_size: int
-    """Static LDS bytes."""
-
-
-@dataclass(frozen=True)
-class Listing:
-    """Machine code as text."""
-
-    arch: str
-    assembly: str = field(repr=False)
-
-    @functools.cached_property
-    def resources(self) -> Mapping[str, Resources]:
-        """By kernel symbol."""
-        kernels = {}
-        for entry in self.assembly.partition("amdhsa.kernels:")[2].split("\n  - ")[1:]:
-            values = dict(re.findall(r"^(?:    )?\.(\w+): +(\S+)$", entry, re.MULTILINE))
-            if "name" in values:
-                numbers = (int(values.get(name, 0)) for name in Resources.__annotations__)
-                kernels[values["name"].strip("'")] = Resources(*numbers)
-        return kernels
 
 
 @dataclass(frozen=True)
@@ -126,10 +69,10 @@ def build_with(compiler: Compiler, source: str, arch: str, flags: Sequence[str])
     """Every build is made here, and its code object is assembled from the padded text."""
 
     def make(source: str, arch: str, flags: Sequence[str]) -> bytes:
-        given = for_hipcc(source, arch, flags) if isinstance(compiler, Hipcc) else _bounded(source)
-        text = _assembly(compiler, given, arch, flags)
-        if isinstance(compiler, Zig):
-            text = _with_preferred_waves(compiler, given, Listing(arch, text), flags)
+        if isinstance(compiler, Hipcc):
+            text = compiler.assembly(for_hipcc(source, arch, flags), arch, flags)
+        else:
+            text = compiler.assembly(with_launch_bounds(source), arch, flags)
         if ".amdgcn_target" not in text:
             raise CompileError(
                 f"{compiler.name} wrote no machine code with compile_flags {list(flags)}, so its "
@@ -149,53 +92,6 @@ def build_with(compiler: Compiler, source: str, arch: str, flags: Sequence[str])
     return Build(arch, text.decode(), source, tuple(flags), compiler)
 
 
-def _assembly(compiler: Compiler, source: str, arch: str, flags: Sequence[str]) -> str:
-    """Compiles again with a guard, for the two faults of LLVM that only its output shows."""
-    try:
-        text = compiler.assembly(source, arch, flags)
-    except CompileError as error:
-        if _FENCE_FAULT not in error.log:
-            raise
-        text = compiler.assembly(source, arch, flags := [*flags, "-DTL_MFMA_NO_FENCES"])
-    if "ds_write2" in text and _AN_AGPR.search(text):
-        return compiler.assembly(source, arch, [*flags, *_NO_PAIRING])
-    return text
-
-
-def _with_preferred_waves(
-    compiler: Compiler, source: str, free: Listing, flags: Sequence[str]
-) -> str:
-    """Compiles again where a few registers cost a wave that the plan counts on.
-
-    It keeps the result if nothing spills. A second wave is worth a few spills outside loops.
-    """
-    allowed: list[int] = []
-
-    def bounded(kernel: re.Match[str]) -> str:
-        arch, threads = get_arch(free.arch), int(kernel["threads"])
-        used = free.resources[kernel["name"]].vgpr_count
-        most = arch.registers_per_lane(threads, arch.workgroups_per_cu(threads, 0, used) + 1)
-        waves = REGISTERS_PER_LANE // most
-        if waves > int(kernel["waves"]) or used - most > _NEAR / (waves - 1) ** 2:
-            return kernel[0]
-        allowed.append(_FEW_BYTES if waves == 2 else 0)
-        return f"{kernel['opening']}, {waves}) {kernel['name']}("
-
-    if (tighter := _PREFERENCE.sub(bounded, source)) == source:
-        return free.assembly
-    held = _assembly(compiler, tighter, free.arch, flags)
-    scratch = (
-        used.private_segment_fixed_size for used in Listing(free.arch, held).resources.values()
-    )
-    return free.assembly if max(scratch) > min(allowed) or _spills_in_a_loop(held) else held
-
-
-def _spills_in_a_loop(assembly: str) -> bool:
-    """Whether a scratch instruction stands in a block that LLVM's comments place in a loop."""
-    blocks = re.split(r"^(?=\.LBB|; %bb\.)", assembly, flags=re.MULTILINE)
-    return any(re.search("Loop(:| Header)", block) and _SCRATCH.search(block) for block in blocks)
-
-
 def for_hipcc(source: str, arch: str, flags: Sequence[str]) -> str:
     """The source with the launch bounds that keep its loops.
 
@@ -212,12 +108,7 @@ def for_hipcc(source: str, arch: str, flags: Sequence[str]) -> str:
         fits = used is not None and not used.agpr_count and used.vgpr_count <= _VGPRS
         return f"{kernel['opening']}, 2) {kernel['name']}(" if fits else kernel[0]
 
-    return _KERNEL.sub(bounded, _bounded(source))
-
-
-def _bounded(source: str) -> str:
-    """Adds the waves on each SIMD that a kernel asks for to its launch bounds. One is no bound."""
-    return _OCCUPANCY.sub(lambda k: k[1] if k[2] == "1" else f"{k[1]}, {k[2]}", source)
+    return KERNEL.sub(bounded, with_launch_bounds(source))
 
 
 def _first_build(source: str, arch: str, flags: Iterable[str], for_gpu: bool) -> Build:
@@ -272,8 +163,8 @@ def _warn_of_spills(build: Build) -> None:
     """Registers that spill only as far as the AGPRs pass in silence, as do a few outside loops."""
     for symbol, used in build.resources.items():
         scratch_bytes = used.private_segment_fixed_size
-        is_slight = scratch_bytes <= _FEW_BYTES and used.vgpr_spill_count
-        if not scratch_bytes or (is_slight and not _spills_in_a_loop(build.assembly)):
+        is_slight = scratch_bytes <= FEW_BYTES and used.vgpr_spill_count
+        if not scratch_bytes or (is_slight and not spills_in_a_loop(build.assembly)):
             continue
         cause, cure = "keeps a local array in memory", "index it with constants, or unroll its loop"
         if used.vgpr_spill_count:

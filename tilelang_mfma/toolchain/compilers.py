@@ -26,6 +26,8 @@ from tilelang_mfma.arch import find_arch
 
 from . import hoisting, processes, scales
 from .store import digest, digest_files
+from .units import Generate, Unit
+from .waves import with_preferred_waves
 
 CODE_OBJECT_VERSION = 5
 """ROCm 6.0 and 6.1 refuse version 6, which adds only the generic targets."""
@@ -40,6 +42,10 @@ _PRECOMPILING = (
     # The result must outlive its temporary source, and any change to a header's date.
     *("-Xclang", "-fmodules-embed-all-files", "-Xclang", "-fno-pch-timestamp"),
 )
+_TO_BITCODE = "-Xclang", "-emit-llvm-bc", "-Xclang", "-emit-llvm-uselists"
+"""With the order of each value's uses, the code comes out as from a single run."""
+_FENCE_FAULT = "illegal VGPR to SGPR copy"
+"""What LLVM says of an arithmetic fence of a value that all lanes share."""
 _NO_DOT4_COMBINE = "-Xclang", "-target-feature", "-Xclang", "-dot7-insts"
 """Stops LLVM from forming a wrong `v_dot4` of byte products. It also disables `udot` builtins."""
 
@@ -83,13 +89,12 @@ class Compiler(ABC):
 
     def assembly(self, source: str, arch: str, flags: Sequence[str]) -> str:
         """Compiles HIP to assembly. The result may lack wait states, which a `Build` adds."""
-        guard = () if "udot" in source else _NO_DOT4_COMBINE
-        options = "--cuda-device-only", "-S", *guard, *flags
-        text, log = self._compile(source, arch, [*options, *hoisting.PRINTING])
-        if not hoisting.is_exposed(log):
-            return text.decode()
-        stopped, _ = self._compile(source, arch, [*options, *hoisting.STOPPING])
-        return self._resume(hoisting.guarded(stopped.decode()), source, arch, flags)
+        try:
+            return self._assembly(source, arch, flags)
+        except CompileError as error:
+            if _FENCE_FAULT not in error.log:
+                raise
+            return self._assembly(source, arch, [*flags, "-DTL_MFMA_NO_FENCES"])
 
     def code_object(self, source: str, arch: str, flags: Sequence[str], assembly: str) -> bytes:
         """Assembles and links what `hipModuleLoadData` takes. `source` is only for errors."""
@@ -108,16 +113,34 @@ class Compiler(ABC):
     def _tool(self, name: str) -> tuple[str | Path, ...]:
         """Returns the command that runs one of this compiler's LLVM tools."""
 
-    def _resume(self, module: str, source: str, arch: str, flags: Sequence[str]) -> str:
-        """Generates the rest of the code for a module of LLVM IR. `source` is only for errors."""
-        given = *self._flags, *flags
-        backend = (
-            word for pair in itertools.pairwise(given) if pair[0] == "-mllvm" for word in pair
-        )
-        options = *_target(arch), "-S", "-O3", "-nogpulib", *hoisting.RESUMING, *backend
+    def _assembly(self, source: str, arch: str, flags: Sequence[str]) -> str:
+        return self._unit(source, arch, flags).assembly()
+
+    def _unit(self, source: str, arch: str, flags: Sequence[str]) -> Unit:
+        def resume(module: str) -> str:
+            options = *flags, *hoisting.RESUMING
+            return self._backend(source, arch, "kernel.ll", module.encode(), options)[0].decode()
+
+        return Unit(self._generator(source, arch, flags), resume)
+
+    def _generator(self, source: str, arch: str, flags: Sequence[str]) -> Generate:
+        return lambda more: self._compile(source, arch, [*_to_assembly(source), *flags, *more])
+
+    def _backend(
+        self, source: str, arch: str, name: str, module: bytes, flags: Sequence[str]
+    ) -> tuple[bytes, str]:
+        """Generates code for optimised IR, and returns it and the log.
+
+        Of the flags, only LLVM's own apply. `source` is only for errors.
+        """
+        pairs = itertools.pairwise((*self._flags, *flags))
+        for_llvm = (word for pair in pairs if pair[0] == "-mllvm" for word in pair)
+        options = *_target(arch), "-S", "-O3", "-nogpulib", "-Xclang", "-disable-llvm-passes"
         with _scratch_folder() as folder:
-            (file := folder / "kernel.ll").write_text(module, encoding="utf-8")
-            return self._run(*self._tool("clang"), *options, "-o", "-", file, source=source).stdout
+            (file := folder / name).write_bytes(module)
+            command = *self._tool("clang"), *options, *for_llvm, "-o", folder / "output", file
+            log = self._run(*command, source=source).stderr
+            return (folder / "output").read_bytes(), log
 
     def _compile(self, source: str, arch: str, flags: Sequence[str]) -> tuple[bytes, str]:
         """Returns the output and the log."""
@@ -220,11 +243,8 @@ class Zig(Compiler):
     )
     _headers = "toolchain/include"
 
-    def assembly(self, source: str, arch: str, flags: Sequence[str]) -> str:
-        if flags:  # They may change what the headers mean.
-            text = super().assembly(source, arch, flags)
-        else:
-            text = self._assembly_with_parsed_headers(source, arch)
+    def _assembly(self, source: str, arch: str, flags: Sequence[str]) -> str:
+        text = with_preferred_waves(self._unit(source, arch, flags), source, arch)
         for name in re.findall(r"^\s*\.(?:hidden|protected)\s+([\w.$]+)", text, re.MULTILINE):
             if f"{name}@rel32" in text and f"\n{name}:" not in text:
                 raise CompileError(
@@ -237,20 +257,27 @@ class Zig(Compiler):
     def _tool(self, name: str) -> tuple[str | Path, ...]:
         return self.path, name
 
-    def _assembly_with_parsed_headers(self, source: str, arch: str) -> str:
-        """Compiles with precompiled headers, as parsing them is half of a small kernel's time."""
+    def _generator(self, source: str, arch: str, flags: Sequence[str]) -> Generate:
+        """Optimises once, with precompiled headers, which halve a small kernel's time."""
+        if flags:  # They may change what the headers mean, or what the backend does.
+            return super()._generator(source, arch, flags)
         opening = _OPENING_INCLUDES.match(source)
         parsed = _precompiled(self, self.identity, opening[0] if opening else "", arch)
         with _scratch_folder() as folder:
             (headers := folder / "headers.pch").write_bytes(parsed)
-            flags = ["-include-pch", str(headers), "-Xclang", "-fno-validate-pch"]
-            return super().assembly(source, arch, flags)
+            options = "-include-pch", str(headers), "-Xclang", "-fno-validate-pch", *_TO_BITCODE
+            bitcode, _ = self._compile(source, arch, [*_to_assembly(source), *options])
+        return functools.partial(self._backend, source, arch, "kernel.bc", bitcode)
 
 
 @functools.lru_cache(maxsize=32)
 def _precompiled(zig: Zig, identity: str, includes: str, arch: str) -> bytes:
     """Compiles the prelude and these includes to a precompiled header, of about 1 MB."""
     return zig._compile(includes, arch, ["--cuda-device-only", "-S", *_PRECOMPILING])[0]
+
+
+def _to_assembly(source: str) -> tuple[str, ...]:
+    return "--cuda-device-only", "-S", *(() if "udot" in source else _NO_DOT4_COMBINE)
 
 
 def _target(arch: str) -> tuple[str, ...]:

@@ -17,7 +17,7 @@ _LAST_STOP = "amdgpu-unify-divergent-exit-nodes"
 """The last pass before the structurizer at which clang can stop."""
 STOPPING = "-mllvm", f"-stop-after={_LAST_STOP}"
 """Writes the module at that point, within a file of machine IR."""
-RESUMING = "-mllvm", f"-start-after={_LAST_STOP}", "-Xclang", "-disable-llvm-passes"
+RESUMING = "-mllvm", f"-start-after={_LAST_STOP}"
 
 _NAME = r'(?:[-\w.$]+|"[^"]*")'
 _FUNCTION = re.compile(r"^define .*?^}$", re.MULTILINE | re.DOTALL)
@@ -35,9 +35,13 @@ def is_exposed(log: str) -> bool:
     return any(graph.is_irregular(block) for graph in graphs for block in graph.feeding_phis())
 
 
-def guarded(machine_ir: str) -> str:
-    """Takes the module from what `STOPPING` wrote, and leaves nothing in it to hoist."""
-    module = textwrap.dedent(machine_ir.partition("--- |\n")[2].partition("\n...\n")[0])
+def module_of(machine_ir: str) -> str:
+    """Takes the module from what `STOPPING` wrote."""
+    return textwrap.dedent(machine_ir.partition("--- |\n")[2].partition("\n...\n")[0])
+
+
+def guarded(module: str) -> str:
+    """Leaves nothing in a stopped module to hoist."""
     return _FUNCTION.sub(lambda function: _with_empty_blocks(function[0]), module)
 
 
