@@ -144,7 +144,8 @@ def nodes(root: Any, kind: Any = object) -> list[Any]:
     found: list[Any] = []
     if not isinstance(root, int):
         tirx.stmt_functor.post_order_visit(root, found.append)
-    return [node for node in found if isinstance(node, kind)]
+    wanted = {each for each in set(map(type, found)) if issubclass(each, kind)}
+    return [node for node in found if type(node) in wanted]
 
 
 def op_name(node: Any) -> str:

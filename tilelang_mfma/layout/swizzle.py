@@ -55,21 +55,27 @@ class TileLayout:
 
     def element(self, offset: Index) -> tuple[Index, Index]:
         """Inverts `offset`."""
-        plain, (rows, columns) = self.permute(offset), self.shape
-        if self.transposed:
-            return plain % rows, plain // rows
-        return plain // columns, plain % columns
+        plain, length = self.permute(offset), self.shape[not self.transposed]
+        # The outer index needs no XOR if none crosses it, and comparisons then simplify quickly.
+        outer = (plain if length % self._reach else offset) // length
+        return (plain % length, outer) if self.transposed else (outer, plain % length)
+
+    @property
+    def _reach(self) -> int:
+        """The swizzle moves an element within an aligned run of so many."""
+        return self.chunk_bytes // self.size << max(self.masks, default=0).bit_length()
 
     def permute(self, offset: Index) -> Index:
         """Applies the swizzle, which is its own inverse."""
         if not any(self.masks):
             return offset
-        chunk, span = self.chunk_bytes // self.size, 1 << max(self.masks).bit_length()
+        chunk = self.chunk_bytes // self.size
+        span = self._reach // chunk
         line, low = offset // (self.line_bytes // self.size), offset // chunk % span
         for bit, mask in enumerate(self.masks):
             if mask:
                 low = low ^ (line // (1 << bit) % 2 * mask)
-        return offset // (chunk * span) * (chunk * span) + low % span * chunk + offset % chunk
+        return offset // self._reach * self._reach + low % span * chunk + offset % chunk
 
 
 def stacked(shape: Sequence[int], tile: TileLayout | None = None) -> Callable[..., Index]:
