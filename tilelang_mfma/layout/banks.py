@@ -33,7 +33,8 @@ class BankAccess:
 
     def conflicts(self, arch: Arch) -> int:
         """Counts the cycles lost to bank conflicts. Without any, a lane group takes one cycle."""
-        banks = self.phases(arch).banks
-        return sum(
-            int(np.bincount(np.unique(group) % banks).max()) - 1 for group in self.dwords(arch)
-        )
+        banks, dwords = self.phases(arch).banks, np.sort(self.dwords(arch))
+        is_new = np.diff(dwords, prepend=-1) != 0  # Lanes that want one dword share it.
+        places = np.arange(len(dwords))[:, None] * banks + dwords % banks
+        counts = np.bincount(places[is_new], minlength=len(dwords) * banks).reshape(-1, banks)
+        return int(counts.max(1).sum()) - len(dwords)
