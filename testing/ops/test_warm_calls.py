@@ -60,6 +60,18 @@ def _sum(a: torch.Tensor, b: torch.Tensor, factor: float) -> torch.Tensor:
     return c
 
 
+def _product_backward(ctx, _, dy):
+    a, b = ctx.saved_tensors
+    return dy * b, dy * a, None
+
+
+@operator("test_product", "it", lambda a, *_: (a, a), _product_backward, lambda c, i, o: i[:2])
+def _product(
+    a: torch.Tensor, b: torch.Tensor, others: list[torch.Tensor]
+) -> tuple[torch.Tensor, torch.Tensor]:
+    return -others[0], a * b
+
+
 def add(a, b, *, factor=1.0):
     """Views, with and without an offset, a copy where needed, and a launch."""
     return _sum(a.reshape(-1, 8)[1:], b.reshape(-1, 8)[:-1], factor).T
@@ -123,7 +135,7 @@ class Pair:
     name: str
 
     def contents(self):
-        return self.numbers, self.name
+        return self.name, [self.numbers]
 
 
 def test_torchs_operators_and_objects_in_and_out():
@@ -153,6 +165,32 @@ def test_a_result_that_was_no_view_can_be_updated_with_gradients():
         result = warmed(function, x := whole(4))(x)
     result += (other := whole(2, 2).requires_grad_())
     assert torch.equal(result, function(x) + other) and result.requires_grad
+
+
+@pytest.mark.parametrize("keeping", [contextlib.nullcontext, torch.autograd.graph.save_on_cpu])
+def test_a_call_that_needs_a_gradient_is_repeated_with_its_graph(keeping):
+    def function(x, w):
+        return _product(x[1:].T.double(), w.detach() + w, [x.detach()[0]])[1][::2] * 2
+
+    def written(x, w):
+        return (x[1:].T.double() * (w.detach() + w))[::2] * 2
+
+    warm = counted(function)
+    for needs in [(True, True)] * (WARM + 2) + [(False, True)] * (WARM + 2):
+        given = [whole(*shape).requires_grad_(n) for shape, n in zip([(3, 4), (4, 2)], needs)]  # noqa: B905
+        with keeping():
+            results = warm(*given), written(*given)
+        wanted = [x for x in given if x.requires_grad]
+        found, right = (torch.autograd.grad(y.square().sum(), wanted) for y in results)
+        torch.testing.assert_close((results[0], found), (results[1], right))
+    assert warm.runs == 2 * WARM
+    with torch.no_grad():
+        assert not warm(*given).requires_grad
+
+
+def test_a_recording_of_one_tensor_given_twice_suits_no_other_call():
+    function = warmed(torch.sub, *[whole(4)] * 2)
+    assert torch.equal(function(a := whole(4), b := whole(4)), a - b)
 
 
 def test_what_a_recording_would_get_wrong_runs_as_written():

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch import Tensor
 from tilelang_mfma.device.formats import E4M3_FNUZ, FLOAT4, SCALE_BLOCK
 from tilelang_mfma.intrinsics.preshuffle import unshuffled
 from tilelang_mfma.layout.distribution import ceil_div
-from tilelang_mfma.ops.checks import HALVES, autocast, expect_axes
+from tilelang_mfma.ops.checks import HALVES, as_matrix, autocast, expect_axes
 from tilelang_mfma.ops.kernels import grids
 from tilelang_mfma.ops.kernels import quantize as kernels
 from tilelang_mfma.ops.kernels.operands import FP8_BLOCK, WHOLE_ROW, Activations
@@ -57,15 +57,15 @@ class QuantizedActivation:
     def device(self) -> torch.device:
         return self._numbers.device
 
-    def contents(self) -> tuple[Any, ...]:
+    def contents(self) -> tuple[Hashable, Iterable, Sequence[Any]]:
         """Gives all that an operator reads of it."""
-        return tuple(vars(self).values())
+        key = self.format, self.dtype, self._type, self._k
+        return key, (self._numbers, self._scales, self._source)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """Returns the tensor that it stands for. Its gradient passes straight through to `x`."""
         spec = Activations(self._k, self._type, GROUPS[self.format], "")
-        rows = self._numbers[None].flatten(0, -2)
-        values = dequantized(spec, rows, self._scales, dtype).view(self.shape)
+        values = dequantized(spec, self._numbers, self._scales, dtype).view(self.shape)
         return (
             values
             if self._source is None
@@ -74,7 +74,8 @@ class QuantizedActivation:
 
 
 def dequantized(spec: Activations, numbers: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
-    wide = torch.promote_types(dtype, torch.float32)
+    """Gives the matrix that the numbers' rows stand for."""
+    numbers, wide = as_matrix(numbers), torch.promote_types(dtype, torch.float32)
     if spec.numbers == FLOAT4:
         values = e2m1_values(numbers, wide)
     else:
@@ -109,16 +110,16 @@ def _native_fp8(device: torch.device) -> str:
     return "float8_e4m3fnuz" if E4M3_FNUZ.native_on(arch) else "float8_e4m3fn"
 
 
-def allocated(spec: Activations, rows: int, like: Tensor) -> list[Any]:
-    """Allocates the numbers and any scales of so many rows."""
-    arrays = spec.arrays(rows)
+def allocated(spec: Activations, batch: Sequence[int], like: Tensor) -> list[Any]:
+    """Allocates the numbers and any scales of rows with these leading axes."""
+    arrays = spec.arrays(*batch)
     return [array and like.new_empty(array[0], dtype=getattr(torch, array[1])) for array in arrays]
 
 
 def _results(x: Tensor, kind: str, group: int) -> tuple[Tensor, Tensor]:
     spec = Activations(x.shape[-1], kind, group, dtype_of(x))
-    numbers, scales = allocated(spec, math.prod(x.shape[:-1]), x)
-    return numbers.new_empty(*x.shape[:-1], numbers.shape[1]), scales
+    numbers, scales = allocated(spec, x.shape[:-1], x)
+    return numbers, scales
 
 
 @operator("quantize", "ops.quantize", _results)
@@ -126,7 +127,7 @@ def _quantize(x: Tensor, kind: str, group: int) -> tuple[Tensor, Tensor]:
     numbers, scales = _results(x, kind, group)
     if not x.numel():
         return numbers, scales.zero_()
-    spec, rows = Activations(x.shape[-1], kind, group, dtype_of(x)), x[None].flatten(0, -2)
+    spec, rows = Activations(x.shape[-1], kind, group, dtype_of(x)), as_matrix(x)
     is_long = grids.is_long(ceil_div(spec.scaled_rows(len(rows)), kernels.tile_of(spec)[0]))
     launch(
         kernels.quantize, (spec, is_long), rows.contiguous(), numbers.view(len(rows), -1), scales

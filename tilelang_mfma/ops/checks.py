@@ -44,6 +44,11 @@ def expect_together(**tensors: torch.Tensor | None) -> None:
             raise ValueError(f"{name} is on {other}, but {first} is on {device}: move it there")
 
 
+def as_matrix(x: torch.Tensor) -> torch.Tensor:
+    """Joins all axes but the last."""
+    return x if x.ndim == 2 else x[None].flatten(0, -2)
+
+
 def int32(tensor: torch.Tensor) -> torch.Tensor:
     """Converts to contiguous int32. A number beyond its range is clamped, and never wraps."""
     within = tensor if tensor.dtype == torch.int32 else tensor.clamp(-MOST_INT32 - 1, MOST_INT32)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from tilelang_mfma.ops import expert_tiles, operands
 from tilelang_mfma.ops.activations import QuantizedActivation, allocated
-from tilelang_mfma.ops.checks import FLOATS, INDICES, autocast, expect, expect_together
+from tilelang_mfma.ops.checks import FLOATS, INDICES, as_matrix, autocast, expect, expect_together
 from tilelang_mfma.ops.kernels import experts, grids, routing
 from tilelang_mfma.ops.kernels.gating import ACTIVATIONS, Gating
 from tilelang_mfma.ops.kernels.operands import FP8_BLOCK, WHOLE_ROW, Activations, Weights
@@ -21,6 +21,7 @@ from tilelang_mfma.ops.launching import arch_for, dtype_of, launch, preset
 from tilelang_mfma.ops.operands import Activation, Operand, Weight
 from tilelang_mfma.ops.registration import operator
 
+OAI_ALPHA = 1.702
 _MOST_EXPERTS = 4096
 """Three counts of each then fit in LDS."""
 _IDS, _SHARES, _BIASES, _SETTINGS = 12, 13, slice(14, 17), slice(17, None)
@@ -40,7 +41,7 @@ def moe(
     down_bias: Tensor | None = None,
     activation: str = "silu",
     limit: float | None = None,
-    alpha: float = 1.702,
+    alpha: float = OAI_ALPHA,
 ) -> Tensor:
     """Computes each token's weighted sum over its experts of `down(activation(gate(x)) * up(x))`.
 
@@ -60,10 +61,10 @@ def moe(
         x = x.dequantize(x.dtype)
     rows = operands.rows_of(x)
     *batch, k = x.shape
-    gates = operands.stack_of("gate", gate, x.dtype, "experts", "intermediate", k)
+    gates = operands.weight_of("gate", gate, x.dtype, "experts", "intermediate", k)
     count, inner, _ = gate.shape
-    ups = operands.stack_of("up", up, x.dtype, count, inner, k)
-    downs = operands.stack_of("down", down, x.dtype, count, "out_features", inner)
+    ups = operands.weight_of("up", up, x.dtype, count, inner, k)
+    downs = operands.weight_of("down", down, x.dtype, count, "out_features", inner)
     if count > _MOST_EXPERTS:
         raise ValueError(f"gate has {count} experts: pass at most {_MOST_EXPERTS} in one call")
     expect("topk_ids", topk_ids, INDICES, (*batch, "top_k"))
@@ -79,10 +80,9 @@ def moe(
     expect_together(
         x=rows.anchor, **weights, **biases, topk_ids=topk_ids, topk_weights=topk_weights
     )
-    routes = operands.as_matrix(topk_ids), operands.as_matrix(topk_weights)
+    routes = topk_ids, topk_weights
     settings = activation, limit, alpha, k, inner, outer
-    y = _moe(*rows, *gates, *ups, *downs, *routes, *biases.values(), *settings)
-    return operands.as_batch(y, batch)
+    return _moe(*rows, *gates, *ups, *downs, *routes, *biases.values(), *settings)
 
 
 def _check_gating(activation: str, limit: float | None, alpha: float) -> None:
@@ -129,14 +129,16 @@ def _backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         operands.plain_stack(weight, *shape, dy.dtype)
         for weight, shape in ((gate, (inner, k)), (up, (inner, k)), (down, (outer, inner)))
     )
-    rows = operands.plain_rows(x, k)
-    dx, dshares = _moe_backward(rows, dy, *weights, ids, shares, gate_bias, up_bias, *gating)
+    rows, batch = operands.plain_rows(x, k), dy.shape[:-1]
+    dy, ids, routes = as_matrix(dy), as_matrix(ids), as_matrix(shares)
+    dx, dshares = _moe_backward(rows, dy, *weights, ids, routes, gate_bias, up_bias, *gating)
     if down_bias is not None and down_bias.numel():
         chosen = ids.clamp(0, len(down_bias) - 1)
         by_bias = (dy.float() @ down_bias.float().mT).gather(1, chosen.long())
         dshares = dshares + torch.where(chosen == ids, by_bias, 0)
     gradients = operands.no_gradients(ctx)
-    gradients[0], gradients[_SHARES] = dx if needed[0] else None, dshares.to(shares.dtype)
+    gradients[0] = dx.view(*batch, k) if needed[0] else None
+    gradients[_SHARES] = dshares.to(shares.dtype).view(shares.shape)
     return tuple(gradients)
 
 
@@ -166,13 +168,14 @@ def _moe(
     inner: int,
     outer: int,
 ) -> Tensor:
-    y = _result(x, x_extras, x_coding, outer)
+    result = _result(x, x_extras, x_coding, outer)
     if not (ids.numel() and len(gate) and outer):
-        return y.zero_()
+        return result.zero_()
     biases = [b if b is None else b.contiguous() for b in (gate_bias, up_bias, down_bias)]
     if not (k and inner):
         _expect_no_biases(biases, len(gate))
-        return y.zero_()
+        return result.zero_()
+    y, ids, shares = as_matrix(result), as_matrix(ids), as_matrix(shares)
     rows, inputs = operands.activations_for(Operand(x, x_extras, x_coding), k)
     described = [
         operands.weights_for(Operand(gate, gate_extras, gate_coding), inner, k),
@@ -183,11 +186,11 @@ def _moe(
     sorts = expert_tiles.needs_sorting(arch_for(y), specs, len(y), ids.numel())
     spec = _spec(rows, specs, biases, Gating(activation, limit, alpha), ids, shares, sorts)
     routes, places = _routes(spec, ids, shares)
-    by_place = allocated(rows, places, y) if sorts and rows.is_quantized else [None, None]
-    hidden = allocated(spec.hidden, places, y)
+    by_place = allocated(rows, [places], y) if sorts and rows.is_quantized else [None, None]
+    hidden = allocated(spec.hidden, [places], y)
     arguments = *inputs, *parts[0], *parts[1], *parts[2], *biases, *routes, *by_place, *hidden
     launch(experts.moe, (spec,), *arguments, y.new_empty(ids.numel(), outer), y)
-    return y
+    return result
 
 
 def _expect_no_biases(biases: Sequence[Tensor | None], count: int) -> None:
@@ -259,7 +262,7 @@ def _moe_backward(
     if not (ids.numel() and gate.numel() and down.numel()):
         return dx.zero_(), dshares.zero_()
     rows, inputs = operands.activations_for(operands.rows_of(x), x.shape[1])
-    stacks = (operands.stack_of("", w, x.dtype, *w.shape) for w in (gate, up, down))
+    stacks = (operands.weight_of("", w, x.dtype, *w.shape) for w in (gate, up, down))
     specs, parts = zip(*(operands.weights_for(w, *w.tensor.shape[1:]) for w in stacks), strict=True)
     biases = [b if b is None else b.contiguous() for b in (gate_bias, up_bias, None)]
     spec = _spec(rows, specs, biases, Gating(activation, limit, alpha), ids, shares, True)

@@ -6,7 +6,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, Protocol
 
 import tilelang
 import torch
@@ -19,10 +19,21 @@ from tilelang_mfma.seams.backend import automatic_arch, enabled
 Call = tuple[Any, Sequence[Any]]
 """A compiled function and its arguments."""
 
+
+class Recorder(Protocol):
+    """Makes, and takes note of, the calls that torch's dispatcher does not see."""
+
+    def launch(self, kernel: Any, arguments: Sequence[Any]) -> None: ...
+
+    def differentiate(
+        self, node: Any, function: Callable[..., Any], inputs: Sequence[Any]
+    ) -> Any: ...
+
+
 _HELD_BACK: ContextVar[list[Call] | None] = ContextVar("calls", default=None)
 _COMPUTE_UNITS: ContextVar[int | None] = ContextVar("compute units", default=None)
 """What `call_of` puts in place of the device's own."""
-_RECORDER: ContextVar[Callable[..., None] | None] = ContextVar("recorder", default=None)
+_RECORDER: ContextVar[Recorder | None] = ContextVar("recorder", default=None)
 
 
 def arch_for(tensor: torch.Tensor) -> Arch:
@@ -67,15 +78,14 @@ def launch(factory: Callable[..., Any], parameters: Sequence[Hashable], *argumen
     kernel = compiled(arch.name, arch.compute_units, factory, *parameters)
     if (calls := _HELD_BACK.get()) is not None:
         calls.append((kernel, arguments))
-    elif recorder := _RECORDER.get():
-        recorder(kernel, arguments)
+    elif (recorder := _RECORDER.get()) is not None:
+        recorder.launch(kernel, arguments)
     else:
         kernel(*arguments)
 
 
 @contextlib.contextmanager
-def launching_through(recorder: Callable[[Any, Sequence[Any]], None]) -> Iterator[None]:
-    """Hands each compiled function and its arguments to the recorder, which is to call it."""
+def recorded_by(recorder: Recorder | None) -> Iterator[None]:
     token = _RECORDER.set(recorder)
     try:
         yield
@@ -83,8 +93,8 @@ def launching_through(recorder: Callable[[Any, Sequence[Any]], None]) -> Iterato
         _RECORDER.reset(token)
 
 
-def is_recording() -> bool:
-    return _RECORDER.get() is not None
+def current_recorder() -> Recorder | None:
+    return _RECORDER.get()
 
 
 def is_holding_back() -> bool:

@@ -11,7 +11,7 @@ from torch import Tensor
 from tilelang_mfma.layout.distribution import ceil_div
 from tilelang_mfma.ops import operands, tiles
 from tilelang_mfma.ops.activations import QuantizedActivation
-from tilelang_mfma.ops.checks import autocast, expect, expect_together
+from tilelang_mfma.ops.checks import as_matrix, autocast, expect, expect_together
 from tilelang_mfma.ops.kernels import grids, matmul
 from tilelang_mfma.ops.launching import arch_for, dtype_of, launch
 from tilelang_mfma.ops.operands import Activation, Operand, Weight
@@ -26,8 +26,8 @@ def linear(x: Activation, weight: Weight, bias: Tensor | None = None) -> Tensor:
     if isinstance(x, QuantizedActivation) and operands.is_ordered(weight):
         x = x.dequantize(x.dtype)
     rows = operands.rows_of(x)
-    *batch, k = x.shape
-    w, n = operands.stack_of("weight", weight, x.dtype, "out_features", k), weight.shape[0]
+    k = x.shape[-1]
+    w, n = operands.weight_of("weight", weight, x.dtype, "out_features", k), weight.shape[0]
     if bias is not None:
         expect("bias", bias, [x.dtype])
         bias = bias.reshape(1).expand(n) if bias.ndim < 2 and bias.numel() == 1 else bias
@@ -35,9 +35,8 @@ def linear(x: Activation, weight: Weight, bias: Tensor | None = None) -> Tensor:
     expect_together(x=rows.anchor, weight=w.tensor, bias=bias)
     scales, zeros, order = w.extras
     if order is not None:  # Once for all, where the kernel would gather in every tile.
-        rows = rows._replace(tensor=rows.tensor.index_select(1, order[0]))
-    y = _linear(*rows, w.tensor, [scales, zeros, None], w.coding, bias, n, k)
-    return operands.as_batch(y, batch)
+        rows = rows._replace(tensor=rows.tensor.index_select(-1, order[0]))
+    return _linear(*rows, w.tensor, [scales, zeros, None], w.coding, bias, n, k)
 
 
 def _linear_result(*inputs: Any) -> Tensor:
@@ -59,11 +58,11 @@ def _linear_backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     )
     gradients = operands.no_gradients(ctx)
     if needed[0]:
-        gradients[0] = linear(dy, operands.plain_stack(w, dy.shape[1], k, dy.dtype)[0].mT)
+        gradients[0] = linear(dy, operands.plain_stack(w, dy.shape[-1], k, dy.dtype)[0].mT)
     if needed[3]:
-        gradients[3] = _weight_gradient(dy, operands.plain_rows(x, k))[None]
+        gradients[3] = _weight_gradient(as_matrix(dy), operands.plain_rows(x, k))
     if needed[6]:
-        gradients[6] = dy.sum(0)
+        gradients[6] = as_matrix(dy).sum(0)
     return tuple(gradients)
 
 
@@ -79,16 +78,17 @@ def _linear(
     n: int,
     k: int,
 ) -> Tensor:
-    y = _linear_result(x, x_extras, x_coding, n, k)
-    if not (y.numel() and k):
-        return y.zero_() if bias is None else y.copy_(bias)
+    result = _linear_result(x, x_extras, x_coding, n, k)
+    if not (result.numel() and k):
+        return result.zero_() if bias is None else result.copy_(bias)
+    y = as_matrix(result)
     rows, inputs = operands.activations_for(Operand(x, x_extras, x_coding), k)
     w, parts = operands.weights_for(Operand(weight, weight_extras, weight_coding), n, k)
     tile = tiles.for_linear(arch_for(y), rows, w, len(y))
     is_long = grids.is_long(len(y) if tile.split_k > 1 else ceil_div(len(y), tile.m))
     others = None if bias is None else bias.contiguous(), _workspace(y, tile.split_k), y
     launch(matmul.linear, (rows, w, bias is not None, tile, is_long), *inputs, *parts[:3], *others)
-    return y
+    return result
 
 
 def _gradient_result(dy: Tensor, x: Tensor) -> Tensor:

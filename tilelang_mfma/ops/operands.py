@@ -11,7 +11,7 @@ from torch import Tensor
 from tilelang_mfma.device.formats import FLOAT4
 from tilelang_mfma.ops import activations, weights
 from tilelang_mfma.ops.activations import GROUPS, QuantizedActivation
-from tilelang_mfma.ops.checks import HALVES, expect, expect_axes, expect_shape
+from tilelang_mfma.ops.checks import HALVES, as_matrix, expect, expect_axes, expect_shape
 from tilelang_mfma.ops.kernels.operands import WHOLE_ROW, Activations, Weights
 from tilelang_mfma.ops.launching import dtype_of
 from tilelang_mfma.ops.weights import QuantizedWeight
@@ -44,35 +44,24 @@ class Operand(NamedTuple):
 
 
 def rows_of(x: Activation) -> Operand:
-    """Checks activations, and gives them as a matrix."""
+    """Checks activations. They keep their leading axes, as each view is a node for autograd."""
     if not isinstance(x, QuantizedActivation):
         expect_axes("x", x, HALVES, "features")
-        return Operand(as_matrix(x), [None, None], f"{dtype_of(x)} {dtype_of(x)} {WHOLE_ROW}")
-    source = None if x._source is None else as_matrix(x._source)
+        return Operand(x, [None, None], f"{dtype_of(x)} {dtype_of(x)} {WHOLE_ROW}")
     coding = f"{str(x.dtype).removeprefix('torch.')} {x._type} {GROUPS[x.format]}"
-    return Operand(source, [as_matrix(x._numbers), x._scales], coding)
-
-
-def as_matrix(x: Tensor) -> Tensor:
-    return x if x.ndim == 2 else x[None].flatten(0, -2)
+    return Operand(x._source, [x._numbers, x._scales], coding)
 
 
 def empty_result(x: Operand, columns: int) -> Tensor:
-    """Allocates a matrix with the rows, type and device of these activations."""
-    return x.anchor.new_empty(x.anchor.shape[0], columns, dtype=getattr(torch, x.fields[0]))
+    """Allocates rows with the leading axes, type and device of these activations."""
+    return x.anchor.new_empty(*x.anchor.shape[:-1], columns, dtype=getattr(torch, x.fields[0]))
 
 
-def as_batch(y: Tensor, batch: Sequence[int]) -> Tensor:
-    """Gives a result its leading axes. As after torch's own matmul, autograd sees no view."""
-    return torch.ops.aten._unsafe_view(y, (*batch, y.shape[1]))
-
-
-def stack_of(name: str, weight: Weight, dtype: torch.dtype, *shape: Any) -> Operand:
-    """Checks a weight as `expect` does, and gives it with a first axis of experts."""
+def weight_of(name: str, weight: Weight, dtype: torch.dtype, *shape: Any) -> Operand:
+    """Checks a weight as `expect` does."""
     if not isinstance(weight, QuantizedWeight):
         expect(name, weight, [dtype], shape)
-        stack = weight if weight.ndim == 3 else weight[None]
-        return Operand(stack, [None] * 3, f"plain {dtype_of(weight)} {WHOLE_ROW}")
+        return Operand(weight, [None] * 3, f"plain {dtype_of(weight)} {WHOLE_ROW}")
     expect_shape(name, weight.shape, shape)
     numbers, *extras = weight._parts
     coding = f"{weight.format} {_PACKED.get(weight.format) or dtype_of(numbers)} {weight._group}"
@@ -90,12 +79,14 @@ def activations_for(x: Operand, k: int) -> tuple[Activations, Extras]:
     """Describes activations to a kernel, and gives their tensors."""
     dtype, numbers, group = x.fields
     spec = Activations(k, numbers, group, dtype)
-    return spec, x.extras if spec.is_quantized else (x.tensor.contiguous(), None)
+    rows, scales = x.extras if spec.is_quantized else (x.tensor, None)
+    return spec, (as_matrix(rows).contiguous(), scales)
 
 
 def weights_for(weight: Operand, n: int, k: int) -> tuple[Weights, Extras]:
     """Describes a weight to a kernel, and gives its tensors: a copy, if no axis is contiguous."""
-    (_, numbers, group), stack, (scales, zeros, order) = weight.fields, weight.tensor, weight.extras
+    (_, numbers, group), (scales, zeros, order) = weight.fields, weight.extras
+    stack = _stack(weight)
     common = k, numbers, group, len(stack), n
     if scales is not None:
         types = dtype_of(scales), None if zeros is None else dtype_of(zeros)
@@ -105,6 +96,11 @@ def weights_for(weight: Operand, n: int, k: int) -> tuple[Weights, Extras]:
         stack = stack.clone(memory_format=torch.contiguous_format)
     spec = Weights(*common, strides=stack.stride(), is_transposed=is_transposed)
     return spec, (stack, *weight.extras)
+
+
+def _stack(weight: Operand) -> Tensor:
+    """Gives its tensor with a first axis of experts."""
+    return weight.tensor[None] if weight.tensor.ndim == 2 else weight.tensor
 
 
 def _has_rows(stack: Tensor) -> bool:
@@ -122,7 +118,7 @@ def plain_rows(x: Operand, k: int) -> Tensor:
     dtype, kind, group = x.fields
     numbers, scales = x.extras
     if numbers is None or scales is None:
-        return x.tensor
+        return as_matrix(x.tensor)
     spec = Activations(k, kind, group, dtype)
     return activations.dequantized(spec, numbers, scales, getattr(torch, dtype))
 
@@ -131,7 +127,7 @@ def plain_stack(weight: Operand, n: int, k: int, dtype: torch.dtype) -> Tensor:
     """Gives the matrices that a weight stands for, as a backward pass takes them."""
     format, kind, group = weight.fields
     if format == "plain":
-        return weight.tensor
+        return _stack(weight)
     numbers = weight.tensor if format in _PACKED else weight.tensor.view(getattr(torch, kind))
     parts: Any = numbers, *weight.extras
     return weights.dequantized(format, parts, group, n, k, dtype)

@@ -4,13 +4,17 @@ A recording is a list of steps over a list of values, its slots. The call's own 
 first slots. Constants, allocations and the steps' results fill the rest. A view is no step unless
 something needs it, and then a chain of views is one `as_strided`. A launch on a GPU needs only
 addresses, so the workspaces that only launches use share one allocation.
+
+Whatever needs a gradient is repeated as it was written, so that autograd builds the same graph. An
+operator is then one step: its `autograd.Function`, around a recording of its own.
 """
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import itemgetter, methodcaller
 from typing import Any
 
@@ -47,8 +51,8 @@ class Recording:
     """Each with the slot for its result."""
     result: int
 
-    def repeat(self, tensors: list[Tensor]) -> Any:
-        slots = tensors + self.constants
+    def repeat(self, tensors: Sequence[Tensor]) -> Any:
+        slots = [*tensors, *self.constants]
         for slot, shape, strides, dtype, device in self.allocations:
             slots[slot] = torch.empty_strided(shape, strides, dtype=dtype, device=device)
         for slot, step in self.steps:
@@ -63,7 +67,7 @@ def record(call: Callable[[], Any], tensors: Sequence[Tensor]) -> tuple[Any, Rec
     neither among `tensors` nor made from them.
     """
     recorder = _Recorder(tensors)
-    with launching.launching_through(recorder.launch):
+    with launching.recorded_by(recorder):
         _push_mode(recorder)  # `with` would also set flags that all threads share.
         try:
             result = call()
@@ -96,17 +100,46 @@ class _Recorder(TorchDispatchMode):
             self._is_repeatable = False
         elif function.overloadpacket.__name__ in _ALLOCATIONS:
             self._allocated.append(self._add_slot(result))
-        elif not function._schema.is_mutable and all(_is_view(x, args[0]) for x in made):
+        elif not function._schema.is_mutable and all(_is_idle_view(x, args[0]) for x in made):
             self._bases |= {id(x): (x, self._base_of(args[0])) for x in made}
         else:
             self._add_operator(function, args, kwargs, result)
         return result
 
     def launch(self, kernel: Any, arguments: Sequence[Any]) -> None:
-        _pop_mode()  # What the kernel's own host code asks of torch is no step.
-        try:
+        with self._paused():  # What the kernel's own host code asks of torch is no step.
             kernel(*arguments)
             self._add_launch(kernel, arguments)
+
+    def differentiate(self, node: Any, function: Callable[..., Any], inputs: Sequence[Any]) -> Any:
+        """Calls `function` inside an `autograd.Function`, whose last input makes its output."""
+        tensors = [x for x in tree_leaves(inputs) if isinstance(x, Tensor)]
+        recording: Any = None
+
+        def first() -> Any:
+            nonlocal recording
+            output, recording = record(functools.partial(function, *inputs), tensors)
+            return output
+
+        # The tensors are plain, so the checks for `torch.func` in Python's `apply` can be skipped.
+        apply = super(torch.autograd.Function, node).apply
+        with self._paused():
+            output = apply(*inputs, first)
+        self._is_repeatable &= recording is not None
+        arguments, given = self._getter(inputs), self._getter(tensors)
+
+        def call(slots: Slots) -> Any:
+            return apply(*arguments(slots), functools.partial(recording.repeat, given(slots)))
+
+        self._add_results(call, output)
+        return output
+
+    @contextlib.contextmanager
+    def _paused(self) -> Iterator[None]:
+        _pop_mode()
+        try:
+            with launching.recorded_by(None):
+                yield
         finally:
             _push_mode(self)
 
@@ -144,6 +177,9 @@ class _Recorder(TorchDispatchMode):
         def call(slots: Slots) -> Any:
             return function(*arguments(slots), **dict(zip(names, options(slots), strict=True)))
 
+        self._add_results(call, result)
+
+    def _add_results(self, call: Step, result: Tensor | Sequence[Tensor]) -> None:
         if isinstance(result, Tensor):
             self._add_step(call, result)
             return
@@ -166,13 +202,14 @@ class _Recorder(TorchDispatchMode):
         kind = type(value)
         if isinstance(value, Tensor):
             return self._slot_of(value)
-        if kind in (tuple, list):
+        is_constant = all(type(leaf) in CONSTANTS for leaf in tree_leaves(value))
+        if kind in (tuple, list) and not is_constant:
             items = self._getter(value)
             return self._add_step(lambda slots: kind(items(slots)))
         if dataclasses.is_dataclass(kind):
             fields = self._getter([getattr(value, f.name) for f in dataclasses.fields(kind)])
             return self._add_step(lambda slots: kind(*fields(slots)))
-        self._is_repeatable &= kind in CONSTANTS
+        self._is_repeatable &= is_constant and kind in (*CONSTANTS, tuple, list)
         self._slots.append(value)
         return len(self._slots) - 1
 
@@ -225,10 +262,17 @@ class _Recorder(TorchDispatchMode):
         return slot
 
 
-def _is_view(tensor: Tensor, base: Any) -> bool:
-    """Whether it has the base's memory and size of element. `reshape` and `to` may copy."""
+def _is_idle_view(tensor: Tensor, base: Any) -> bool:
+    """Whether it has the base's memory and size of element, and autograd has no part in it.
+
+    `reshape` and `to` may copy.
+    """
     is_shared = isinstance(base, Tensor) and tensor.untyped_storage() is base.untyped_storage()
-    return is_shared and tensor.itemsize == base.itemsize
+    return is_shared and tensor.itemsize == base.itemsize and not needs_gradient([base])
+
+
+def needs_gradient(values: Iterable[Any]) -> bool:
+    return torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in values)
 
 
 def _view(slot: int, shape: Any, strides: Any, offset: int, slots: Slots) -> Tensor:

@@ -19,7 +19,9 @@ import torch
 from torch.autograd import forward_ad
 from torch.utils._pytree import tree_map
 
-from tilelang_mfma.ops.warm_calls import is_observed, recorded
+from tilelang_mfma.ops.launching import current_recorder
+from tilelang_mfma.ops.recording import needs_gradient
+from tilelang_mfma.ops.warm_calls import is_observed, recorded, wrapping
 
 Function = Callable[..., Any]
 
@@ -75,6 +77,16 @@ def operator(
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
         ctx.save_for_backward(*keep(ctx, inputs, output))
 
+    def forward(ctx: Any, *inputs: Any) -> Any:
+        """Takes the operator's inputs, and then a function that makes its output."""
+        ctx.save_for_backward(*keep(ctx, inputs[:-1], output := inputs[-1]()))
+        return output
+
+    def gradients(ctx: Any, *outputs: Any) -> Any:
+        return *(backward or refuse_backward)(ctx, *outputs), None
+
+    unobserved = _autograd_function(name, forward=forward, backward=gradients)
+
     def register(function: Function) -> Function:
         schema = torch.library.infer_schema(function, mutates_args=())
         op = torch.library.custom_op(
@@ -85,11 +97,6 @@ def operator(
         op.register_vmap(functools.partial(_one_at_a_time, op))
         run = recorded(function, op)
 
-        def forward(ctx: Any, *inputs: Any) -> Any:
-            setup_context(ctx, inputs, output := run(*inputs))
-            return output
-
-        unobserved = _autograd_function(name, forward=forward, backward=backward or refuse_backward)
         transformed = _autograd_function(
             name,
             forward=lambda *inputs: op(*inputs),
@@ -103,12 +110,17 @@ def operator(
             if not torch.compiler.is_compiling():
                 if torch._C._are_functorch_transforms_active():
                     return transformed.apply(*inputs)
-                if torch.is_grad_enabled() and not is_observed():
-                    return unobserved.apply(*inputs)
+                recorder = current_recorder()
+                if recorder or not is_observed():
+                    if not needs_gradient(inputs):
+                        return run(*inputs)
+                    if recorder:
+                        return recorder.differentiate(unobserved, function, inputs)
+                    return unobserved.apply(*inputs, functools.partial(run, *inputs))
             refuse_tangents(label, inputs)
             return op(*inputs)
 
-        return recorded(function, dispatch)
+        return wrapping(function, dispatch)
 
     return register
 

@@ -11,7 +11,7 @@ import numpy as np
 from tilelang_mfma.arch import CACHE_LINE_BYTES, WAVE, Arch
 from tilelang_mfma.device.formats import BF16, F32, I8
 from tilelang_mfma.layout.distribution import ceil_div
-from tilelang_mfma.ops.kernels.gemm import FORMATS, multiplies_integers, stages_weights
+from tilelang_mfma.ops.kernels.gemm import FORMATS, is_grouped, multiplies_integers, stages_weights
 from tilelang_mfma.ops.kernels.operands import WHOLE_ROW, Activations, Weights
 from tilelang_mfma.runtime.tuning.sketch import Sketch, peak_rate
 from tilelang_mfma.runtime.tuning.tiles import BLOCK, SPLITS, STAGES, GemmTile, TileRanges
@@ -77,7 +77,7 @@ class Gemm:
 
     @property
     def _is_grouped(self) -> bool:
-        return self.x.has_group_scales or self.w.has_group_scales
+        return is_grouped(self.x, self.w)
 
     def tiles(self) -> list[GemmTile]:
         down = across = _SIDES

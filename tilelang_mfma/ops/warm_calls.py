@@ -4,8 +4,8 @@ A call's form is all of it but its tensors' values and addresses. An operator ne
 the host, so its checks, its choice of kernel and its workspaces are the same for all calls of one
 form. The first such call runs as written, the second is recorded, and the rest repeat that.
 
-A call is repeated only if nothing could tell: it needs no gradient, its tensors are plain, and no
-compiler, tracer, transform, mode or profiler is active.
+A call is repeated only if nothing could tell: its tensors are plain, and no compiler, tracer,
+transform, mode or profiler is active.
 """
 
 from __future__ import annotations
@@ -38,7 +38,8 @@ def recorded(function: Function, observable: Callable[..., Any] | None = None) -
 
     The function must depend only on its arguments and `launching.circumstances`, and write to no
     argument. An argument that is not a tensor, a constant or a sequence needs a method `contents`,
-    which returns all that the function reads of it. A result may also be a dataclass.
+    which returns all that the function reads of it: a key, and values that are like arguments. A
+    result may also be a dataclass.
 
     Args:
         observable: Takes the function's place in a call that something could observe.
@@ -49,15 +50,14 @@ def recorded(function: Function, observable: Callable[..., Any] | None = None) -
         if torch.compiler.is_compiling():
             return observable(*args, **kwargs)
         if launching.is_holding_back() or is_observed():
-            return (function if launching.is_recording() else observable)(*args, **kwargs)
+            return (function if launching.current_recorder() else observable)(*args, **kwargs)
         parts: list[Any] = [function, *kwargs]
         tensors: list[Tensor] = []
         if not (_describe((*args, *kwargs.values()), parts, tensors) and tensors):
             return observable(*args, **kwargs)
-        ids = list(map(id, tensors))
-        twins = len(set(ids)) < len(ids) and tuple(map(ids.index, ids))
-        form = *parts, twins, launching.circumstances(tensors[0])
-        if recording := _RECORDINGS.get(form):
+        form: Hashable = *parts, launching.circumstances(tensors[0])
+        recording = _RECORDINGS.get(form) or _RECORDINGS.get(form := _with_twins(form, tensors))
+        if recording:
             return recording.repeat(tensors)
         if any(tensor.is_meta for tensor in tensors):
             return observable(*args, **kwargs)
@@ -96,28 +96,40 @@ def is_observed() -> bool:
 def _describe(values: Iterable[Any], parts: list[Any], tensors: list[Tensor]) -> bool:
     """Adds the values' form to `parts`, and their tensors to `tensors`.
 
-    Returns False if a value has no form, or needs a gradient.
+    Returns False if a value has no form.
     """
     for value in values:
         if (kind := type(value)) in CONSTANTS:
             parts += kind, value
         elif kind in _PLAIN:
-            if (value.requires_grad and torch.is_grad_enabled()) or value.is_neg():
-                return False
             try:
-                alignment = value.data_ptr() % _WIDEST_LOAD
-                parts += value.dtype, value.device, value.shape, value.stride(), alignment
+                parts += (
+                    value.dtype,
+                    value.device,
+                    value.shape,
+                    value.stride(),
+                    value.data_ptr() % _WIDEST_LOAD,
+                    value.requires_grad and torch.is_grad_enabled(),
+                )
             except RuntimeError:  # It is sparse or nested, or has no memory.
                 return False
+            if value.is_neg():
+                return False
             tensors.append(value)
-        elif kind in (tuple, list) or hasattr(kind, "contents"):
-            items = value if kind in (tuple, list) else value.contents()
-            parts += kind, len(items)
+        elif kind is tuple or kind is list or hasattr(kind, "contents"):
+            key, items = (len(value), value) if kind is tuple or kind is list else value.contents()
+            parts += kind, key
             if not _describe(items, parts, tensors):
                 return False
         else:
             return False
     return True
+
+
+def _with_twins(form: Hashable, tensors: list[Tensor]) -> Hashable:
+    """Adds which arguments are one tensor, if any are: their recording suits no other call."""
+    ids = list(map(id, tensors))
+    return (form, *map(ids.index, ids)) if len(set(ids)) < len(ids) else form
 
 
 def _run_cold(run: Callable[[], Any], form: Hashable, tensors: list[Tensor]) -> Any:

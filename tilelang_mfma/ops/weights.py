@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -61,9 +61,9 @@ class QuantizedWeight(torch.nn.Module):
         """The dtype that holds the numbers. Libraries such as peft ask any weight for one."""
         return self._parts[0].dtype
 
-    def contents(self) -> tuple[Any, ...]:
+    def contents(self) -> tuple[Hashable, Iterable[Any]]:
         """Returns all that an operator reads of it."""
-        return self.format, *self.shape, self._group, *self._parts
+        return (self.format, self.shape, self._group), self._buffers.values()
 
     def extra_repr(self) -> str:
         return f"format={self.format!r}, shape={self.shape}, device={self.device}"

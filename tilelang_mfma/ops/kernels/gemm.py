@@ -77,7 +77,8 @@ def multiply(
     return [_finished(x, w, y) for w, y in zip(weights, sums, strict=True)]
 
 
-def _is_grouped(x: Activations, w: Weights) -> bool:
+def is_grouped(x: Activations, w: Weights) -> bool:
+    """Whether each group along K has a product of its own, which is then scaled."""
     return x.has_group_scales or w.has_group_scales
 
 
@@ -87,7 +88,7 @@ def _product_type(x: Activations, w: Weights) -> str:
 
 @T.macro
 def _accumulator(x: Activations, w: Weights, tile: GemmTile) -> Any:
-    y = T.alloc_fragment((tile.m, tile.n), "float32" if _is_grouped(x, w) else _product_type(x, w))
+    y = T.alloc_fragment((tile.m, tile.n), "float32" if is_grouped(x, w) else _product_type(x, w))
     T.clear(y)
     return y
 
@@ -103,7 +104,7 @@ def _iteration(
         if (key := (dtype, index if w.spec.is_ordered else None)) not in tiles:
             tiles[key] = _load(x, w, dtype, step, tile)
         depth = math.gcd(tile.k, *(s.group for s in (x.spec, w.spec) if s.has_group_scales))
-        add = _add_group if _is_grouped(x.spec, w.spec) else _gemm
+        add = _add_group if is_grouped(x.spec, w.spec) else _gemm
         for i in range(count := tile.k // depth):
             add(x, tiles[key][:, _span(i, x.spec.stored(depth))], w, y, step * count + i, depth)
 

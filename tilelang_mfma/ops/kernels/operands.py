@@ -1,5 +1,6 @@
 """Says how a GEMM's activations and weights are stored, plain or quantised."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -106,10 +107,11 @@ class Activations(_Numbers):
         """Counts the elements that so many numbers take."""
         return count // 2 if self.bits == 4 else count
 
-    def arrays(self, rows: Any) -> list[tuple[tuple[Any, ...], str] | None]:
-        """Gives the shape and type of the numbers, and of any scales."""
-        scales = self._scales_shape(self.scaled_rows(rows)), "uint8" if self.is_mx else "float32"
-        numbers = (rows, self.stored(self.padded_k)), self.element
+    def arrays(self, *batch: Any) -> list[tuple[tuple[Any, ...], str] | None]:
+        """Gives the shape and type of the numbers and of any scales, for these leading axes."""
+        rows = self.scaled_rows(math.prod(batch))
+        scales = self._scales_shape(rows), "uint8" if self.is_mx else "float32"
+        numbers = (*batch, self.stored(self.padded_k)), self.element
         return [numbers, scales if self.is_quantized else None]
 
     def tensors(self, rows: Any) -> tuple[Any, ...]:

@@ -13,11 +13,11 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, ExpertsInterfac
 
 from tilelang_mfma import ops
 from tilelang_mfma.ops.checks import autocast
+from tilelang_mfma.ops.experts import OAI_ALPHA
 from tilelang_mfma.ops.models.fallbacks import dtype_obstacle, warn_of_call, weight_obstacle
 from tilelang_mfma.ops.models.linears import as_half, quantized
 
 NAME = "tilelang_mfma"
-_OAI_ALPHA = 1.702
 _ACTIVATIONS = {
     "silu": lambda gate, up, alpha: silu(gate) * up,
     "gelu": lambda gate, up, alpha: gelu(gate) * up,
@@ -69,7 +69,7 @@ def gating_of(module: Any) -> ModuleGating | None:
         numbers = (value for name, value in vars(module).items() if word in name)
         return [float(value) for value in numbers if isinstance(value, int | float)]
 
-    choices = _ACTIVATIONS, [None, *settings("limit")], [*settings("alpha"), _OAI_ALPHA]
+    choices = _ACTIVATIONS, [None, *settings("limit")], [*settings("alpha"), OAI_ALPHA]
     for gating in itertools.starmap(ModuleGating, itertools.product(*choices, (False, True))):
         slack = 1e-5 * gating.split(gate_up, 1)[1].abs().clamp(min=1)  # GELU's tail cancels.
         if ((gating(gate_up) - expected).abs() <= 3e-5 * expected.abs() + slack).all():
