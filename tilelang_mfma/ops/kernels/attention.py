@@ -194,7 +194,6 @@ def _accumulate(
     problem, source, tile, dtype = call.problem, call.source, rows.tile, call.problem.q.dtype
     allocate_k = T.alloc_fragment if tile.keys_in_registers else T.alloc_shared
     allocate_p = T.alloc_fragment if tile.is_tall else T.alloc_shared
-    policy = T.GemmWarpPolicy.FullRow if tile.is_tall else T.GemmWarpPolicy.FullCol
     k = allocate_k((tile.keys, problem.k.size), dtype)
     v = k if problem.v is None else T.alloc_shared((tile.keys, problem.v.size), dtype)
     s = T.alloc_fragment((tile.rows, tile.keys), "float32")
@@ -211,7 +210,7 @@ def _accumulate(
         for j in T.Parallel(tile.keys):
             pages[j] = source.page(keys, first + j, True)
 
-    T.gemm(state.q, k, s, transpose_B=True, clear_accum=True, policy=policy)
+    T.gemm(state.q, k, s, transpose_B=True, clear_accum=True, policy=tile.scoring)
     if not call.fuses_scale(tile):
         for i, j in T.Parallel(*s.shape):
             s[i, j] = _logit(call, rows, keys, s[i, j] * state.scale, i, first + j)
@@ -228,7 +227,7 @@ def _accumulate(
     scale = state.scale if call.fuses_scale(tile) else None
     softmax.update(s, state.out, state.row_max, state.row_sum, scale)
     T.copy(s, p)
-    T.gemm(p, v[:, : problem.value_size], state.out, policy=policy)
+    T.gemm(p, v[:, : problem.value_size], state.out, policy=tile.summing)
 
 
 def _logit(call: Arguments, rows: Rows, keys: Keys, scaled: Any, i: Any, key: Any) -> Any:

@@ -87,6 +87,16 @@ class QueryTile(NamedTuple):
         """If so, the waves divide the rows. If not, they divide the keys and then the columns."""
         return self.rows >= TALL
 
+    @property
+    def summing(self) -> Any:
+        """Gives the warp policy of P·V."""
+        return T.GemmWarpPolicy.FullRow if self.is_tall else T.GemmWarpPolicy.FullCol
+
+    @property
+    def scoring(self) -> Any:
+        """Gives that of Q·Kᵀ. With too few keys for four waves, they are free to split K."""
+        return self.summing if max(self.rows, self.keys) >= TALL else T.GemmWarpPolicy.Square
+
 
 class Schedule(Enum):
     """What one workgroup does."""
