@@ -13,8 +13,8 @@ from tilelang_mfma import ops
 from tilelang_mfma.arch import ARCHS
 from tilelang_mfma.ops import backward_tiles
 from tilelang_mfma.ops.attention_gradients import attention_gradients
-from tilelang_mfma.ops.kernels.attention_backward import Passes
-from tilelang_mfma.ops.kernels.blocks import BackwardSpec
+from tilelang_mfma.ops.kernels.backward.arguments import Passes
+from tilelang_mfma.ops.kernels.backward.blocks import BackwardSpec
 from tilelang_mfma.ops.kernels.variants import Variant
 
 F16, BF16 = torch.float16, torch.bfloat16

@@ -57,7 +57,7 @@ class QuantizedActivation:
     def device(self) -> torch.device:
         return self._numbers.device
 
-    def contents(self) -> tuple[Hashable, Iterable, Sequence[Any]]:
+    def contents(self) -> tuple[Hashable, Iterable[Any]]:
         """Gives all that an operator reads of it."""
         key = self.format, self.dtype, self._type, self._k
         return key, (self._numbers, self._scales, self._source)

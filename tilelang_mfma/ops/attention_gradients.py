@@ -10,9 +10,10 @@ from torch import Tensor
 
 from tilelang_mfma.layout.distribution import ceil_div
 from tilelang_mfma.ops import attention_inputs, backward_tiles, variants
-from tilelang_mfma.ops.kernels import attention_backward as kernels
 from tilelang_mfma.ops.kernels import grids
-from tilelang_mfma.ops.kernels.blocks import BackwardSpec
+from tilelang_mfma.ops.kernels.backward.blocks import BackwardSpec
+from tilelang_mfma.ops.kernels.backward.lines import count_lines
+from tilelang_mfma.ops.kernels.backward.passes import backward
 from tilelang_mfma.ops.launching import arch_for, dtype_of, launch, preset
 from tilelang_mfma.ops.registration import operator
 
@@ -129,7 +130,7 @@ def _backward(
 
     block = passes.by_keys.other
     padded = *q.shape[:2], q.shape[2] // block + (1 if q_starts is None else sequences)
-    lines = _floats(q, *padded, kernels.count_lines(variant), block)
+    lines = _floats(q, *padded, count_lines(variant), block)
     q_sums = _floats(q, *padded, block, q.shape[3]) if passes.by_queries is None else None
     kv_sums = [
         _floats(x, len(x) * passes.parts, *x.shape[1:]) if passes.parts > 1 else None
@@ -143,5 +144,5 @@ def _backward(
     saved = out, lse.contiguous(), dout, dlse.contiguous()
     wanted = dq, dk, dv, dmask if mask_needs_grad else None, None if sinks is None else dsinks
     arguments = *inputs, *scalars, int(aligns_ends), *saved, lines, q_sums, *kv_sums, *wanted
-    launch(kernels.backward, (spec, variant, passes, mask_needs_grad, rounds_by_adding), *arguments)
+    launch(backward, (spec, variant, passes, mask_needs_grad, rounds_by_adding), *arguments)
     return results

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from tilelang_mfma.ops.kernels.blocks import ALIGNMENT
+from tilelang_mfma.ops.kernels.backward.blocks import ALIGNMENT
 
 LARGEST_HEAD = 256
 

@@ -17,8 +17,8 @@ from typing import NamedTuple
 from tilelang_mfma.arch import Arch
 from tilelang_mfma.device.formats import BF16, F32
 from tilelang_mfma.layout.distribution import ceil_div
-from tilelang_mfma.ops.kernels.attention_backward import BackwardTile, Passes, adds_mask
-from tilelang_mfma.ops.kernels.blocks import BackwardSpec
+from tilelang_mfma.ops.kernels.backward.arguments import BackwardTile, Passes, adds_mask
+from tilelang_mfma.ops.kernels.backward.blocks import BackwardSpec
 from tilelang_mfma.ops.kernels.variants import Variant
 from tilelang_mfma.runtime.tuning.sketch import peak_rate
 from tilelang_mfma.sim import timing

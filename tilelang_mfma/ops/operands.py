@@ -3,25 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
-from tilelang_mfma.device.formats import FLOAT4
 from tilelang_mfma.ops import activations, weights
 from tilelang_mfma.ops.activations import GROUPS, QuantizedActivation
 from tilelang_mfma.ops.checks import HALVES, as_matrix, expect, expect_axes, expect_shape
 from tilelang_mfma.ops.kernels.operands import WHOLE_ROW, Activations, Weights
 from tilelang_mfma.ops.launching import dtype_of
+from tilelang_mfma.ops.weight_parts import PACKED
 from tilelang_mfma.ops.weights import QuantizedWeight
 
 Activation = Tensor | QuantizedActivation
 Weight = Tensor | QuantizedWeight
 Extras = Sequence[Tensor | None]
 """An operand's other tensors, which have no gradients."""
-
-_PACKED = {"int4": "uint4", "mxfp4": FLOAT4}
 
 
 class Operand(NamedTuple):
@@ -64,7 +62,7 @@ def weight_of(name: str, weight: Weight, dtype: torch.dtype, *shape: Any) -> Ope
         return Operand(weight, [None] * 3, f"plain {dtype_of(weight)} {WHOLE_ROW}")
     expect_shape(name, weight.shape, shape)
     numbers, *extras = weight._parts
-    coding = f"{weight.format} {_PACKED.get(weight.format) or dtype_of(numbers)} {weight._group}"
+    coding = f"{weight.format} {PACKED.get(weight.format) or dtype_of(numbers)} {weight._group}"
     return Operand(
         numbers.view(torch.uint8) if numbers.is_floating_point() else numbers, extras, coding
     )
@@ -79,8 +77,8 @@ def activations_for(x: Operand, k: int) -> tuple[Activations, Extras]:
     """Describes activations to a kernel, and gives their tensors."""
     dtype, numbers, group = x.fields
     spec = Activations(k, numbers, group, dtype)
-    rows, scales = x.extras if spec.is_quantized else (x.tensor, None)
-    return spec, (as_matrix(rows).contiguous(), scales)
+    rows = x.extras[0] if spec.is_quantized else x.tensor
+    return spec, (as_matrix(cast(Tensor, rows)).contiguous(), x.extras[1])
 
 
 def weights_for(weight: Operand, n: int, k: int) -> tuple[Weights, Extras]:
@@ -128,6 +126,6 @@ def plain_stack(weight: Operand, n: int, k: int, dtype: torch.dtype) -> Tensor:
     format, kind, group = weight.fields
     if format == "plain":
         return _stack(weight)
-    numbers = weight.tensor if format in _PACKED else weight.tensor.view(getattr(torch, kind))
+    numbers = weight.tensor if format in PACKED else weight.tensor.view(getattr(torch, kind))
     parts: Any = numbers, *weight.extras
     return weights.dequantized(format, parts, group, n, k, dtype)

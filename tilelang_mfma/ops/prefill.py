@@ -21,7 +21,7 @@ from tilelang_mfma.ops.checks import (
     expect_together,
     int32,
 )
-from tilelang_mfma.ops.kernels.blocks import ALIGNMENT
+from tilelang_mfma.ops.kernels.backward.blocks import ALIGNMENT
 from tilelang_mfma.ops.kernels.key_sources import Dense, Packed
 from tilelang_mfma.ops.registration import operator
 

@@ -122,7 +122,7 @@ class _Recorder(TorchDispatchMode):
             return output
 
         # The tensors are plain, so the checks for `torch.func` in Python's `apply` can be skipped.
-        apply = super(torch.autograd.Function, node).apply
+        apply = super(torch.autograd.Function, node).apply  # type: ignore[misc]
         with self._paused():
             output = apply(*inputs, first)
         self._is_repeatable &= recording is not None

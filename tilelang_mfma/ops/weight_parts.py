@@ -6,12 +6,9 @@ from collections.abc import Sequence
 
 import torch
 
-from tilelang_mfma.device.formats import SCALE_BLOCK
-from tilelang_mfma.intrinsics.preshuffle import BLOCK_ROWS, BLOCK_SCALES
-from tilelang_mfma.layout.distribution import ceil_div
-from tilelang_mfma.layout.moves import WIDEST
+from tilelang_mfma.device.formats import FLOAT4, SCALE_BLOCK
 from tilelang_mfma.ops.checks import FLOATS, expect, expect_together
-from tilelang_mfma.ops.kernels.operands import FP8_BLOCK
+from tilelang_mfma.ops.kernels.operands import FP8_BLOCK, Weights
 
 WeightParts = tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None, torch.Tensor | None]
 """The tensors that `PART_NAMES` names, each with a first axis of experts."""
@@ -22,15 +19,18 @@ PART_NAMES = "numbers", "scales", "zeros", "order"
 OCP, FNUZ = E4M3S = torch.float8_e4m3fn, torch.float8_e4m3fnuz
 INTEGER_GROUPS = 32, 64, 128
 
-_FORMATS: dict[str, tuple[Sequence[torch.dtype], int, Sequence[int]]] = {
-    "int4": ([torch.int32], 4, INTEGER_GROUPS),
-    "int8": ([torch.int8], 8, [0, *INTEGER_GROUPS]),
-    "fp8": (E4M3S, 8, [0]),
-    "fp8_block": (E4M3S, 8, [FP8_BLOCK]),
-    "mxfp4": ([torch.uint8], 4, [SCALE_BLOCK]),
-    "mxfp8": ([OCP], 8, [SCALE_BLOCK]),
+PACKED = {"int4": "uint4", "mxfp4": FLOAT4}
+"""The types of the numbers that share an element."""
+
+_FORMATS: dict[str, tuple[Sequence[torch.dtype], Sequence[int]]] = {
+    "int4": ([torch.int32], INTEGER_GROUPS),
+    "int8": ([torch.int8], [0, *INTEGER_GROUPS]),
+    "fp8": (E4M3S, [0]),
+    "fp8_block": (E4M3S, [FP8_BLOCK]),
+    "mxfp4": ([torch.uint8], [SCALE_BLOCK]),
+    "mxfp8": ([OCP], [SCALE_BLOCK]),
 }
-"""The dtypes that may hold the numbers, the bits in a number, and the sizes of a group."""
+"""The dtypes that may hold the numbers, and the sizes of a group."""
 
 _ZERO_POINTS = {"int4": torch.uint8, "int8": torch.int8}
 _MINUS_ZERO, _MAGNITUDE = 0x80, 0x7F
@@ -41,28 +41,23 @@ def check_parts(format: str, shape: Sequence[int], group: int, parts: WeightPart
     """Refuses parts that are not those of such a weight."""
     if format not in _FORMATS:
         raise ValueError(f"the format is {format!r}: use one of {', '.join(_FORMATS)}")
-    dtypes, bits, groups = _FORMATS[format]
+    dtypes, groups = _FORMATS[format]
     if group not in groups:
         raise ValueError(f"{format} has no groups of {group}: use one of {list(groups)}")
     numbers, scales, zeros, order = parts
     experts, n, k = (1, *shape)[-3:]
-    by_group = experts, ceil_div(k, group or k), n
-
-    def blocks(across: int, width: int) -> tuple[int, ...]:
-        return experts, ceil_div(n, BLOCK_ROWS), ceil_div(k, across), BLOCK_ROWS, width
-
-    expect("numbers", numbers, dtypes, blocks(WIDEST * 8 // bits, WIDEST // dtypes[0].itemsize))
+    kind = PACKED.get(format) or str(dtypes[0]).removeprefix("torch.")
+    spec = Weights(k, kind, group, experts, n)
+    expect("numbers", numbers, dtypes, spec.numbers_shape)
     if format in _ZERO_POINTS and group:
-        expect("scales", scales, FLOATS, by_group)
-        expect("zeros", zeros, [_ZERO_POINTS[format]], by_group)
+        expect("scales", scales, FLOATS, spec.scales_shape)
+        expect("zeros", zeros, [_ZERO_POINTS[format]], spec.scales_shape)
         if order is not None:
             expect("order", order, [torch.int32], (experts, k))
     elif zeros is not None or order is not None:
         raise ValueError(f"{format} with these scales has no zeros or order: leave them out")
-    elif format.startswith("mx"):
-        expect("scales", scales, [torch.uint8], blocks(SCALE_BLOCK * BLOCK_SCALES, BLOCK_SCALES))
     else:
-        expect("scales", scales, [torch.float32], by_group)
+        expect("scales", scales, [torch.uint8 if spec.is_mx else torch.float32], spec.scales_shape)
     expect_together(**dict(zip(PART_NAMES, parts, strict=True)))
 
 

@@ -143,6 +143,22 @@ class Weights(_Numbers):
     def columns_per_scale(self) -> int:
         return FP8_BLOCK if self.has_group_scales and not self.is_integer else 1
 
+    @property
+    def element(self) -> str:
+        """Gives the type of a quantised tensor's elements in a kernel."""
+        return {"uint4": "int32", "int8": "int8"}.get(self.numbers, "uint8")
+
+    @property
+    def numbers_shape(self) -> tuple[int, ...]:
+        """Of quantised numbers, in which a row of a block is one vector."""
+        blocks = ceil_div(self.n, BLOCK_ROWS), ceil_div(self.k, self.per_vector)
+        return self.experts, *blocks, BLOCK_ROWS, WIDEST // (4 if self.element == "int32" else 1)
+
+    @property
+    def scales_shape(self) -> tuple[int, ...]:
+        """Of the zero points too."""
+        return self.experts, *self._scales_shape(self.n)
+
     def transposed(self) -> "Weights":
         """Describes the transpose of a plain matrix, in the same tensor."""
         return replace(self, n=self.k, k=self.n, is_transposed=not self.is_transposed)
@@ -153,14 +169,9 @@ class Weights(_Numbers):
             shape = (self.k, self.n) if self.is_transposed else (self.n, self.k)
             numbers = strided((self.experts, *shape), self.strides, self.numbers)
             return numbers, absent(), absent(), absent()
-        element, width = {"uint4": ("int32", WIDEST // 4), "int8": ("int8", WIDEST)}.get(
-            self.numbers, ("uint8", WIDEST)
-        )
-        blocks = ceil_div(self.n, BLOCK_ROWS), ceil_div(self.k, self.per_vector)
-        by_group = self.experts, *self._scales_shape(self.n)
         return (
-            contiguous((self.experts, *blocks, BLOCK_ROWS, width), element),
-            contiguous(by_group, str(self.scales)),
-            contiguous(by_group, self.zeros) if self.zeros else absent(),
+            contiguous(self.numbers_shape, self.element),
+            contiguous(self.scales_shape, str(self.scales)),
+            contiguous(self.scales_shape, self.zeros) if self.zeros else absent(),
             T.Tensor((self.experts, self.k), "int32"),
         )
