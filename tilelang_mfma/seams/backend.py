@@ -36,6 +36,7 @@ from tilelang_mfma.runtime.lowered import Lowered
 from tilelang_mfma.runtime.naming import name_kernels
 from tilelang_mfma.seams import language, passes, tracing
 from tilelang_mfma.seams.failures import interruptible, refusing
+from tilelang_mfma.seams.garbage import uncollected
 from tilelang_mfma.seams.patches import Patches, Stock
 from tilelang_mfma.tileop.gemm_mfma import check_target
 from tilelang_mfma.toolchain import processes
@@ -179,7 +180,8 @@ def _select_instruction(stock: Stock, self: Any, thread_nums: Any, target: Any) 
 def _lower_and_print(stock: Stock, func_or_mod: Any, context: Any, **options: Any) -> Any:
     if context.name != "rocm":
         return stock(func_or_mod, context, **options)
-    with interruptible(), refusing(func_or_mod, "TileLang cannot compile this kernel"):
+    refusal = refusing(func_or_mod, "TileLang cannot compile this kernel")
+    with uncollected(), interruptible(), refusal:
         return stock(tracing.as_written(func_or_mod), context, **options)
 
 

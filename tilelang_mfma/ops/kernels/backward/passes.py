@@ -156,14 +156,13 @@ def _by_keys(call: Arguments, b: Any, x: Any, visible: Visible) -> None:
     for step in T.Pipelined(count * members, num_stages=2):
         h = kv_head * call.group + part * members + step % members
         accumulate(call, tile, b, h, visible, own, sums, None, start + step // members)
-    sample = T.alloc_fragment((tile.own,), "float32")
-    for i in T.Parallel(tile.own):
-        sample[i] = dk[i, 0]
+    checksum = T.alloc_fragment((tile.own,), "float32")
+    T.reduce_sum(dk, checksum, dim=1)
     dK, dV = (call.KSums, call.VSums) if call.parts > 1 else (call.dK, call.dV)
     _scale(dk, call.scale)
     store(dk, dK, b * call.parts + part, kv_head, visible)
     for i, d in T.Parallel(*dv.shape):  # The clamp hid a NaN from dV, but not from dK.
-        dv[i, d] = T.if_then_else(T.isnan(sample[i]), sample[i], dv[i, d])
+        dv[i, d] = T.if_then_else(T.isnan(checksum[i]), checksum[i], dv[i, d])
     store(dv, dV, b * call.parts + part, kv_head, visible)
 
 
