@@ -81,6 +81,26 @@ def test_short_iterations_keep_several_tiles_in_flight(flow):
         run_matmul(kernel, (16, 64, k), tb=True)
 
 
+@pytest.mark.parametrize(("inner", "distance"), [(2, "3 iterations"), (4096, "one iteration")])
+def test_an_inner_loop_counts_towards_an_iterations_length(inner, distance):
+    count = T.dynamic("count")
+
+    @T.prim_func
+    def main(A: T.Tensor((count, 16, 64), "float16"), C: T.Tensor((16, 16), "float32")):
+        with T.Kernel(1, threads=64):
+            a, c = T.alloc_shared((16, 64), "float16"), T.alloc_fragment((16, 16), "float32")
+            T.clear(c)
+            for k in T.Pipelined(count, num_stages=4):
+                T.copy(A[k, 0, 0], a)
+                for _ in T.serial(T.min(count, inner)):
+                    T.gemm(a, a, c, transpose_B=True)
+            T.copy(c, C)
+
+    kernel, a = compiled(main), integers((5, 16, 64), "float16")
+    assert f"{distance} ahead" in plan_of(kernel)["loops"][0]["fills"][0]["reason"]
+    assert_exact(kernel(a), (a.double() @ a.double().mT).sum(0) * min(5, inner))
+
+
 def test_multi_buffering_takes_only_the_lds_that_there_is():
     kernel = check_matmul("gfx950", (256, 128, 64), (256, 128, 320), tb=True, stages=4)
     assert "in 3 buffers" in plan_of(kernel)["loops"][0]["fills"][0]["reason"]

@@ -1,10 +1,13 @@
 """A derivative is right, or is refused by the operator's name."""
 
+from functools import partial
+
 import pytest
 import torch
 from ops_kit import assert_near, dense, gradients
 from test_as_torch_operators import CASES, Calls
 from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint
 
 from tilelang_mfma import ops
 
@@ -103,6 +106,19 @@ def test_warm_calls_have_the_torch_operators_gradients(name):
         found = gradients(function, [x := x * 0.75])
     with Calls():
         assert all(map(torch.equal, found, gradients(function, [x])))
+
+
+@pytest.mark.parametrize("batch", [(), (2, 1, 2)])
+def test_a_warm_result_can_be_updated_in_place_and_recomputed(batch):
+    def layer(x, w, bias):
+        return ops.linear(x, w, bias).relu_()
+
+    for _ in range(4):
+        given, wide = zip(*map(dense, [(*batch, 40), (24, 40), (24,)]), strict=True)
+        found = gradients(partial(checkpoint, layer, use_reentrant=False), given)
+        right = gradients(lambda *inputs: torch.nn.functional.linear(*inputs).relu(), wide)
+        for pair in zip(found, right, strict=True):
+            assert_near(*pair)
 
 
 def test_gradients_under_torch_func():

@@ -28,6 +28,7 @@ from tilelang_mfma.arch import GFX942
 from tilelang_mfma.runtime import adapter, executable, executable_of, gpu, targets
 from tilelang_mfma.seams import backend, passes
 from tilelang_mfma.seams.patches import SeamError
+from tilelang_mfma.seams.stages import watching
 
 JIT = importlib.import_module("tilelang.jit")
 
@@ -342,3 +343,14 @@ def test_with_a_gpu_tilelangs_own_runtime_gets_our_code(request, monkeypatch):
         with pytest.raises(ValueError, match=r"A is on cpu, but must be on cuda"):
             kernel.adapter(integers(64, 64), integers(64, 64))
     assert tilelang.compile(add_constant(1), target=hip("gfx942")).execution_backend == "simulator"
+
+
+def test_lowering_leaves_the_garbage_collector_as_it_found_it():
+    during = []
+    for constant, switch in enumerate([gc.disable, gc.enable], 801):
+        switch()
+        before = gc.isenabled()
+        with watching(lambda *_: during.append(gc.isenabled())):
+            tilelang.compile(add_constant(constant), target=hip())
+        assert gc.isenabled() == before
+    assert during and not any(during)

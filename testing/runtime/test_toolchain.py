@@ -269,3 +269,15 @@ def test_a_bad_limit_is_explained(monkeypatch, seconds):
     monkeypatch.setenv(LIMIT, seconds)
     with pytest.raises(ValueError, match=f"{LIMIT} is '{seconds}': set it to a number of seconds"):
         toolchain.build(STORE, "gfx942", ["-DVALUE=1"])
+
+
+def test_a_bound_on_waves_reaches_only_the_kernel_that_it_names(zig):
+    kernel = """extern "C" __global__ void __launch_bounds__(256) NAME(volatile float *x) {
+      float held[140];
+      _Pragma("unroll") for (float &each : held) each = x[threadIdx.x];
+      _Pragma("unroll") for (float each : held) x[threadIdx.x] = each;
+    }
+    """
+    unit = zig._unit(kernel.replace("NAME", "bound") + kernel.replace("NAME", "free"), "gfx942", [])
+    used = toolchain.Listing("gfx942", unit.assembly({"bound": 4})).resources
+    assert used["bound"].vgpr_count <= 128 < used["free"].vgpr_count

@@ -205,8 +205,16 @@ class Prefetcher:
             return 1
         each = sum(registers([copy.bytes], 1, self._kernel.threads) for copy in copies)
         count = self._facts.bounds(loop.header.extent)[1]
-        work = sum(prod(gemm.call.shape()) for gemm in gemms)
+        work = sum(map(self._multiply_adds, loop.bodies[0]))
         return self._budget.prefetch_distance(loop.stages, held, each, count, work)
+
+    def _multiply_adds(self, node: Node) -> int:
+        """Counts the most that a node can do, with every iteration of its loops."""
+        if isinstance(node, Gemm):
+            return prod(node.call.shape())
+        bodies = node.bodies if isinstance(node, Block) else ()
+        count = self._facts.bounds(node.header.extent)[1] if isinstance(node, Loop) else 1
+        return count * sum(self._multiply_adds(inner) for body in bodies for inner in body)
 
     def _reserve_buffers(self, stages: int, copies: Sequence[Copy]) -> int:
         """Reserves as many buffers as `num_stages` asks for and LDS has room for."""
