@@ -281,3 +281,19 @@ def test_a_bound_on_waves_reaches_only_the_kernel_that_it_names(zig):
     unit = zig._unit(kernel.replace("NAME", "bound") + kernel.replace("NAME", "free"), "gfx942", [])
     used = toolchain.Listing("gfx942", unit.assembly({"bound": 4})).resources
     assert used["bound"].vgpr_count <= 128 < used["free"].vgpr_count
+
+
+@pytest.mark.parametrize("find", [compilers.find_zig, compilers.find_hipcc])
+def test_lds_writes_are_paired_only_where_no_agpr_is_used(find):
+    compiler = find() or pytest.skip("needs hipcc")
+    source = """#include <hip/hip_runtime.h>
+    extern "C" __global__ void write(float *x) {
+      __shared__ float tile[256];
+      float value = x[threadIdx.x];
+      asm volatile("" : "+FILE"(value));
+      tile[threadIdx.x] = value, tile[threadIdx.x + 64] = -value;
+      __syncthreads();
+      x[threadIdx.x] = tile[127 - threadIdx.x];
+    }"""
+    vgprs, agprs = (compiler.assembly(source.replace("FILE", f), "gfx942", []) for f in "va")
+    assert "ds_write2" in vgprs and "ds_write2" not in agprs
