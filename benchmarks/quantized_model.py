@@ -3,13 +3,14 @@
     pip install compressed-tensors accelerate
     python -m benchmarks.quantized_model W4A16 FP8_DYNAMIC
 
-Each figure is the RMS error of a prompt's logits, against the package's own run in float32.
+Each figure is the RMS error of all the prompts' logits, against the package's own run in float32.
 """
 
 from __future__ import annotations
 
 import argparse
 import tempfile
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -26,6 +27,11 @@ from torch import nn
 from tilelang_mfma import ops
 
 Model = transformers.AutoModelForCausalLM
+_PROMPTS = (
+    *("The capital of France is", "Once upon a time there", "def add(a, b"),
+    *("Water boils at a temperature", "My favourite book is called", "In 1969, people"),
+)
+"""In bfloat16 a prompt's first token decides much of its error, so one alone says little."""
 
 
 def write_checkpoint(name: str, preset: str, group_size: int, folder: str) -> None:
@@ -50,11 +56,12 @@ def write_checkpoint(name: str, preset: str, group_size: int, folder: str) -> No
 
 
 @torch.no_grad()
-def errors(folder: str, tokens: torch.Tensor) -> list[float]:
+def errors(folder: str, prompts: Sequence[torch.Tensor]) -> list[float]:
     """Gives our error, and that of the package's run in bfloat16."""
 
     def logits(model: Any) -> torch.Tensor:
-        return model.to(tokens.device)(tokens).logits.float()
+        model = model.to(prompts[0].device)
+        return torch.cat([model(tokens).logits.float() for tokens in prompts], 1)
 
     exact = Model.from_pretrained(folder, dtype=torch.float32)
     exact.hf_quantizer.compressor.decompress_model(exact)  # MX weights come out in bfloat16.
@@ -68,16 +75,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("presets", nargs="+", help="compressed-tensors' names of schemes")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--prompt", default="The capital of France is")
+    parser.add_argument("--prompts", nargs="+", default=_PROMPTS)
     parser.add_argument("--group-size", type=int, default=64, help="for integer weights in groups")
     options = parser.parse_args()
     device = "cuda" if torch.version.hip and torch.cuda.is_available() else "cpu"
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
-    tokens = tokenizer(options.prompt, return_tensors="pt").input_ids.to(device)
+    prompts = [tokenizer(p, return_tensors="pt").input_ids.to(device) for p in options.prompts]
     for preset in options.presets:
         with tempfile.TemporaryDirectory() as folder:
             write_checkpoint(options.model, preset, options.group_size, folder)
-            ours, theirs = errors(folder, tokens)
+            ours, theirs = errors(folder, prompts)
         print(f"{preset}: ours {ours:.3f}, compressed-tensors in bfloat16 {theirs:.3f}", flush=True)
         if not ours <= 2 * theirs:
             raise SystemExit("our error is over twice the package's own")
