@@ -28,9 +28,9 @@ _ROWS = (
 
 class RocmLlvm(compilers.Zig):
     def assembly(self, source: str, arch: str, flags: Sequence[str]) -> str:
-        parsing = ["--cuda-device-only", "-S", "-emit-llvm", "-Xclang", "-disable-llvm-passes"]
+        parsing = [*flags, "-emit-llvm", "-Xclang", "-disable-llvm-passes"]
         bounded = toolchain.for_hipcc(source, arch, flags)
-        module, _ = self._compile(bounded, arch, [*parsing, *flags])
+        module, _ = self._generator(bounded, arch, parsing)(())
         return rocm_backend.assembly(module.decode(), arch)
 
 

@@ -23,8 +23,6 @@ from tilelang_mfma.runtime.tuning.tiles import BLOCK
 
 _DRAFT = 4
 """The queries of a sequence that the short tile of a packed batch is sized for."""
-_MERGE_BLOCKS = 3
-"""The iterations that take as long as a launch to merge parts: about 4 µs against 1.3."""
 _UNSHARED_BLOCKS = 16
 """Sharing costs about 6 µs, which unequal lengths cannot repay if no loop is longer than this."""
 _LIKE_TILES = 128
@@ -109,7 +107,7 @@ def _launch(
     blocks, cost = ceil_div(sizes.keys, tile.keys), problem.part_cost(tile)
     least = max(int(math.sqrt(tiles * blocks * cost)), shares.LEAST_PART)
     parts = max(min(slots // tiles, blocks // least), 1)
-    if ceil_div(blocks, parts) + _MERGE_BLOCKS + cost * tiles * parts >= blocks:
+    if ceil_div(blocks, parts) + shares.MERGE_BLOCKS + cost * tiles * parts >= blocks:
         parts = 1
 
     is_ragged = problem.source in (Packed, Paged) and sizes.sequences > 1

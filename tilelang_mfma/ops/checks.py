@@ -44,6 +44,10 @@ def expect_together(**tensors: torch.Tensor | None) -> None:
             raise ValueError(f"{name} is on {other}, but {first} is on {device}: move it there")
 
 
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def as_matrix(x: torch.Tensor) -> torch.Tensor:
     """Joins all axes but the last."""
     return x if x.ndim == 2 else x[None].flatten(0, -2)

@@ -12,7 +12,7 @@ import tilelang
 import torch
 
 from tilelang_mfma.arch import Arch
-from tilelang_mfma.ops.checks import autocast_dtype
+from tilelang_mfma.ops.checks import autocast_dtype, dtype_name
 from tilelang_mfma.runtime.devices import product_holding
 from tilelang_mfma.seams.backend import automatic_arch, enabled
 
@@ -60,7 +60,7 @@ def _is_served(index: int) -> bool:
 
 
 def dtype_of(tensor: torch.Tensor) -> str:
-    return str(tensor.dtype).removeprefix("torch.")
+    return dtype_name(tensor.dtype)
 
 
 @functools.cache
@@ -78,7 +78,7 @@ def launch(factory: Callable[..., Any], parameters: Sequence[Hashable], *argumen
     kernel = compiled(arch.name, arch.compute_units, factory, *parameters)
     if (calls := _HELD_BACK.get()) is not None:
         calls.append((kernel, arguments))
-    elif (recorder := _RECORDER.get()) is not None:
+    elif recorder := _RECORDER.get():
         recorder.launch(kernel, arguments)
     else:
         kernel(*arguments)

@@ -10,7 +10,14 @@ from torch import Tensor
 
 from tilelang_mfma.ops import activations, weights
 from tilelang_mfma.ops.activations import GROUPS, QuantizedActivation
-from tilelang_mfma.ops.checks import HALVES, as_matrix, expect, expect_axes, expect_shape
+from tilelang_mfma.ops.checks import (
+    HALVES,
+    as_matrix,
+    dtype_name,
+    expect,
+    expect_axes,
+    expect_shape,
+)
 from tilelang_mfma.ops.kernels.operands import WHOLE_ROW, Activations, Weights
 from tilelang_mfma.ops.launching import dtype_of
 from tilelang_mfma.ops.weight_parts import PACKED
@@ -46,7 +53,7 @@ def rows_of(x: Activation) -> Operand:
     if not isinstance(x, QuantizedActivation):
         expect_axes("x", x, HALVES, "features")
         return Operand(x, [None, None], f"{dtype_of(x)} {dtype_of(x)} {WHOLE_ROW}")
-    coding = f"{str(x.dtype).removeprefix('torch.')} {x._type} {GROUPS[x.format]}"
+    coding = f"{dtype_name(x.dtype)} {x._type} {GROUPS[x.format]}"
     return Operand(x._source, [x._numbers, x._scales], coding)
 
 

@@ -202,14 +202,14 @@ class _Recorder(TorchDispatchMode):
         kind = type(value)
         if isinstance(value, Tensor):
             return self._slot_of(value)
-        is_constant = all(type(leaf) in CONSTANTS for leaf in tree_leaves(value))
-        if kind in (tuple, list) and not is_constant:
+        is_sequence = kind in (tuple, list)
+        if is_sequence and not CONSTANTS.issuperset(map(type, value)):
             items = self._getter(value)
             return self._add_step(lambda slots: kind(items(slots)))
         if dataclasses.is_dataclass(kind):
             fields = self._getter([getattr(value, f.name) for f in dataclasses.fields(kind)])
             return self._add_step(lambda slots: kind(*fields(slots)))
-        self._is_repeatable &= is_constant and kind in (*CONSTANTS, tuple, list)
+        self._is_repeatable &= is_sequence or kind in CONSTANTS
         self._slots.append(value)
         return len(self._slots) - 1
 

@@ -74,16 +74,18 @@ def operator(
             "or use torch's own operators for this step"
         )
 
+    derivative = backward or refuse_backward
+
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
         ctx.save_for_backward(*keep(ctx, inputs, output))
 
     def forward(ctx: Any, *inputs: Any) -> Any:
         """Takes the operator's inputs, and then a function that makes its output."""
-        ctx.save_for_backward(*keep(ctx, inputs[:-1], output := inputs[-1]()))
+        setup_context(ctx, inputs[:-1], output := inputs[-1]())
         return output
 
     def gradients(ctx: Any, *outputs: Any) -> Any:
-        return *(backward or refuse_backward)(ctx, *outputs), None
+        return *derivative(ctx, *outputs), None
 
     unobserved = _autograd_function(name, forward=forward, backward=gradients)
 
@@ -93,7 +95,7 @@ def operator(
             f"tilelang_mfma::{name}", recorded(function), mutates_args=(), schema=schema
         )
         op.register_fake(fake)
-        op.register_autograd(backward or refuse_backward, setup_context=setup_context)
+        op.register_autograd(derivative, setup_context=setup_context)
         op.register_vmap(functools.partial(_one_at_a_time, op))
         run = recorded(function, op)
 
@@ -101,7 +103,7 @@ def operator(
             name,
             forward=lambda *inputs: op(*inputs),
             setup_context=setup_context,
-            backward=backward or refuse_backward,
+            backward=derivative,
             jvp=lambda *_: _refuse_forward_mode(label),
             vmap=lambda *inputs: _one_at_a_time(dispatch, *inputs),
         )

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from tilelang_mfma.device.formats import FLOAT4, SCALE_BLOCK
-from tilelang_mfma.ops.checks import FLOATS, expect, expect_together
+from tilelang_mfma.ops.checks import FLOATS, dtype_name, expect, expect_together
 from tilelang_mfma.ops.kernels.operands import FP8_BLOCK, Weights
 
 WeightParts = tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None, torch.Tensor | None]
@@ -46,8 +46,7 @@ def check_parts(format: str, shape: Sequence[int], group: int, parts: WeightPart
         raise ValueError(f"{format} has no groups of {group}: use one of {list(groups)}")
     numbers, scales, zeros, order = parts
     experts, n, k = (1, *shape)[-3:]
-    kind = PACKED.get(format) or str(dtypes[0]).removeprefix("torch.")
-    spec = Weights(k, kind, group, experts, n)
+    spec = Weights(k, PACKED.get(format) or dtype_name(dtypes[0]), group, experts, n)
     expect("numbers", numbers, dtypes, spec.numbers_shape)
     if format in _ZERO_POINTS and group:
         expect("scales", scales, FLOATS, spec.scales_shape)

@@ -19,8 +19,8 @@ from tilelang_mfma.ops.kernels.sequences import unsimplified
 
 OVERHEAD = 2
 """What starting and finishing a tile costs, in blocks."""
-MERGING = 2
-"""What a launch that merges costs over one that finds nothing to do: about 4 µs against 1.4."""
+MERGE_BLOCKS = 3
+"""The iterations that take as long as a launch to merge parts: about 4 µs against 1.3."""
 LEAST_PART = 2
 """In blocks, so that its loop has something to prefetch."""
 _THREADS = 256
@@ -124,7 +124,7 @@ def _measure(sums: Any, longest: Any, shares: Any, part_cost: float) -> Any:
 
     fewer_parts = T.min(tiles, shares) + shares - T.Select(part < longest, tiles * parts, 0)
     saved = T.cast(T.cast(fewer_parts, "float32") * part_cost, "int32")
-    idle_merge = T.Select(part < longest, 0, MERGING)
+    idle_merge = T.Select(part < longest, 0, MERGE_BLOCKS - 1)  # An idle launch still takes one.
     is_aligned = (part + OVERHEAD) * tiles_each <= size + OVERHEAD + saved + idle_merge
     per_tile = unsimplified(T.Select(is_aligned, part * parts, OVERHEAD))
     line = _Line(sums, per_tile, unsimplified(T.Select(is_aligned, 0, 1)))
